@@ -1,0 +1,79 @@
+# SPDX-License-Identifier: MIT
+# Every output goes under $(O). The targets are listed in docs/development.md.
+
+O ?= build
+CFLAGS ?= -O2 -g
+SILENT := $(findstring s,$(firstword -$(MAKEFLAGS)))
+MAKEFLAGS += --no-builtin-rules --no-print-directory
+
+SONAME := libberth.so.0
+WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wundef -Wvla
+LANGUAGE := -std=gnu11 -D_GNU_SOURCE -Iinclude
+# EXTRA is for the builds that checks make: sanitizers and -Werror.
+COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) -MMD -MP -pthread $(CPPFLAGS) $(CFLAGS) $(EXTRA)
+LINK = $(CC) -pthread $(CFLAGS) $(EXTRA) $(LDFLAGS)
+LIB_LIBS := -lnuma -lsodium
+USE_SHARED = -L$(O)/lib -lberth -Wl,-rpath,'$$ORIGIN/../lib'
+JOBS := $(if $(findstring -j,$(MAKEFLAGS)),,-j$(shell nproc))
+
+ifeq ($(V)$(SILENT),)
+say = @printf '  %-5s %s\n' $1 $@; mkdir -p $(@D);
+else ifeq ($(V),)
+say = @mkdir -p $(@D);
+else
+say = mkdir -p $(@D);
+endif
+
+LIB_SOURCES := $(sort $(wildcard lib/*/*.c lib/*/*/*.c))
+TOOL_SOURCES := $(sort $(wildcard tools/*.c))
+LIB_OBJECTS := $(LIB_SOURCES:%.c=$(O)/obj/%.o)
+TOOL_OBJECTS := $(TOOL_SOURCES:%.c=$(O)/obj/%.o)
+
+.PHONY: all deps deps-test run clean
+.DELETE_ON_ERROR:
+.SECONDARY:
+
+all: $(O)/bin/berth $(O)/lib/libberth.so $(O)/lib/libberth.a
+
+# "make -j deps run" must install before it builds.
+ifneq ($(filter deps deps-test,$(MAKECMDGOALS)),)
+.NOTPARALLEL:
+endif
+
+$(O)/obj/lib/%.o: lib/%.c Makefile
+	$(call say,CC) $(COMPILE) -fPIC -fvisibility=hidden -fno-semantic-interposition -c $< -o $@
+
+$(O)/obj/tools/%.o: tools/%.c Makefile
+	$(call say,CC) $(COMPILE) -c $< -o $@
+
+$(O)/lib/libberth.a: $(LIB_OBJECTS)
+	$(call say,AR) rm -f $@; $(AR) rcs $@ $^
+
+# It stays loaded, since its threads and fork handlers may outlive a dlclose().
+$(O)/lib/$(SONAME): $(LIB_OBJECTS) lib/libberth.map
+	$(call say,LD) $(LINK) -shared -Wl,-soname,$(SONAME),--version-script,lib/libberth.map \
+		-Wl,--no-undefined-version,-z,nodelete,-Bsymbolic-functions $(LIB_OBJECTS) $(LIB_LIBS) -o $@
+
+$(O)/lib/libberth.so: $(O)/lib/$(SONAME)
+	@ln -sf $(SONAME) $@
+
+$(O)/bin/berth: $(TOOL_OBJECTS) $(O)/lib/libberth.so
+	$(call say,LD) $(LINK) $(TOOL_OBJECTS) $(USE_SHARED) -ljansson -lm -o $@
+
+deps:
+	@.ci/deps.sh build
+
+deps-test:
+	@.ci/deps.sh test
+
+run:
+	@$(MAKE) $(JOBS) all
+	@echo; $(O)/bin/berth topo
+	@echo; $(O)/bin/berth run -n 2 -- $(O)/bin/berth bench sendrecv
+	@echo; $(O)/bin/berth run -n 2 -- $(O)/bin/berth bench allreduce
+
+clean:
+	rm -rf $(O)
+
+include selftests/rules.mk
+-include $(shell find $(O)/obj -name '*.d' 2>/dev/null)

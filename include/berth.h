@@ -1,0 +1,18 @@
+/* SPDX-License-Identifier: MIT */
+/* All of berth's API. The rules that every call follows are in <berth/core.h>. */
+#ifndef BERTH_H
+#define BERTH_H
+
+#include <berth/allocator.h>
+#include <berth/channel.h>
+#include <berth/collective.h>
+#include <berth/comm.h>
+#include <berth/core.h>
+#include <berth/message.h>
+#include <berth/policy.h>
+#include <berth/region.h>
+#include <berth/set.h>
+#include <berth/topo.h>
+#include <berth/window.h>
+
+#endif

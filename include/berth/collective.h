@@ -1,0 +1,89 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * Collectives. All ranks of a communicator call the same ones in the same order.
+ *
+ * If their arguments disagree, or one rank's are invalid, all get -EINVAL and
+ * the communicator stays usable. Once any rank is gone, all collectives fail.
+ *
+ * After a timeout the collective is still in progress and still owns its
+ * buffers: repeat the call with the same arguments to go on. Until it ends,
+ * another collective gives -EBUSY.
+ *
+ * Buffers must not overlap, except in the in-place forms named below. Where
+ * every rank's buffers lie in the same window, data moves without staging.
+ */
+#ifndef BERTH_COLLECTIVE_H
+#define BERTH_COLLECTIVE_H
+
+#include <berth/comm.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum berth_type {
+	BERTH_F32 = 1,
+	BERTH_F64 = 2,
+	BERTH_F16 = 3,
+	BERTH_BF16 = 4,
+	BERTH_I32 = 5,
+	BERTH_I64 = 6,
+};
+
+/*
+ * Values combine in rank order, half types in f32 with one rounding at the end,
+ * so every rank gets the same bits on every run and instruction set. A NaN
+ * anywhere gives the default quiet NaN. Integer sums wrap, and integer averages
+ * are exact, rounded towards zero.
+ */
+enum berth_reduce_op {
+	BERTH_SUM = 1,
+	BERTH_MIN = 2,
+	BERTH_MAX = 3,
+	BERTH_AVG = 4,
+};
+
+/* Bytes in one element, or 0 for an unknown type. */
+BERTH_API size_t berth_type_size(enum berth_type type);
+
+BERTH_API int berth_barrier(struct berth_comm *comm, const struct berth_op_opts *opts,
+			    int64_t timeout_ns);
+
+BERTH_API int berth_broadcast(struct berth_comm *comm, void *buffer, size_t bytes, int root,
+			      const struct berth_op_opts *opts, int64_t timeout_ns);
+
+/*
+ * Each rank gives @bytes, and @recv takes them all in rank order; in a gather
+ * only the root's is used. In place: @send is the rank's own part of @recv.
+ */
+BERTH_API int berth_gather(struct berth_comm *comm, const void *send, void *recv, size_t bytes,
+			   int root, const struct berth_op_opts *opts, int64_t timeout_ns);
+BERTH_API int berth_allgather(struct berth_comm *comm, const void *send, void *recv, size_t bytes,
+			      const struct berth_op_opts *opts, int64_t timeout_ns);
+
+/* In place: @send equals @recv. */
+BERTH_API int berth_allreduce(struct berth_comm *comm, const void *send, void *recv, size_t count,
+			      enum berth_type type, enum berth_reduce_op op,
+			      const struct berth_op_opts *opts, int64_t timeout_ns);
+
+/*
+ * @send holds @count elements for each rank, and @recv takes this rank's,
+ * reduced. In place: @recv is the rank's own part of @send.
+ */
+BERTH_API int berth_reduce_scatter(struct berth_comm *comm, const void *send, void *recv,
+				   size_t count, enum berth_type type, enum berth_reduce_op op,
+				   const struct berth_op_opts *opts, int64_t timeout_ns);
+
+/*
+ * Sends @send_bytes[r] to each rank r and receives @recv_bytes[r] from it, which
+ * must be what r sends. The parts lie back to back, in rank order.
+ */
+BERTH_API int berth_alltoall(struct berth_comm *comm, const void *send, const size_t *send_bytes,
+			     void *recv, const size_t *recv_bytes, const struct berth_op_opts *opts,
+			     int64_t timeout_ns);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,133 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * Communicators: ranks that exchange messages, share windows and run
+ * collectives. A rank is a thread or a process, and may be in several.
+ *
+ * Threads  One thread at a time uses a communicator, its requests and its
+ *          windows. Only berth_comm_stop() may be called beside it.
+ * Peers    A peer that closes its handle gives -EPIPE to operations that still
+ *          need it, and one that dies or exits gives -ECONNRESET. What it had
+ *          sent can still be received, and other pairs go on. A communicator
+ *          belongs to its process: a thread that ends must close it first.
+ * fork()   The child has none of the shared memory and is not a rank. It may
+ *          close the handles; other calls give -EBADF.
+ */
+#ifndef BERTH_COMM_H
+#define BERTH_COMM_H
+
+#include <berth/core.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define BERTH_MAX_RANKS 256
+#define BERTH_ANY_PEER (-1)
+
+struct berth_comm;
+
+/* Any fallback is an error: memory not pinned or not bound, deaths not detectable. */
+#define BERTH_COMM_STRICT (1U << 0)
+/* @rank is set. */
+#define BERTH_COMM_RANK (1U << 1)
+/* @node is set, and enforced. Otherwise the node of the caller's CPUs is preferred. */
+#define BERTH_COMM_NODE (1U << 2)
+/* @spin_ns is set. */
+#define BERTH_COMM_SPIN (1U << 3)
+
+struct berth_comm_opts {
+	uint32_t size;
+	uint32_t flags;
+	const char *job; /* default BERTH_JOB */
+	const char *group; /* tells several communicators of one job apart */
+	const char *key; /* 16 characters or more; default BERTH_JOB_KEY or BERTH_JOB_KEY_FILE */
+	const char *socket_dir; /* default BERTH_SOCKET_DIR */
+	int32_t rank; /* default BERTH_RANK */
+	int32_t ranks; /* default BERTH_RANKS */
+	int64_t spin_ns; /* before a wait sleeps; negative never sleeps; default BERTH_SPIN_US */
+	int32_t node; /* of this rank's shared memory */
+	uint32_t reserved;
+};
+
+/*
+ * Waits until all ranks have joined, in any order. Under "berth run" it needs
+ * no options. After a timeout, which names the missing ranks, the caller is no
+ * longer there and may try again. A rank that is taken gives -EEXIST, another
+ * number of ranks -EINVAL, another key or user -EACCES, and a peer whose
+ * library is incompatible -EPROTONOSUPPORT.
+ */
+BERTH_API int berth_comm_join(const struct berth_comm_opts *opts, int64_t timeout_ns,
+			      struct berth_comm **comm);
+
+/* Leaves, and frees the requests and windows that are still open. */
+BERTH_API void berth_comm_close(struct berth_comm *comm);
+
+/*
+ * Ends this rank's waits, now and from now on, with -ECANCELED. It is safe from
+ * any thread and from a signal handler.
+ */
+BERTH_API void berth_comm_stop(struct berth_comm *comm);
+
+BERTH_API int berth_comm_rank(const struct berth_comm *comm);
+BERTH_API int berth_comm_ranks(const struct berth_comm *comm);
+
+/*
+ * For event loops. berth_comm_fd() returns an fd, or a negative errno; poll it
+ * for input, but do not read or close it. Call berth_comm_arm() before each
+ * poll, and afterwards try your operations with a timeout of 0.
+ *
+ * Once armed, the fd is readable if there is a message to receive, a finished
+ * request, a changed signal, room for a send that timed out, a collective that
+ * can go on, a peer newly gone, or a stop. It may also wake for nothing.
+ */
+BERTH_API int berth_comm_fd(struct berth_comm *comm);
+BERTH_API int berth_comm_arm(struct berth_comm *comm);
+
+#define BERTH_COMM_IS_PINNED (1U << 0)
+#define BERTH_COMM_IS_NODE_ENFORCED (1U << 1)
+#define BERTH_COMM_IS_CROWDED (1U << 2) /* more ranks than CPUs or quota: waits do not spin */
+
+struct berth_comm_info {
+	uint32_t size;
+	uint32_t flags;
+	uint64_t shared_bytes; /* allocated by the whole job on this host */
+	const char *isa; /* of the copy and reduce code: "avx512", "avx2", "neon" or "generic" */
+	const char *fallbacks; /* what this rank did not get and why, a line each; or "" */
+	int32_t node; /* or BERTH_NO_NODE */
+	uint32_t reserved;
+};
+
+BERTH_API int berth_comm_info(const struct berth_comm *comm, struct berth_comm_info *info);
+
+enum berth_peer_state {
+	BERTH_PEER_ALIVE = 0,
+	BERTH_PEER_CLOSED = 1,
+	BERTH_PEER_DEAD = 2,
+};
+
+struct berth_peer_info {
+	uint32_t size;
+	uint32_t state; /* enum berth_peer_state */
+	const char *transport; /* "shm" */
+	const char *reason; /* why that one */
+	int32_t pid; /* in the peer's own PID namespace */
+	int32_t node;
+};
+
+BERTH_API int berth_comm_peer(const struct berth_comm *comm, int peer,
+			      struct berth_peer_info *info);
+
+/* The buffers are ordinary host memory. berth knows no other kind yet. */
+#define BERTH_OP_HOST_MEMORY (1U << 0)
+
+/* The options of a single operation. */
+struct berth_op_opts {
+	uint32_t size;
+	uint32_t flags;
+};
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

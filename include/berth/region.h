@@ -1,0 +1,117 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * Regions: memory that processes share.
+ *
+ * A region is allocated in full when it is created, so touching it never raises
+ * SIGBUS. It has no file name and ends with its last holder.
+ *
+ * A named region is reserved by its creator and opens to others once published.
+ * The name lasts until the creator closes it or dies; those who attached keep
+ * the memory. It is seen by the same user in the same IPC and network
+ * namespaces or, through a socket folder, by whoever has the folder and key.
+ *
+ * All calls but berth_region_close() are thread-safe. A forked child keeps the
+ * memory and the handle, but not the name, which stays with the parent.
+ */
+#ifndef BERTH_REGION_H
+#define BERTH_REGION_H
+
+#include <berth/set.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+struct berth_region;
+
+enum berth_pages {
+	BERTH_PAGES_AUTO = 0, /* transparent huge pages if they can be had */
+	BERTH_PAGES_SMALL = 1,
+	BERTH_PAGES_TRANSPARENT = 2,
+	BERTH_PAGES_HUGETLB = 3, /* rounds the size up to the default huge page */
+};
+
+/* Any fallback is an error: no pin, node not enforced, other pages than named. */
+#define BERTH_REGION_STRICT (1U << 0)
+/* @node is set. Otherwise the calling thread's memory policy decides. */
+#define BERTH_REGION_NODE (1U << 1)
+/* Spread over @nodes, or over all allowed nodes that have CPUs. */
+#define BERTH_REGION_INTERLEAVE (1U << 2)
+/* Do not lock the memory. */
+#define BERTH_REGION_NO_PIN (1U << 3)
+/* When attaching: map it read-only. */
+#define BERTH_REGION_READ_ONLY (1U << 4)
+/* When creating: only the creator's mapping can ever write. The kernel enforces it. */
+#define BERTH_REGION_SINGLE_WRITER (1U << 5)
+
+struct berth_region_opts {
+	uint32_t size;
+	uint32_t flags;
+	uint32_t pages; /* enum berth_pages */
+	int32_t node;
+	const struct berth_set *nodes;
+	const char *key; /* 16 characters or more; in a socket folder, default the job's key */
+	const char *socket_dir; /* default BERTH_SOCKET_DIR */
+};
+
+/*
+ * Creates @bytes of zeroed memory. @name may be NULL. Gives -EEXIST if the name
+ * is taken, and -ENOMEM if the host or the cgroup lacks the room.
+ */
+BERTH_API int berth_region_create(const char *name, size_t bytes,
+				  const struct berth_region_opts *opts,
+				  struct berth_region **region);
+
+/* Lets others attach by name. Call it once the contents are ready. */
+BERTH_API int berth_region_publish(struct berth_region *region);
+
+/* Waits for @name to be published. A timeout leaves nothing behind. */
+BERTH_API int berth_region_attach(const char *name, const struct berth_region_opts *opts,
+				  int64_t timeout_ns, struct berth_region **region);
+
+/* Attaches to what berth_region_fd() gave, in any process. The caller keeps @fd. */
+BERTH_API int berth_region_attach_fd(int fd, const struct berth_region_opts *opts,
+				     struct berth_region **region);
+
+/*
+ * Of all callers, one creates the region and gets *@created = 1: it fills and
+ * publishes it. The others wait for that and attach, and if the creator goes
+ * first, one of them takes over. A region of another size gives -EINVAL.
+ */
+BERTH_API int berth_region_create_or_attach(const char *name, size_t bytes,
+					    const struct berth_region_opts *opts,
+					    int64_t timeout_ns, struct berth_region **region,
+					    int *created);
+
+BERTH_API void berth_region_close(struct berth_region *region);
+
+BERTH_API void *berth_region_data(const struct berth_region *region);
+BERTH_API size_t berth_region_bytes(const struct berth_region *region);
+
+/* An fd to pass to another process. The region owns it. */
+BERTH_API int berth_region_fd(const struct berth_region *region);
+
+#define BERTH_REGION_IS_PINNED (1U << 0)
+#define BERTH_REGION_IS_NODE_ENFORCED (1U << 1) /* known to the creator only */
+#define BERTH_REGION_IS_READ_ONLY (1U << 2)
+#define BERTH_REGION_IS_SEALED (1U << 3) /* without it, read-only is advisory */
+
+struct berth_region_info {
+	uint32_t size;
+	uint32_t flags;
+	uint32_t pages; /* enum berth_pages: what this mapping got */
+	int32_t node; /* where it was meant to go, or BERTH_NO_NODE */
+	uint64_t huge_bytes; /* mapped by huge pages */
+	const char *fallbacks; /* what it did not get and why, a line each; or "" */
+};
+
+BERTH_API int berth_region_info(const struct berth_region *region, struct berth_region_info *info);
+
+/* Asks the kernel how many of the region's bytes lie on @node now. */
+BERTH_API int berth_region_placement(const struct berth_region *region, int node, size_t *bytes);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,385 @@
+/* SPDX-License-Identifier: MIT */
+/* What every part of the library uses. */
+#ifndef BERTH_CORE_INTERNAL_H
+#define BERTH_CORE_INTERNAL_H
+
+#include <errno.h>
+#include <pthread.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <berth/set.h>
+
+#define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
+#define container_of(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
+#define KIB ((size_t)1 << 10)
+#define MIB ((size_t)1 << 20)
+#define CACHE_LINE 64
+
+#define likely(x) __builtin_expect(!!(x), 1)
+#define unlikely(x) __builtin_expect(!!(x), 0)
+#define __cold __attribute__((cold))
+#define __hot_inline inline __attribute__((always_inline))
+#define __printf(text, first) __attribute__((format(printf, text, first)))
+/* Two lines, since CPUs fetch them in pairs. */
+#define __cacheline_aligned __attribute__((aligned(2 * CACHE_LINE)))
+
+/* Arithmetic */
+
+static inline size_t min_size(size_t a, size_t b)
+{
+	return a < b ? a : b;
+}
+
+static inline size_t max_size(size_t a, size_t b)
+{
+	return a > b ? a : b;
+}
+
+static inline size_t div_round_up(size_t value, size_t divisor)
+{
+	return value / divisor + (value % divisor != 0);
+}
+
+/* @align is a power of two, and @value is known to be far from overflow. */
+static inline size_t align_up(size_t value, size_t align)
+{
+	return (value + align - 1) & ~(align - 1);
+}
+
+static inline bool add_overflows(size_t a, size_t b, size_t *sum)
+{
+	return __builtin_add_overflow(a, b, sum);
+}
+
+static inline bool mul_overflows(size_t a, size_t b, size_t *product)
+{
+	return __builtin_mul_overflow(a, b, product);
+}
+
+/* Whether [@offset, @offset + @bytes) lies within [0, @limit). */
+static inline bool range_fits(size_t offset, size_t bytes, size_t limit)
+{
+	return offset <= limit && bytes <= limit - offset;
+}
+
+/* Scrambles a word, one to one: the finaliser of SplitMix64. */
+static inline uint64_t mix_bits(uint64_t word)
+{
+	word = (word ^ word >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
+	word = (word ^ word >> 27) * UINT64_C(0x94d049bb133111eb);
+	return word ^ word >> 31;
+}
+
+/* No allocation is larger, so sums of a few thousand sizes cannot overflow. */
+#define MAX_BYTES ((size_t)1 << 46)
+
+/* Atomics, with the ordering in the name; the rest are sequentially consistent. */
+
+#define load_relaxed(p) __atomic_load_n(p, __ATOMIC_RELAXED)
+#define load_acquire(p) __atomic_load_n(p, __ATOMIC_ACQUIRE)
+#define store_relaxed(p, value) __atomic_store_n(p, value, __ATOMIC_RELAXED)
+#define store_release(p, value) __atomic_store_n(p, value, __ATOMIC_RELEASE)
+#define fetch_add(p, value) __atomic_fetch_add(p, value, __ATOMIC_SEQ_CST)
+#define fetch_or(p, value) __atomic_fetch_or(p, value, __ATOMIC_SEQ_CST)
+#define fetch_and(p, value) __atomic_fetch_and(p, value, __ATOMIC_SEQ_CST)
+#define compare_exchange(p, old, value) \
+	__atomic_compare_exchange_n(p, old, value, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)
+
+#if defined(__x86_64__)
+static inline void full_barrier(void)
+{
+	/* Cheaper than the mfence that some compilers emit. */
+	__asm__ volatile("lock addl $0, -4(%%rsp)" ::: "memory", "cc");
+}
+
+static inline void cpu_relax(void)
+{
+	__asm__ volatile("pause" ::: "memory");
+}
+#elif defined(__aarch64__)
+static inline void full_barrier(void)
+{
+	__asm__ volatile("dmb ish" ::: "memory");
+}
+
+static inline void cpu_relax(void)
+{
+	__asm__ volatile("isb" ::: "memory");
+}
+#else
+#error "berth runs on x86-64 and aarch64"
+#endif
+
+/* error.c */
+
+__cold __printf(1, 2) void berth_error_set(const char *format, ...);
+__cold __printf(1, 2) void berth_error_append(const char *format, ...);
+/* Appends the text of errno, and returns its negative. */
+__cold __printf(1, 2) int berth_error_from_errno(const char *format, ...);
+
+/* Sets this thread's sentence, and evaluates to @code. */
+#define fail(code, ...) (berth_error_set(__VA_ARGS__), (code))
+#define fail_errno(...) surely_negative(berth_error_from_errno(__VA_ARGS__))
+#define fail_no_memory() fail(-ENOMEM, "out of memory")
+#define fail_null() fail(-EINVAL, "%s: a required argument is NULL", __func__)
+
+static inline int surely_negative(int code)
+{
+	return code < 0 ? code : -EIO;
+}
+
+/* log.c */
+
+__printf(2, 3) void berth_log(enum berth_log_level level, const char *format, ...);
+
+/* What a handle asked for and did not get. */
+struct fallbacks {
+	bool strict;
+	char text[1024];
+};
+
+/* Records and logs a fallback and returns 0 or, if strict, fails with @code. */
+__cold __printf(3, 4) int berth_fall_back(struct fallbacks *fallbacks, int code, const char *format,
+					  ...);
+
+/* abi.c */
+
+/*
+ * A struct's size in its first release is the least that a caller may give. When
+ * a struct grows, its calls must go on passing that size as @least.
+ */
+int berth_opts_read(void *copy, size_t size, size_t least, const void *opts, uint32_t known_flags,
+		    const char *type);
+int berth_result_write(void *result, const void *value, size_t size, size_t least,
+		       const char *type);
+
+#define size_through(type, field) (offsetof(type, field) + sizeof(((type *)0)->field))
+
+/* @last is the last field that struct @type was first released with. */
+#define opts_read(type, last, copy, opts, flags)                                                 \
+	berth_opts_read(copy, sizeof(struct type), size_through(struct type, last), opts, flags, \
+			#type)
+#define result_write(type, last, result, value)                                                 \
+	berth_result_write(result, value, sizeof(struct type), size_through(struct type, last), \
+			   #type)
+
+static inline int check_reserved(uint32_t reserved)
+{
+	return reserved ? fail(-E2BIG, "a reserved option is %u, not 0", reserved) : 0;
+}
+
+/* A value without its flag would be ignored in silence. */
+#define check_flagged(opts, field, flag)                                                     \
+	((opts)->field && !((opts)->flags & (flag))                                          \
+		 ? fail(-EINVAL, "the option " #field " is given, but " #flag " is not set") \
+		 : 0)
+
+/* text.c */
+
+/* Reads decimal digits at *@text and moves past them. False if none, or above @max. */
+bool berth_scan_number(const char **text, uint64_t max, uint64_t *value);
+/* The contents of a file, less trailing white space, to be freed; or NULL with errno. */
+__printf(1, 2) char *berth_file_read(const char *format, ...);
+/* A file that holds one integer, in decimal or with 0x. */
+__printf(2, 3) bool berth_file_number(int64_t *value, const char *format, ...);
+/* What follows @key, and any blanks, where a line or a word of @text starts with it. */
+const char *berth_text_field(const char *text, const char *key);
+/* The number there, or 0. */
+uint64_t berth_text_number(const char *text, const char *key);
+
+/* set.c */
+
+struct berth_set {
+	size_t words;
+	unsigned long *bits;
+};
+
+#define set_for_each(id, set) \
+	for (int id = berth_set_next(set, -1); id >= 0; id = berth_set_next(set, id))
+
+/* Embedded sets start zeroed, and end with berth_set_clear(). */
+void berth_set_clear(struct berth_set *set);
+int berth_set_parse(struct berth_set *set, const char *list);
+int berth_set_merge(struct berth_set *set, const struct berth_set *other);
+void berth_set_intersect(struct berth_set *set, const struct berth_set *other);
+/* The calling thread's CPUs. */
+int berth_affinity_get(struct berth_set *cpus);
+int berth_affinity_set(const struct berth_set *cpus);
+
+/* settings.c */
+
+enum setting {
+	SETTING_JOB,
+	SETTING_RANK,
+	SETTING_RANKS,
+	SETTING_JOB_KEY,
+	SETTING_JOB_KEY_FILE,
+	SETTING_SOCKET_DIR,
+	SETTING_SPIN_US,
+	SETTING_ISA,
+	SETTING_PCI_NODES,
+	SETTING_SYSROOT,
+	SETTING_COUNT,
+};
+
+/* NULL if it is unset or empty. */
+const char *berth_setting_text(enum setting setting);
+/* A number or the index of a choice. Leaves *@value alone if it is unset. */
+int berth_setting_number(enum setting setting, int64_t *value);
+/* What to put before /sys and /proc. */
+const char *berth_sysroot(void);
+
+/* cgroup.c */
+
+/* The tightest limits of this process's cgroup and its ancestors. Zero is no limit. */
+struct cgroup_limits {
+	uint32_t quota_millicpus;
+	uint64_t quota_owner; /* the same for processes that draw on the same quota */
+	uint64_t memory_limit;
+	uint64_t memory_room; /* with reclaimable cache; valid if there is a limit */
+};
+
+void berth_cgroup_limits(const char *root, struct cgroup_limits *limits);
+
+/* process.c */
+
+/* Starts a named thread that blocks all asynchronous signals. */
+int berth_thread_start(pthread_t *thread, const char *name, void *(*fn)(void *), void *arg);
+
+/* Differs from the parent's in a forked child. Read it after berth_fork_watch(). */
+extern unsigned int berth_fork_generation;
+void berth_fork_watch(void);
+
+/* For a handle with a generation field, which only the process that made it may use. */
+#define check_handle(handle)                                                                     \
+	(unlikely(!(handle)) ? fail_null()                                                       \
+	 : unlikely((handle)->generation != berth_fork_generation)                               \
+		 ? fail(-EBADF, "this handle is the parent's: a forked child may only close it") \
+		 : 0)
+
+/*
+ * A private fd is closed in a forked child, which would otherwise keep a name or
+ * memory alive. Open it between the two calls, which keep fork() out; the second
+ * returns @fd, or -1 with errno.
+ */
+void berth_private_fd_begin(void);
+int berth_private_fd_end(int fd);
+/* Accepts -1. Not for use in a forked child on an fd of the parent. */
+void berth_private_fd_close(int fd);
+
+#define private_fd(open) (berth_private_fd_begin(), berth_private_fd_end(open))
+
+/* wait.c */
+
+/* How often a sleeper looks whether its peers are alive. */
+#define WATCH_TICK_NS (25 * BERTH_MSEC)
+
+int64_t berth_now_ns(void);
+/* When a timeout that starts now ends; INT64_MAX for never. */
+int64_t berth_deadline(int64_t timeout_ns);
+/* Sleeps while *@word is @value. Returns 0, -ETIMEDOUT or -EINTR. */
+int berth_futex_wait(uint32_t *word, uint32_t value, int64_t timeout_ns);
+void berth_futex_wake(uint32_t *word);
+
+/*
+ * A bell is a futex, private or shared. Its low byte holds the events that
+ * sleepers want, and the rest counts the times it was rung.
+ */
+struct bell {
+	uint32_t word;
+};
+
+#define BELL_EVENTS 0xffU
+
+__cold void berth_bell_wake(struct bell *bell);
+
+/*
+ * Call it after publishing the event and a full barrier. That pairs with the
+ * barrier in bell_listen(): either we see the sleeper or it sees the event.
+ */
+static inline void bell_ring(struct bell *bell, uint32_t events)
+{
+	if (unlikely(load_relaxed(&bell->word) & events))
+		berth_bell_wake(bell);
+}
+
+/* Asks to be woken. Look once more before sleeping on the value returned. */
+static inline uint32_t bell_listen(struct bell *bell, uint32_t events)
+{
+	uint32_t word = fetch_or(&bell->word, events) | events;
+
+	full_barrier();
+	return word;
+}
+
+enum crowding {
+	CROWDING_NONE,
+	CROWDING_CPUS, /* the peer needs our CPU: yield rather than spin */
+	CROWDING_QUOTA, /* even yielding would use up the peer's time: sleep */
+};
+
+/* How one thread at a time waits on a handle. */
+struct waiter {
+	struct bell *bell;
+	/* Notes which peers are gone, for the look that follows. NULL if there are none. */
+	void (*watch)(void *owner);
+	void *owner;
+	int64_t spin_ns;
+	bool adaptive;
+	enum crowding crowding;
+	uint32_t stopped;
+};
+
+/* @spin_ns is NULL for the default. */
+int berth_waiter_init(struct waiter *waiter, const int64_t *spin_ns);
+void berth_waiter_stop(struct waiter *waiter);
+
+/*
+ * A look tries to finish without waiting. It returns 0 when done, an error, or
+ * one of these.
+ */
+#define LOOK_IDLE 1
+#define LOOK_MOVED 2
+typedef int (*look_fn)(void *arg);
+
+/* Looks before the first glance at the clock. */
+#define EAGER_LOOKS 64
+
+int berth_wait_slowly(struct waiter *waiter, uint32_t events, int64_t timeout_ns, look_fn look,
+		      void *arg);
+
+/*
+ * The one way to wait: spins, then sleeps until one of @events is rung. Returns
+ * what @look does, or -ETIMEDOUT, -EINTR or -ECANCELED without a sentence. It is
+ * inline so that @look is too.
+ */
+static __hot_inline int wait_for(struct waiter *waiter, uint32_t events, int64_t timeout_ns,
+				 look_fn look, void *arg)
+{
+	int ret = look(arg);
+
+	if (likely(ret <= 0))
+		return ret;
+	if (timeout_ns && waiter->spin_ns && !waiter->crowding) {
+		for (int i = 0; i < EAGER_LOOKS; i++) {
+			if (ret == LOOK_IDLE)
+				cpu_relax();
+			ret = look(arg);
+			if (ret <= 0)
+				return ret;
+		}
+	}
+	return berth_wait_slowly(waiter, events, timeout_ns, look, arg);
+}
+
+static inline bool wait_was_cut(int ret)
+{
+	return ret == -ETIMEDOUT || ret == -EINTR || ret == -ECANCELED;
+}
+
+/* If the wait was cut, sets the sentence from what was waited for. Returns @ret. */
+__cold __printf(2, 3) int berth_wait_explain(int ret, const char *format, ...);
+
+#endif

@@ -1,0 +1,91 @@
+// SPDX-License-Identifier: MIT
+/* Being a good guest in someone else's process: threads, and fork(). */
+#include <signal.h>
+#include <unistd.h>
+
+#include "internal.h"
+
+unsigned int berth_fork_generation;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_once_t once = PTHREAD_ONCE_INIT;
+static struct berth_set private_fds;
+
+int berth_thread_start(pthread_t *thread, const char *name, void *(*fn)(void *), void *arg)
+{
+	static const int faults[] = { SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGSYS, SIGTRAP };
+	sigset_t blocked, old;
+	int ret;
+
+	sigfillset(&blocked);
+	for (size_t i = 0; i < ARRAY_SIZE(faults); i++)
+		sigdelset(&blocked, faults[i]);
+	pthread_sigmask(SIG_SETMASK, &blocked, &old);
+	ret = pthread_create(thread, NULL, fn, arg);
+	pthread_sigmask(SIG_SETMASK, &old, NULL);
+	if (ret) {
+		/* Not -EAGAIN, which reads as "call again". */
+		return fail(-ENOMEM,
+			    "cannot start thread %s: %s; check ulimit -u and the pids limit", name,
+			    strerror(ret));
+	}
+	pthread_setname_np(*thread, name);
+	return 0;
+}
+
+static void take_lock(void)
+{
+	pthread_mutex_lock(&lock);
+}
+
+static void drop_lock(void)
+{
+	pthread_mutex_unlock(&lock);
+}
+
+static void become_child(void)
+{
+	berth_fork_generation++;
+	set_for_each(fd, &private_fds) {
+		close(fd);
+		berth_set_remove(&private_fds, fd);
+	}
+	drop_lock();
+}
+
+static void register_handlers(void)
+{
+	pthread_atfork(take_lock, drop_lock, become_child);
+}
+
+void berth_fork_watch(void)
+{
+	pthread_once(&once, register_handlers);
+}
+
+void berth_private_fd_begin(void)
+{
+	berth_fork_watch();
+	take_lock();
+}
+
+int berth_private_fd_end(int fd)
+{
+	if (fd >= 0 && berth_set_add(&private_fds, fd)) {
+		close(fd);
+		errno = ENOMEM;
+		fd = -1;
+	}
+	drop_lock();
+	return fd;
+}
+
+void berth_private_fd_close(int fd)
+{
+	if (fd < 0)
+		return;
+	take_lock();
+	berth_set_remove(&private_fds, fd);
+	close(fd);
+	drop_lock();
+}

@@ -1,0 +1,221 @@
+// SPDX-License-Identifier: MIT
+/* Sets of ids, as bitmaps in the kernel's layout. */
+#include <sched.h>
+#include <stdio.h>
+
+#include "internal.h"
+
+#define WORD_BITS (8 * sizeof(unsigned long))
+
+void berth_set_clear(struct berth_set *set)
+{
+	free(set->bits);
+	*set = (struct berth_set){ 0 };
+}
+
+static int grow(struct berth_set *set, size_t words)
+{
+	unsigned long *bits;
+
+	if (words <= set->words)
+		return 0;
+	words = max_size(words, 2 * set->words);
+	bits = reallocarray(set->bits, words, sizeof(*bits));
+	if (!bits)
+		return fail_no_memory();
+	memset(bits + set->words, 0, (words - set->words) * sizeof(*bits));
+	set->bits = bits;
+	set->words = words;
+	return 0;
+}
+
+int berth_set_add(struct berth_set *set, int id)
+{
+	int ret;
+
+	if (!set)
+		return fail_null();
+	if (id < 0 || id > BERTH_SET_MAX)
+		return fail(-ERANGE, "id %d is outside 0 to %d", id, BERTH_SET_MAX);
+	ret = grow(set, id / WORD_BITS + 1);
+	if (!ret)
+		set->bits[id / WORD_BITS] |= 1UL << id % WORD_BITS;
+	return ret;
+}
+
+int berth_set_has(const struct berth_set *set, int id)
+{
+	return set && id >= 0 && id / WORD_BITS < set->words &&
+	       (set->bits[id / WORD_BITS] >> id % WORD_BITS & 1);
+}
+
+void berth_set_remove(struct berth_set *set, int id)
+{
+	if (berth_set_has(set, id))
+		set->bits[id / WORD_BITS] &= ~(1UL << id % WORD_BITS);
+}
+
+int berth_set_count(const struct berth_set *set)
+{
+	int count = 0;
+
+	for (size_t i = 0; set && i < set->words; i++)
+		count += __builtin_popcountl(set->bits[i]);
+	return count;
+}
+
+int berth_set_next(const struct berth_set *set, int after)
+{
+	size_t from = after < 0 ? 0 : (size_t)after + 1;
+	unsigned long mask = ~0UL << from % WORD_BITS;
+
+	for (size_t i = from / WORD_BITS; set && i < set->words; i++, mask = ~0UL)
+		if (set->bits[i] & mask)
+			return (int)(i * WORD_BITS) + __builtin_ctzl(set->bits[i] & mask);
+	return -1;
+}
+
+int berth_set_merge(struct berth_set *set, const struct berth_set *other)
+{
+	int ret = grow(set, other->words);
+
+	for (size_t i = 0; !ret && i < other->words; i++)
+		set->bits[i] |= other->bits[i];
+	return ret;
+}
+
+void berth_set_intersect(struct berth_set *set, const struct berth_set *other)
+{
+	for (size_t i = 0; i < set->words; i++)
+		set->bits[i] &= i < other->words ? other->bits[i] : 0;
+}
+
+/* Reads "FIRST[-LAST[:USED/GROUP]]". Returns what is wrong with it, or NULL. */
+static const char *scan_range(const char **at, uint64_t *first, uint64_t *last, uint64_t *used,
+			      uint64_t *group)
+{
+	static const char bad_id[] = "expected an id from 0 to 1048575";
+
+	_Static_assert(BERTH_SET_MAX == 1048575, "update the message");
+	*used = *group = 1;
+	if (!berth_scan_number(at, BERTH_SET_MAX, first))
+		return bad_id;
+	*last = *first;
+	if (**at != '-')
+		return NULL;
+	++*at;
+	if (!berth_scan_number(at, BERTH_SET_MAX, last))
+		return bad_id;
+	if (*last < *first)
+		return "the range runs backwards";
+	if (**at != ':')
+		return NULL;
+	++*at;
+	if (!berth_scan_number(at, BERTH_SET_MAX, used) || **at != '/')
+		return "expected USED/GROUP after the colon";
+	++*at;
+	if (!berth_scan_number(at, BERTH_SET_MAX, group) || !*group || *used > *group)
+		return "GROUP must be at least 1 and at least USED";
+	return NULL;
+}
+
+int berth_set_parse(struct berth_set *set, const char *list)
+{
+	static const char separators[] = ", \t\r\n";
+	const char *at = list + strspn(list, separators);
+
+	for (; *at; at += strspn(at, separators)) {
+		uint64_t first, last, used, group;
+		const char *item = at;
+		const char *fault = scan_range(&at, &first, &last, &used, &group);
+
+		if (!fault && !strchr(separators, *at))
+			fault = "unexpected text after the number";
+		if (fault)
+			return fail(-EINVAL, "bad list \"%.80s\": in \"%.*s\", %s", list,
+				    (int)min_size(strcspn(item, separators), 80), item, fault);
+		for (uint64_t id = first; id <= last; id++) {
+			int ret = (id - first) % group < used ? berth_set_add(set, (int)id) : 0;
+
+			if (ret)
+				return ret;
+		}
+	}
+	return 0;
+}
+
+size_t berth_set_format(const struct berth_set *set, char *text, size_t capacity)
+{
+	size_t length = 0;
+
+	if (!text)
+		capacity = 0;
+	if (capacity)
+		*text = '\0';
+	set_for_each(id, set) {
+		char *end = length < capacity ? text + length : NULL;
+		size_t room = end ? capacity - length : 0;
+		const char *comma = length ? "," : "";
+		int first = id;
+
+		while (berth_set_has(set, id + 1))
+			id++;
+		if (id == first)
+			length += snprintf(end, room, "%s%d", comma, id);
+		else
+			length += snprintf(end, room, "%s%d-%d", comma, first, id);
+	}
+	return length;
+}
+
+int berth_set_create(const char *list, struct berth_set **set)
+{
+	struct berth_set *made;
+	int ret;
+
+	if (!set)
+		return fail_null();
+	made = calloc(1, sizeof(*made));
+	if (!made)
+		return fail_no_memory();
+	ret = berth_set_parse(made, list ? list : "");
+	if (ret) {
+		berth_set_close(made);
+		return ret;
+	}
+	*set = made;
+	return 0;
+}
+
+void berth_set_close(struct berth_set *set)
+{
+	if (set)
+		berth_set_clear(set);
+	free(set);
+}
+
+int berth_affinity_get(struct berth_set *cpus)
+{
+	/* The kernel refuses a mask shorter than its own, without saying how long that is. */
+	for (size_t words = 16; words * WORD_BITS <= BERTH_SET_MAX + 1; words *= 2) {
+		int ret = grow(cpus, words);
+
+		if (ret)
+			return ret;
+		if (!sched_getaffinity(0, cpus->words * sizeof(long), (cpu_set_t *)cpus->bits))
+			return 0;
+		if (errno != EINVAL)
+			break;
+	}
+	return fail_errno("cannot read this thread's CPU affinity");
+}
+
+int berth_affinity_set(const struct berth_set *cpus)
+{
+	char list[128];
+
+	berth_set_format(cpus, list, sizeof(list));
+	if (sched_setaffinity(0, cpus->words * sizeof(long), (cpu_set_t *)cpus->bits))
+		return fail_errno("cannot bind to CPUs \"%s\"", list);
+	return 0;
+}

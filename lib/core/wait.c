@@ -1,0 +1,214 @@
+// SPDX-License-Identifier: MIT
+/* The one wait: spin for a bounded time, then sleep on a futex. */
+#include <limits.h>
+#include <linux/futex.h>
+#include <sched.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "internal.h"
+
+/*
+ * By default a waiter spins for as long as its last wait suggests: long in a
+ * busy exchange, where a wake-up would cost tens of microseconds each time, and
+ * briefly once a wait has outlasted that.
+ */
+#define BRIEF_SPIN_NS 50000
+#define LONG_SPIN_NS (3 * BERTH_MSEC)
+
+/* A deadline ends a wait only once nothing has moved for this long. */
+#define STALL_NS 50000
+
+#define LOOKS_PER_CLOCK 16
+
+int64_t berth_now_ns(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return now.tv_sec * BERTH_SEC + now.tv_nsec;
+}
+
+static int64_t deadline_from(int64_t now, int64_t timeout_ns)
+{
+	return timeout_ns < 0 || timeout_ns > INT64_MAX - now ? INT64_MAX : now + timeout_ns;
+}
+
+int64_t berth_deadline(int64_t timeout_ns)
+{
+	return deadline_from(berth_now_ns(), timeout_ns);
+}
+
+int berth_futex_wait(uint32_t *word, uint32_t value, int64_t timeout_ns)
+{
+	/* Always with a timeout: without one, SA_RESTART would hide a signal. */
+	int64_t ns = timeout_ns < 0 ? INT32_MAX * BERTH_SEC : timeout_ns;
+	struct timespec timeout = { .tv_sec = ns / BERTH_SEC, .tv_nsec = ns % BERTH_SEC };
+
+	if (!syscall(SYS_futex, word, FUTEX_WAIT, value, &timeout, NULL, 0))
+		return 0;
+	return errno == ETIMEDOUT || errno == EINTR ? -errno : 0;
+}
+
+void berth_futex_wake(uint32_t *word)
+{
+	syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+}
+
+void berth_bell_wake(struct bell *bell)
+{
+	uint32_t word = load_relaxed(&bell->word);
+
+	/* The count tells a sleeper this ring from a neighbour's listening again. */
+	while (word & BELL_EVENTS) {
+		if (compare_exchange(&bell->word, &word, (word | BELL_EVENTS) + 1)) {
+			berth_futex_wake(&bell->word);
+			return;
+		}
+	}
+}
+
+int berth_waiter_init(struct waiter *waiter, const int64_t *spin_ns)
+{
+	int64_t us = 0;
+	int ret = spin_ns ? 0 : berth_setting_number(SETTING_SPIN_US, &us);
+
+	*waiter = (struct waiter){ .spin_ns = spin_ns ? *spin_ns : us * 1000 };
+	if (!spin_ns && !berth_setting_text(SETTING_SPIN_US)) {
+		waiter->adaptive = true;
+		waiter->spin_ns = BRIEF_SPIN_NS;
+	}
+	if (waiter->spin_ns < 0)
+		waiter->spin_ns = INT64_MAX;
+	return ret;
+}
+
+void berth_waiter_stop(struct waiter *waiter)
+{
+	store_release(&waiter->stopped, 1);
+	full_barrier();
+	bell_ring(waiter->bell, BELL_EVENTS);
+}
+
+struct wait {
+	struct waiter *waiter;
+	look_fn look;
+	void *arg;
+	int64_t now, deadline;
+	int64_t moved_at, watched_at;
+};
+
+/* The watch comes first, so that a peer's last words are seen before its death is. */
+static int look_carefully(struct wait *wait)
+{
+	struct waiter *waiter = wait->waiter;
+	int ret;
+
+	if (waiter->watch)
+		waiter->watch(waiter->owner);
+	wait->watched_at = wait->now;
+	ret = wait->look(wait->arg);
+	return ret == LOOK_IDLE && load_acquire(&waiter->stopped) ? -ECANCELED : ret;
+}
+
+static int spin(struct wait *wait)
+{
+	int ret = LOOK_IDLE;
+
+	if (wait->now - wait->watched_at >= WATCH_TICK_NS || load_relaxed(&wait->waiter->stopped))
+		return look_carefully(wait);
+	if (wait->waiter->crowding) {
+		sched_yield();
+		return wait->look(wait->arg);
+	}
+	for (int i = 0; i < LOOKS_PER_CLOCK && ret == LOOK_IDLE; i++) {
+		cpu_relax();
+		ret = wait->look(wait->arg);
+	}
+	return ret;
+}
+
+static int sleep_once(struct wait *wait, uint32_t events)
+{
+	struct waiter *waiter = wait->waiter;
+	uint32_t word = bell_listen(waiter->bell, events);
+	int64_t ns = wait->deadline - wait->now;
+	int ret = look_carefully(wait);
+
+	if (ret != LOOK_IDLE)
+		return ret;
+	if (ns <= 0)
+		ns = STALL_NS;
+	if (waiter->watch && ns > WATCH_TICK_NS)
+		ns = WATCH_TICK_NS;
+	if (berth_futex_wait(&waiter->bell->word, word, ns) == -EINTR)
+		return -EINTR;
+	return wait->look(wait->arg);
+}
+
+static int64_t spin_limit(const struct waiter *waiter)
+{
+	return waiter->crowding == CROWDING_QUOTA ? 0 : waiter->spin_ns;
+}
+
+int berth_wait_slowly(struct waiter *waiter, uint32_t events, int64_t timeout_ns, look_fn look,
+		      void *arg)
+{
+	struct wait wait = { .waiter = waiter, .look = look, .arg = arg };
+	int64_t idle_ns;
+	int ret;
+
+	if (!timeout_ns) {
+		do
+			ret = look_carefully(&wait);
+		while (ret == LOOK_MOVED);
+		return ret == LOOK_IDLE ? -ETIMEDOUT : ret;
+	}
+
+	wait.now = wait.moved_at = wait.watched_at = berth_now_ns();
+	wait.deadline = deadline_from(wait.now, timeout_ns);
+	do {
+		idle_ns = wait.now - wait.moved_at;
+		if (wait.now >= wait.deadline && idle_ns >= STALL_NS) {
+			ret = look_carefully(&wait);
+			ret = ret == LOOK_IDLE ? -ETIMEDOUT : ret;
+		} else if (idle_ns < spin_limit(waiter)) {
+			ret = spin(&wait);
+		} else {
+			ret = sleep_once(&wait, events);
+			idle_ns = berth_now_ns() - wait.moved_at;
+		}
+		if (ret == LOOK_MOVED) {
+			do
+				ret = look(arg);
+			while (ret == LOOK_MOVED);
+			wait.now = wait.moved_at = berth_now_ns();
+		} else if (ret == LOOK_IDLE) {
+			wait.now = berth_now_ns();
+		}
+	} while (ret > 0);
+
+	if (waiter->adaptive)
+		waiter->spin_ns = !ret && idle_ns < LONG_SPIN_NS ? LONG_SPIN_NS : BRIEF_SPIN_NS;
+	return ret;
+}
+
+int berth_wait_explain(int ret, const char *format, ...)
+{
+	char what[512];
+	va_list args;
+
+	if (!wait_was_cut(ret))
+		return ret;
+	va_start(args, format);
+	vsnprintf(what, sizeof(what), format, args);
+	va_end(args);
+	return fail(ret, "%s while waiting for %s",
+		    ret == -ETIMEDOUT ? "timed out"
+		    : ret == -EINTR   ? "interrupted by a signal"
+				      : "stopped",
+		    what);
+}
