@@ -1,0 +1,57 @@
+/* SPDX-License-Identifier: MIT */
+/* The host model. */
+#ifndef BERTH_TOPO_INTERNAL_H
+#define BERTH_TOPO_INTERNAL_H
+
+#include <berth/topo.h>
+
+#include "../core/internal.h"
+
+struct topo_cache {
+	struct berth_cpu_cache_info info;
+	struct berth_set cpus;
+};
+
+struct topo_node {
+	struct berth_node_info info;
+	struct berth_set cpus;
+	uint64_t cache_bytes; /* page cache, which the kernel can drop */
+	int *distances; /* by node index */
+};
+
+struct topo_device {
+	struct berth_pci_info info;
+	char *path; /* under /sys/devices; it ends in the bus id */
+	char *names;
+};
+
+struct berth_topo {
+	struct berth_topo_info info; /* holds the lengths of the arrays */
+	struct berth_cpu_info *cpus;
+	struct topo_cache *caches;
+	struct topo_node *nodes;
+	struct topo_device *devices;
+	struct berth_set online_cpus, allowed_cpus, allowed_nodes;
+	char *model;
+};
+
+/* Just the nodes and what is allowed, which is quick even on a large host. */
+int berth_topo_open_nodes(struct berth_topo **topo);
+
+/* NULL if there is no such node. */
+const struct topo_node *berth_topo_find_node(const struct berth_topo *topo, int id);
+int berth_topo_node_of_cpu(const struct berth_topo *topo, int cpu);
+/* The node that holds all of @cpus, or BERTH_NO_NODE. */
+int berth_topo_node_of_cpus(const struct berth_topo *topo, const struct berth_set *cpus);
+/* The one of @among that is nearest to node @id, or BERTH_NO_NODE. */
+int berth_topo_nearest(const struct berth_topo *topo, int id, const struct berth_set *among);
+
+/* The sysfs source, in the order of use. @root is "" for the live host. */
+int berth_sysfs_read_nodes(struct berth_topo *topo, const char *root);
+int berth_sysfs_read_cpus(struct berth_topo *topo, const char *root);
+int berth_sysfs_read_pci(struct berth_topo *topo, const char *root);
+
+/* Parses and frees @text, which may be NULL; an error names @what. */
+int berth_sysfs_take_list(struct berth_set *set, char *text, const char *what);
+
+#endif

@@ -1,0 +1,148 @@
+// SPDX-License-Identifier: MIT
+/* Packages, cores, hardware threads and caches. */
+#include <limits.h>
+#include <stdio.h>
+
+#include "internal.h"
+
+#define CPU "%s/sys/devices/system/cpu/cpu%d"
+
+/*
+ * Finds the first CPU in a sibling list of CPU @index, or NULL if that is the CPU
+ * itself. Lists are the only sound source: core_id repeats within a package on
+ * some hosts, and physical_package_id may be -1.
+ */
+static int find_elder(const struct berth_topo *topo, int index, char *list,
+		      const struct berth_cpu_info **elder)
+{
+	struct berth_set siblings = { 0 };
+	int ret = berth_sysfs_take_list(&siblings, list, "a CPU's sibling list");
+
+	*elder = NULL;
+	for (int i = 0; i < index && !*elder; i++)
+		if (berth_set_has(&siblings, topo->cpus[i].id))
+			*elder = &topo->cpus[i];
+	berth_set_clear(&siblings);
+	return ret;
+}
+
+static int read_cpu(struct berth_topo *topo, int index, const char *root)
+{
+	struct berth_cpu_info *cpu = &topo->cpus[index];
+	const struct berth_cpu_info *elder;
+	int64_t khz = 0;
+	char *list;
+	int ret;
+
+	list = berth_file_read(CPU "/topology/thread_siblings_list", root, cpu->id);
+	ret = find_elder(topo, index, list, &elder);
+	if (ret)
+		return ret;
+	cpu->core = elder ? elder->core : topo->info.cores++;
+
+	list = berth_file_read(CPU "/topology/core_siblings_list", root, cpu->id);
+	if (list)
+		ret = find_elder(topo, index, list, &elder);
+	else
+		elder = index ? topo->cpus : NULL;
+	cpu->package = elder ? elder->package : topo->info.packages++;
+
+	cpu->node = berth_topo_node_of_cpu(topo, cpu->id);
+	berth_file_number(&khz, CPU "/cpufreq/cpuinfo_max_freq", root, cpu->id);
+	cpu->max_khz = (uint32_t)khz;
+	return ret;
+}
+
+static void describe_cache(struct berth_cpu_cache_info *info, const char *folder)
+{
+	char *kind = berth_file_read("%s/type", folder);
+	char *size = berth_file_read("%s/size", folder);
+	int64_t level = 0, line = 0;
+	const char *unit = size;
+
+	if (kind && !strcmp(kind, "Data"))
+		info->kind = BERTH_CACHE_DATA;
+	if (kind && !strcmp(kind, "Instruction"))
+		info->kind = BERTH_CACHE_INSTRUCTION;
+	if (size && berth_scan_number(&unit, UINT32_MAX, &info->bytes))
+		info->bytes *= *unit == 'K' ? KIB : *unit == 'M' ? MIB : 1;
+	berth_file_number(&level, "%s/level", folder);
+	berth_file_number(&line, "%s/coherency_line_size", folder);
+	info->level = (uint32_t)level;
+	info->line_bytes = (uint32_t)line;
+	free(size);
+	free(kind);
+}
+
+/* Each cache is recorded once, under the first CPU that shares it. */
+static int read_caches(struct berth_topo *topo, int cpu, const char *root)
+{
+	for (int index = 0;; index++) {
+		struct topo_cache cache = { 0 }, *caches;
+		char folder[PATH_MAX], *list;
+		int ret;
+
+		snprintf(folder, sizeof(folder), CPU "/cache/index%d", root, cpu, index);
+		list = berth_file_read("%s/shared_cpu_list", folder);
+		if (!list)
+			return 0;
+		ret = berth_sysfs_take_list(&cache.cpus, list, "a cache's shared_cpu_list");
+		berth_set_intersect(&cache.cpus, &topo->online_cpus);
+		if (ret || berth_set_next(&cache.cpus, -1) != cpu) {
+			berth_set_clear(&cache.cpus);
+			if (ret)
+				return ret;
+			continue;
+		}
+
+		describe_cache(&cache.info, folder);
+		caches = reallocarray(topo->caches, topo->info.caches + 1, sizeof(*caches));
+		if (!caches) {
+			berth_set_clear(&cache.cpus);
+			return fail_no_memory();
+		}
+		topo->caches = caches;
+		caches[topo->info.caches++] = cache;
+	}
+}
+
+static char *read_model(const char *root)
+{
+	char *text = berth_file_read("%s/proc/cpuinfo", root);
+	const char *field = berth_text_field(text, "model name");
+	char *model = NULL;
+
+	if (field) {
+		field += strspn(field, ": ");
+		model = strndup(field, strcspn(field, "\n"));
+	}
+	free(text);
+	return model;
+}
+
+int berth_sysfs_read_cpus(struct berth_topo *topo, const char *root)
+{
+	int count = berth_set_count(&topo->online_cpus);
+
+	if (count > 65536)
+		return fail(-EINVAL, "%s/sys/devices/system/cpu/online lists more than 65536 CPUs",
+			    root);
+	topo->cpus = calloc(count, sizeof(*topo->cpus));
+	if (!topo->cpus)
+		return fail_no_memory();
+	set_for_each(id, &topo->online_cpus) {
+		int index = topo->info.cpus++;
+		int ret;
+
+		topo->cpus[index].id = id;
+		ret = read_cpu(topo, index, root);
+		if (!ret)
+			ret = read_caches(topo, id, root);
+		if (ret)
+			return ret;
+	}
+	for (int i = 0; i < topo->info.caches; i++)
+		topo->caches[i].info.cpus = &topo->caches[i].cpus;
+	topo->model = read_model(root);
+	return 0;
+}
