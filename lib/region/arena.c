@@ -1,0 +1,123 @@
+// SPDX-License-Identifier: MIT
+/* The sparse file behind a communicator or a channel. */
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "internal.h"
+
+static int map_range(int fd, uint64_t offset, size_t bytes, struct extent *extent)
+{
+	struct stat status;
+	void *data;
+	int ret;
+
+	/* Touching a mapping past the end would raise SIGBUS. The end never moves back. */
+	if (fstat(fd, &status) || !bytes || bytes > MAX_BYTES || offset % berth_page_bytes() ||
+	    !range_fits(offset, bytes, status.st_size))
+		return fail(-EPROTO, "shared memory is damaged: %zu bytes at %llu lie outside it",
+			    bytes, (unsigned long long)offset);
+	ret = berth_memory_map(fd, offset, bytes, true, &data);
+	if (ret)
+		return ret;
+	madvise(data, bytes, MADV_DONTFORK);
+	/* A core dump would allocate the holes. */
+	madvise(data, bytes, MADV_DONTDUMP);
+	*extent = (struct extent){ .data = data, .offset = offset, .bytes = bytes };
+	return 0;
+}
+
+int berth_arena_map_fixed(struct arena *arena, size_t fixed_bytes)
+{
+	int seals = fcntl(arena->fd, F_GET_SEALS);
+	int ret;
+
+	if (seals < 0 || !(seals & F_SEAL_SHRINK))
+		return fail(-EPROTO, "a peer passed an fd that is not sealed shared memory");
+	berth_extent_unmap(&arena->fixed);
+	ret = map_range(arena->fd, 0, fixed_bytes, &arena->fixed);
+	if (!ret)
+		madvise(arena->fixed.data, fixed_bytes, MADV_NOHUGEPAGE);
+	return ret;
+}
+
+int berth_arena_create(struct arena *arena, const char *label, size_t fixed_bytes, size_t committed)
+{
+	int ret;
+
+	*arena = (struct arena){ .fd = private_fd(berth_memfd(label, false)) };
+	if (arena->fd < 0 || fcntl(arena->fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL))
+		return fail_errno("cannot create shared memory");
+	ret = berth_memfd_extend(arena->fd, fixed_bytes);
+	if (!ret)
+		ret = berth_arena_map_fixed(arena, fixed_bytes);
+	return ret ? ret : berth_arena_commit(arena, arena->fixed.data, committed);
+}
+
+void berth_arena_close(struct arena *arena)
+{
+	berth_extent_unmap(&arena->fixed);
+	berth_private_fd_close(arena->fd);
+	arena->fd = -1;
+}
+
+int berth_arena_commit(struct arena *arena, void *data, size_t bytes)
+{
+	off_t offset = (char *)data - arena->fixed.data;
+	int ret = bytes ? berth_memory_check_room(bytes) : 0;
+
+	if (ret || !TEMP_FAILURE_RETRY(madvise(data, bytes, MADV_POPULATE_WRITE)))
+		return ret;
+	if (TEMP_FAILURE_RETRY(fallocate(arena->fd, 0, offset, (off_t)bytes)))
+		return fail(-ENOMEM, "cannot allocate %zu bytes of shared memory: %m", bytes);
+	return 0;
+}
+
+size_t berth_arena_allocated(const struct arena *arena)
+{
+	struct stat status;
+
+	return fstat(arena->fd, &status) ? 0 : (size_t)status.st_blocks * 512;
+}
+
+int berth_arena_claim(struct arena *arena, size_t bytes, uint64_t *offset)
+{
+	size_t huge = berth_huge_page_bytes();
+	uint64_t used;
+
+	if (bytes > MAX_BYTES)
+		return fail(-ENOMEM, "cannot allocate %zu bytes: no host has that much", bytes);
+	used = fetch_add(arena->end, align_up(bytes, huge));
+	if (used % huge || used > INT64_MAX / 2)
+		return fail(-EPROTO, "shared memory is damaged: its end is at %llu",
+			    (unsigned long long)used);
+	*offset = align_up(arena->fixed.bytes, huge) + used;
+	return berth_memfd_extend(arena->fd, *offset + bytes);
+}
+
+int berth_extent_map(struct arena *arena, uint64_t offset, size_t bytes, struct extent *extent)
+{
+	if (offset < arena->fixed.bytes)
+		return fail(-EPROTO,
+			    "shared memory is damaged: an extent at %llu overlaps its header",
+			    (unsigned long long)offset);
+	return map_range(arena->fd, offset, bytes, extent);
+}
+
+void berth_extent_unmap(struct extent *extent)
+{
+	if (extent->data)
+		munmap(extent->data, extent->bytes);
+	*extent = (struct extent){ 0 };
+}
+
+void berth_extent_free(struct arena *arena, struct extent *extent)
+{
+	struct extent old = *extent;
+
+	berth_extent_unmap(extent);
+	if (old.data)
+		fallocate(arena->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)old.offset,
+			  (off_t)align_up(old.bytes, berth_huge_page_bytes()));
+}

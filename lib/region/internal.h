@@ -1,0 +1,192 @@
+/* SPDX-License-Identifier: MIT */
+/* Shared memory, and how processes find it. */
+#ifndef BERTH_REGION_INTERNAL_H
+#define BERTH_REGION_INTERNAL_H
+
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include <berth/region.h>
+
+#include "../topo/internal.h"
+
+/* Newer than some C libraries. */
+#ifndef MADV_POPULATE_READ
+#define MADV_POPULATE_READ 22
+#define MADV_POPULATE_WRITE 23
+#endif
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25
+#endif
+
+/* memory.c: files in memory, and mappings of them */
+
+size_t berth_page_bytes(void);
+/* Of a transparent huge page. */
+size_t berth_huge_page_bytes(void);
+
+/* Returns an empty memfd that can be sealed, or -1 with errno. */
+int berth_memfd(const char *label, bool hugetlb);
+/* Makes the file at least @bytes long. */
+int berth_memfd_extend(int fd, uint64_t bytes);
+/* Maps at a huge page boundary, and faults nothing in. */
+int berth_memory_map(int fd, uint64_t offset, size_t bytes, bool writable, void **data);
+/* Fails if allocating @bytes would bring the OOM killer. */
+int berth_memory_check_room(size_t bytes);
+/* Locks the pages as they are touched, and sets *@pinned; or falls back. */
+int berth_memory_pin(void *data, size_t bytes, bool *pinned, struct fallbacks *fallbacks);
+/* How much of the range this process maps with huge pages. */
+size_t berth_memory_huge_bytes(const void *data, size_t bytes);
+
+/* placement.c: on which nodes memory goes */
+
+/* Zeroed, it leaves the choice to the calling thread's policy. */
+struct placement {
+	struct berth_topo *topo;
+	struct berth_set nodes;
+	bool interleave;
+	bool soft; /* prefer the node, but spill over when it is full */
+	bool enforced; /* set by berth_placement_apply() */
+};
+
+int berth_placement_on_node(struct placement *placement, int node, struct fallbacks *fallbacks);
+/* The node of the caller's CPUs, if they have just one. */
+int berth_placement_here(struct placement *placement);
+int berth_placement_interleave(struct placement *placement, const struct berth_set *nodes,
+			       struct fallbacks *fallbacks);
+void berth_placement_clear(struct placement *placement);
+/* The single node, or BERTH_NO_NODE. */
+int berth_placement_node(const struct placement *placement);
+/* Binds the file's pages behind a mapping, for whichever process allocates them. */
+int berth_placement_apply(struct placement *placement, void *data, size_t bytes,
+			  struct fallbacks *fallbacks);
+
+/* populate.c */
+
+struct extent {
+	char *data;
+	uint64_t offset; /* in the file */
+	size_t bytes;
+};
+
+/* Checks for room, applies @placement and allocates every page of a mapped extent. */
+int berth_populate(int fd, const struct extent *extent, enum berth_pages pages,
+		   struct placement *placement, struct fallbacks *fallbacks);
+
+/*
+ * arena.c: a sparse memfd that a group of processes allocates from. It has a
+ * fixed part, and then extents, whose offsets are never reused. So one fd passed
+ * at the start is all that a job needs, and no process has to outlive another.
+ * A forked child gets neither the fd nor the mappings.
+ */
+
+struct arena {
+	int fd;
+	struct extent fixed;
+	uint64_t *end; /* shared, in the fixed part: where the next extent goes */
+};
+
+/* Creates and maps it, with the first @committed bytes allocated. */
+int berth_arena_create(struct arena *arena, const char *label, size_t fixed_bytes,
+		       size_t committed);
+/* Maps, or maps again, the first @fixed_bytes of @arena->fd. */
+int berth_arena_map_fixed(struct arena *arena, size_t fixed_bytes);
+void berth_arena_close(struct arena *arena);
+/* Allocates a range of the fixed part. */
+int berth_arena_commit(struct arena *arena, void *data, size_t bytes);
+size_t berth_arena_allocated(const struct arena *arena);
+
+/* Takes a fresh range of offsets, with no memory behind it yet. */
+int berth_arena_claim(struct arena *arena, size_t bytes, uint64_t *offset);
+/* @offset and @bytes may come from a peer: they are checked. */
+int berth_extent_map(struct arena *arena, uint64_t offset, size_t bytes, struct extent *extent);
+void berth_extent_unmap(struct extent *extent);
+/* Frees the memory for everyone, and unmaps it. */
+void berth_extent_free(struct arena *arena, struct extent *extent);
+
+/* meeting.c, host.c, visit.c: passing one fd to whoever knows a name */
+
+#define KEY_BYTES 32
+#define NONCE_BYTES 16
+
+struct meeting {
+	struct sockaddr_un address;
+	socklen_t address_length;
+	bool in_folder; /* then the key admits; otherwise the uid does too */
+	unsigned char key[KEY_BYTES];
+	char title[2 * BERTH_NAME_MAX + 32]; /* for messages */
+};
+
+/* @key and @folder may be NULL. Jobs, and anything in a folder, default to the job's key. */
+int berth_meeting_init(struct meeting *meeting, const char *kind, const char *name,
+		       const char *group, const char *key, const char *folder);
+
+/*
+ * The host sends a greeting, the visitor a request, and the host a reply that
+ * carries the fd. The visitor's hang-up acknowledges it. Magic and version stay
+ * where they are in every release.
+ */
+#define MEETING_MAGIC UINT64_C(0x7465656d68747262)
+#define MEETING_VERSION 1
+
+struct meeting_packet {
+	uint64_t magic;
+	uint32_t version;
+	uint32_t features;
+	int32_t error; /* from the host: a positive errno refuses */
+	uint32_t reserved;
+	unsigned char nonce[NONCE_BYTES];
+	unsigned char proof[KEY_BYTES];
+};
+
+enum meeting_role {
+	ROLE_VISITOR = 'v',
+	ROLE_HOST = 'h'
+};
+
+int berth_random_bytes(void *bytes, size_t count);
+void berth_meeting_prove(const struct meeting *meeting, enum meeting_role role,
+			 const unsigned char *host_nonce, const unsigned char *visitor_nonce,
+			 unsigned char *proof);
+/* Whether the other end of @socket may take part. Gives its uid. */
+bool berth_meeting_trusts(const struct meeting *meeting, int socket, unsigned int *uid);
+/* Returns a private, non-blocking socket, or a negative errno. */
+int berth_meeting_socket(void);
+/* Sleeps between tries, a little longer each time. *@pause_ns starts at 0. */
+int berth_meeting_pause(int64_t deadline, int64_t *pause_ns);
+
+struct host;
+
+/* Takes the name, or gives -EEXIST. Nobody can connect yet. */
+int berth_host_reserve(const struct meeting *meeting, struct host **host);
+/* Starts handing out @fd, which stays the caller's and must outlive the host. */
+int berth_host_publish(struct host *host, int fd);
+void berth_host_close(struct host *host);
+
+/*
+ * Gets the host's fd, as a private one. Gives, without a sentence, -ENOENT if
+ * nobody hands it out and -EAGAIN if the host is busy or hung up. A host that is
+ * there gets a second to answer, whatever the deadline.
+ */
+int berth_visit(const struct meeting *meeting, int64_t deadline, int *fd);
+
+/* Waits for either *@fd from a host or, if @host is not NULL, the name itself. */
+int berth_meet(const struct meeting *meeting, int64_t deadline, struct host **host, int *fd);
+
+/* Gets *@fd from a host that must be there already, or gives -ENOENT. */
+int berth_meet_existing(const struct meeting *meeting, int64_t deadline, int *fd);
+
+/* heap.c: which parts of a pool are in use. The caller locks. */
+
+struct heap;
+
+struct heap *berth_heap_create(size_t bytes);
+void berth_heap_close(struct heap *heap);
+/* Gives -ENOSPC, without a sentence, if no free block is large enough. */
+int berth_heap_take(struct heap *heap, size_t bytes, size_t *offset);
+/* False if no block in use starts at @offset. */
+bool berth_heap_give(struct heap *heap, size_t offset);
+void berth_heap_usage(const struct heap *heap, uint64_t *used, uint64_t *largest_free);
+
+#endif

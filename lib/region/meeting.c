@@ -1,0 +1,201 @@
+// SPDX-License-Identifier: MIT
+/* Meeting places: their addresses, and who may come in. */
+#include <sodium.h>
+#include <stdio.h>
+#include <sys/random.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "internal.h"
+
+#define MIN_KEY_LENGTH 16
+
+_Static_assert(KEY_BYTES == crypto_auth_hmacsha256_KEYBYTES, "keys and proofs are one hash long");
+
+int berth_random_bytes(void *bytes, size_t count)
+{
+	if (TEMP_FAILURE_RETRY(getrandom(bytes, count, 0)) != (ssize_t)count)
+		return fail_errno("cannot get random bytes");
+	return 0;
+}
+
+static int hash_key(struct meeting *meeting, const char *key, const char *source)
+{
+	if (strlen(key) < MIN_KEY_LENGTH)
+		return fail(
+			-EINVAL,
+			"%s is shorter than %d characters; \"openssl rand -hex 16\" makes a good one",
+			source, MIN_KEY_LENGTH);
+	crypto_hash_sha256(meeting->key, (const unsigned char *)key, strlen(key));
+	return 0;
+}
+
+static int use_job_key(struct meeting *meeting)
+{
+	const char *key = berth_setting_text(SETTING_JOB_KEY);
+	const char *path = berth_setting_text(SETTING_JOB_KEY_FILE);
+	char *text;
+	int ret;
+
+	if (key)
+		return hash_key(meeting, key, "BERTH_JOB_KEY");
+	if (!path && meeting->in_folder)
+		return fail(
+			-ENOKEY,
+			"meeting in a socket folder takes a key; set BERTH_JOB_KEY or BERTH_JOB_KEY_FILE");
+	if (!path)
+		return 0;
+	text = berth_file_read("%s", path);
+	if (!text)
+		return fail_errno("cannot read BERTH_JOB_KEY_FILE=%s", path);
+	ret = hash_key(meeting, text, "the key in BERTH_JOB_KEY_FILE");
+	explicit_bzero(text, strlen(text));
+	free(text);
+	return ret;
+}
+
+/* Root in two containers on the host's network is not one tenant. */
+static unsigned long long ipc_namespace(void)
+{
+	struct stat status;
+
+	return stat("/proc/self/ns/ipc", &status) ? 0 : status.st_ino;
+}
+
+/* Abstract names are short and public, so the address holds only a hash. */
+static int set_address(struct meeting *meeting, const char *kind, const char *name,
+		       const char *group, const char *folder)
+{
+	char *path = meeting->address.sun_path, text[2 * BERTH_NAME_MAX + 32], hex[33];
+	size_t room = sizeof(meeting->address.sun_path), length;
+	unsigned char hash[crypto_hash_sha256_BYTES];
+
+	length = snprintf(text, sizeof(text), "%s%c%s%c%s", kind, 0, name, 0, group);
+	crypto_hash_sha256(hash, (const unsigned char *)text, length);
+	sodium_bin2hex(hex, sizeof(hex), hash, 16);
+
+	meeting->address.sun_family = AF_UNIX;
+	if (folder)
+		length = snprintf(path, room, "%s/berth-%s", folder, hex) + 1;
+	else
+		length = snprintf(path, room, "%cberth/%s/%u/%llu/%s", 0, kind, geteuid(),
+				  ipc_namespace(), hex);
+	if (length > room)
+		return fail(-ENAMETOOLONG,
+			    "the socket folder's path is %zu bytes too long for a Unix socket: %s",
+			    length - room, folder ? folder : "");
+	meeting->address_length = offsetof(struct sockaddr_un, sun_path) + length;
+	return 0;
+}
+
+static int check_folder(const char *folder)
+{
+	struct stat status;
+
+	errno = ENOTDIR;
+	if (stat(folder, &status) || !S_ISDIR(status.st_mode))
+		return fail_errno("cannot use the socket folder \"%s\"", folder);
+	return 0;
+}
+
+int berth_meeting_init(struct meeting *meeting, const char *kind, const char *name,
+		       const char *group, const char *key, const char *folder)
+{
+	int ret;
+
+	if (!group)
+		group = "";
+	if (!folder)
+		folder = berth_setting_text(SETTING_SOCKET_DIR);
+	if (!name || !*name || strlen(name) > BERTH_NAME_MAX || strlen(group) > BERTH_NAME_MAX)
+		return fail(-EINVAL, "a %s's name must have 1 to %d bytes", kind, BERTH_NAME_MAX);
+
+	*meeting = (struct meeting){ .in_folder = folder };
+	snprintf(meeting->title, sizeof(meeting->title), "%s \"%s%s%s\"", kind, name,
+		 *group ? "/" : "", group);
+	ret = folder ? check_folder(folder) : 0;
+	if (!ret)
+		ret = set_address(meeting, kind, name, group, folder);
+	if (!ret && key)
+		ret = hash_key(meeting, key, "the key");
+	if (!ret && !key && (folder || !strcmp(kind, "job")))
+		ret = use_job_key(meeting);
+	return ret;
+}
+
+void berth_meeting_prove(const struct meeting *meeting, enum meeting_role role,
+			 const unsigned char *host_nonce, const unsigned char *visitor_nonce,
+			 unsigned char *proof)
+{
+	unsigned char text[1 + 2 * NONCE_BYTES] = { role };
+
+	memcpy(text + 1, host_nonce, NONCE_BYTES);
+	memcpy(text + 1 + NONCE_BYTES, visitor_nonce, NONCE_BYTES);
+	crypto_auth_hmacsha256(proof, text, sizeof(text), meeting->key);
+}
+
+bool berth_meeting_trusts(const struct meeting *meeting, int socket, unsigned int *uid)
+{
+	struct ucred peer = { .uid = (uid_t)-1 };
+	socklen_t length = sizeof(peer);
+
+	getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &length);
+	*uid = peer.uid;
+	return meeting->in_folder || peer.uid == geteuid();
+}
+
+int berth_meeting_socket(void)
+{
+	int fd = private_fd(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+
+	return fd < 0 ? fail_errno("cannot open a Unix socket") : fd;
+}
+
+int berth_meeting_pause(int64_t deadline, int64_t *pause_ns)
+{
+	int64_t left = deadline - berth_now_ns();
+	uint32_t never = 0;
+
+	if (left <= 0)
+		return -ETIMEDOUT;
+	*pause_ns = (int64_t)min_size(*pause_ns * 2 + BERTH_MSEC / 10, 2 * WATCH_TICK_NS);
+	return berth_futex_wait(&never, 0, left < *pause_ns ? left : *pause_ns) == -EINTR ? -EINTR
+											  : 0;
+}
+
+int berth_meet(const struct meeting *meeting, int64_t deadline, struct host **host, int *fd)
+{
+	int64_t pause_ns = 0;
+	int ret;
+
+	do {
+		ret = berth_visit(meeting, deadline, fd);
+		if (ret != -ENOENT && ret != -EAGAIN)
+			return ret;
+		ret = host ? berth_host_reserve(meeting, host) : -EEXIST;
+		if (ret != -EEXIST)
+			return ret;
+		ret = berth_meeting_pause(deadline, &pause_ns);
+	} while (!ret);
+	return berth_wait_explain(ret, "%s to be published", meeting->title);
+}
+
+int berth_meet_existing(const struct meeting *meeting, int64_t deadline, int *fd)
+{
+	int64_t pause_ns = 0;
+	int ret;
+
+	while ((ret = berth_visit(meeting, deadline, fd)) == -EAGAIN) {
+		ret = berth_meeting_pause(deadline, &pause_ns);
+		if (ret)
+			return berth_wait_explain(ret, "%s to answer", meeting->title);
+	}
+	if (ret == -ENOENT)
+		return fail(
+			ret,
+			"there is no %s: its creator is gone, or is another user or in another container",
+			meeting->title);
+	return ret;
+}

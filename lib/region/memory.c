@@ -1,0 +1,184 @@
+// SPDX-License-Identifier: MIT
+/* Files in memory: creating, mapping and pinning them, within the limits. */
+#include <ctype.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "internal.h"
+
+#ifndef MFD_NOEXEC_SEAL
+#define MFD_NOEXEC_SEAL 0x0008U
+#endif
+
+size_t berth_page_bytes(void)
+{
+	return (size_t)getpagesize();
+}
+
+/* What one page of page-table entries spans. */
+size_t berth_huge_page_bytes(void)
+{
+	return berth_page_bytes() * (berth_page_bytes() / sizeof(uint64_t));
+}
+
+int berth_memfd(const char *label, bool hugetlb)
+{
+	unsigned int flags = MFD_CLOEXEC | MFD_ALLOW_SEALING | (hugetlb ? MFD_HUGETLB : 0);
+	int fd = memfd_create(label, flags | MFD_NOEXEC_SEAL);
+
+	if (fd < 0 && errno == EINVAL)
+		fd = memfd_create(label, flags);
+	/* Or the holder of a read-only fd could reopen it for writing through /proc. */
+	if (fd >= 0)
+		fchmod(fd, 0444);
+	return fd;
+}
+
+int berth_memfd_extend(int fd, uint64_t bytes)
+{
+	struct rlimit limit;
+
+	/* Passing this limit raises SIGXFSZ. */
+	if (!getrlimit(RLIMIT_FSIZE, &limit) && bytes > limit.rlim_cur)
+		return fail(
+			-EFBIG,
+			"shared memory needs a file of %llu bytes, but the limit is %llu; raise it with ulimit -f",
+			(unsigned long long)bytes, (unsigned long long)limit.rlim_cur);
+	/* The seal against shrinking refuses if a peer has gone further already. */
+	if (ftruncate(fd, (off_t)bytes) && errno != EPERM)
+		return fail_errno("cannot size shared memory to %llu bytes",
+				  (unsigned long long)bytes);
+	return 0;
+}
+
+int berth_memory_map(int fd, uint64_t offset, size_t bytes, bool writable, void **data)
+{
+	size_t align = berth_huge_page_bytes(), span;
+	struct stat status;
+	char *room, *start;
+	int ret;
+
+	if (!fstat(fd, &status))
+		align = max_size(align, status.st_blksize);
+	bytes = align_up(bytes, berth_page_bytes());
+	span = bytes + align;
+	room = mmap(NULL, span, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+	if (room == MAP_FAILED)
+		return fail(
+			-ENOMEM,
+			"cannot find %zu bytes of address space: %m; check ulimit -v, or -l under mlockall()",
+			bytes);
+	start = room + (-(uintptr_t)room & (align - 1));
+
+	/* Under mlockall() an accessible mapping would be filled at once, holes and all. */
+	if (mmap(start, bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, fd, (off_t)offset) == MAP_FAILED)
+		goto fail;
+	syscall(SYS_munlock, start, bytes);
+	if (mprotect(start, bytes, writable ? PROT_READ | PROT_WRITE : PROT_READ))
+		goto fail;
+
+	if (start > room)
+		munmap(room, start - room);
+	munmap(start + bytes, room + span - (start + bytes));
+	*data = start;
+	return 0;
+fail:
+	if (errno == EAGAIN)
+		errno = EDQUOT; /* mlockall() has met the memlock limit */
+	ret = fail_errno("cannot map %zu bytes of shared memory", bytes);
+	munmap(room, span);
+	return ret;
+}
+
+/*
+ * Reading the limits takes longer than allocating a queue, so a look that finds
+ * plenty of room covers small allocations for a while. The share is small enough
+ * for every rank of a job to take one.
+ */
+#define CREDIT_SHARE 1024
+#define CREDIT_NS (100 * BERTH_MSEC)
+static int64_t credit_bytes, credit_until;
+
+int berth_memory_check_room(size_t bytes)
+{
+	/* Page tables and the file's index are charged too. */
+	size_t needed = bytes + bytes / 128;
+	struct cgroup_limits limits;
+	uint64_t room = UINT64_MAX;
+	char *meminfo;
+
+	if (berth_now_ns() < load_relaxed(&credit_until) &&
+	    fetch_add(&credit_bytes, -(int64_t)needed) >= (int64_t)needed)
+		return 0;
+
+	berth_cgroup_limits(berth_sysroot(), &limits);
+	if (limits.memory_limit && needed > limits.memory_room)
+		return fail(
+			-ENOMEM,
+			"cannot allocate %zu bytes: the cgroup has %llu left under its memory limit of %llu; raise that limit or ask for less",
+			bytes, (unsigned long long)limits.memory_room,
+			(unsigned long long)limits.memory_limit);
+
+	meminfo = berth_file_read("%s/proc/meminfo", berth_sysroot());
+	if (berth_text_field(meminfo, "MemAvailable:"))
+		room = berth_text_number(meminfo, "MemAvailable:") * KIB;
+	free(meminfo);
+	if (needed > room)
+		return fail(-ENOMEM, "cannot allocate %zu bytes: the host has %llu available",
+			    bytes, (unsigned long long)room);
+
+	if (limits.memory_limit)
+		room = min_size(room, limits.memory_room);
+	store_relaxed(&credit_bytes, (int64_t)min_size((room - needed) / CREDIT_SHARE, 4 * MIB));
+	store_relaxed(&credit_until, berth_now_ns() + CREDIT_NS);
+	return 0;
+}
+
+int berth_memory_pin(void *data, size_t bytes, bool *pinned, struct fallbacks *fallbacks)
+{
+	struct rlimit limit;
+	int code;
+
+	*pinned = !syscall(SYS_mlock2, data, bytes, MLOCK_ONFAULT);
+	if (*pinned)
+		return 0;
+	code = errno;
+	if ((code == ENOMEM || code == EPERM) && !getrlimit(RLIMIT_MEMLOCK, &limit) &&
+	    limit.rlim_cur != RLIM_INFINITY)
+		return berth_fall_back(
+			fallbacks, -EDQUOT,
+			"not pinned: %zu more bytes would pass this process's memlock limit of %llu; raise it with ulimit -l or grant CAP_IPC_LOCK",
+			bytes, (unsigned long long)limit.rlim_cur);
+	return berth_fall_back(fallbacks, code == EAGAIN ? -ENOMEM : -code, "not pinned: mlock: %s",
+			       strerror(code));
+}
+
+size_t berth_memory_huge_bytes(const void *data, size_t bytes)
+{
+	FILE *smaps = fopen("/proc/self/smaps", "re");
+	size_t capacity = 0, huge = 0;
+	bool inside = false;
+	char *line = NULL;
+
+	while (smaps && getline(&line, &capacity, smaps) > 0) {
+		/* Each mapping opens with its address in lower-case hex; fields are capitalised. */
+		if (!isupper((unsigned char)*line)) {
+			uintptr_t start = strtoull(line, NULL, 16);
+
+			if (start >= (uintptr_t)data + bytes)
+				break;
+			inside = start >= (uintptr_t)data;
+		} else if (inside) {
+			huge += berth_text_number(line, "ShmemPmdMapped:") * KIB;
+		}
+	}
+	free(line);
+	if (smaps)
+		fclose(smaps);
+	return huge;
+}

@@ -1,0 +1,148 @@
+// SPDX-License-Identifier: MIT
+/* Choosing the NUMA nodes for memory, and telling the kernel. */
+#include <numaif.h>
+#include <stdio.h>
+
+#include "internal.h"
+
+void berth_placement_clear(struct placement *placement)
+{
+	berth_topo_close(placement->topo);
+	berth_set_clear(&placement->nodes);
+	*placement = (struct placement){ 0 };
+}
+
+int berth_placement_node(const struct placement *placement)
+{
+	return placement->interleave ? BERTH_NO_NODE : berth_set_next(&placement->nodes, -1);
+}
+
+static int add_node(struct placement *placement, int id, struct fallbacks *fallbacks)
+{
+	const struct berth_topo *topo = placement->topo;
+	const struct topo_node *node = berth_topo_find_node(topo, id);
+	int nearest = berth_topo_nearest(topo, id, &topo->allowed_nodes);
+	char allowed[128];
+	int ret = 0;
+
+	berth_set_format(&topo->allowed_nodes, allowed, sizeof(allowed));
+	if (!node)
+		return fail(-EINVAL, "this host has no node %d; memory can go on nodes %s", id,
+			    allowed);
+	if (nearest != id)
+		ret = berth_fall_back(fallbacks, -EINVAL,
+				      "not on node %d: it %s; the nearest of nodes %s is %d", id,
+				      node->info.memory_bytes ? "is outside this process's cpuset"
+							      : "has no memory",
+				      allowed, nearest);
+	return ret || nearest < 0 ? ret : berth_set_add(&placement->nodes, nearest);
+}
+
+int berth_placement_on_node(struct placement *placement, int node, struct fallbacks *fallbacks)
+{
+	int ret = berth_topo_open_nodes(&placement->topo);
+
+	return ret ? ret : add_node(placement, node, fallbacks);
+}
+
+int berth_placement_here(struct placement *placement)
+{
+	int ret = berth_topo_open_nodes(&placement->topo);
+	const struct berth_topo *topo = placement->topo;
+	int node;
+
+	if (ret)
+		return ret;
+	node = berth_topo_node_of_cpus(topo, &topo->allowed_cpus);
+	if (node != BERTH_NO_NODE)
+		node = berth_topo_nearest(topo, node, &topo->allowed_nodes);
+	return node == BERTH_NO_NODE ? 0 : berth_set_add(&placement->nodes, node);
+}
+
+int berth_placement_interleave(struct placement *placement, const struct berth_set *nodes,
+			       struct fallbacks *fallbacks)
+{
+	int ret = berth_topo_open_nodes(&placement->topo);
+	const struct berth_topo *topo = placement->topo;
+
+	if (ret)
+		return ret;
+	placement->interleave = true;
+	if (nodes && !berth_set_count(nodes))
+		return fail(-EINVAL, "the set of nodes to interleave over is empty");
+	if (nodes) {
+		set_for_each(id, nodes)
+			ret = ret ? ret : add_node(placement, id, fallbacks);
+		return ret;
+	}
+
+	/* A node without CPUs is a GPU's or an expander's memory. */
+	set_for_each(id, &topo->allowed_nodes)
+		if (!ret && berth_set_count(&berth_topo_find_node(topo, id)->cpus))
+			ret = berth_set_add(&placement->nodes, id);
+	if (!ret && !berth_set_count(&placement->nodes))
+		ret = berth_set_merge(&placement->nodes, &topo->allowed_nodes);
+	return ret;
+}
+
+/* Binding to a node that is full brings the OOM killer, however free the others are. */
+static int choose_mode(struct placement *placement, size_t bytes, struct fallbacks *fallbacks,
+		       int *mode)
+{
+	const struct topo_node *node;
+	struct berth_topo *now;
+	uint64_t room = 0;
+	int ret;
+
+	*mode = placement->interleave ? MPOL_INTERLEAVE
+		: placement->soft     ? MPOL_PREFERRED
+				      : MPOL_BIND;
+	if (*mode != MPOL_BIND || berth_set_count(&placement->topo->allowed_nodes) == 1)
+		return 0;
+	ret = berth_topo_open_nodes(&now);
+	if (ret)
+		return ret;
+	node = berth_topo_find_node(now, berth_placement_node(placement));
+	if (node)
+		room = node->info.free_bytes + node->cache_bytes;
+	berth_topo_close(now);
+
+	if (bytes + bytes / 16 <= room)
+		return 0;
+	*mode = MPOL_PREFERRED;
+	return berth_fall_back(
+		fallbacks, -ENOMEM,
+		"node %d not enforced: it has %llu bytes free, too few for %zu, so the rest goes elsewhere",
+		berth_placement_node(placement), (unsigned long long)room, bytes);
+}
+
+int berth_placement_apply(struct placement *placement, void *data, size_t bytes,
+			  struct fallbacks *fallbacks)
+{
+	const struct berth_set *nodes = &placement->nodes;
+	char list[128];
+	int mode, ret;
+
+	placement->enforced = false;
+	if (!berth_set_count(nodes))
+		return 0;
+	ret = choose_mode(placement, bytes, fallbacks, &mode);
+	if (ret)
+		return ret;
+
+	/* The kernel reads one bit fewer than it is told. */
+	if (!mbind(data, bytes, mode, nodes->bits, nodes->words * 8 * sizeof(long) + 1, 0)) {
+		placement->enforced = mode != MPOL_PREFERRED;
+		return 0;
+	}
+	ret = errno;
+	/* A kernel without NUMA has only the one node. */
+	if (ret == ENOSYS && placement->topo->info.nodes == 1) {
+		placement->enforced = true;
+		return 0;
+	}
+	berth_set_format(nodes, list, sizeof(list));
+	return berth_fall_back(
+		fallbacks, -ret, "node %s not enforced: mbind: %s%s; pages go by first touch", list,
+		strerror(ret), ret == EPERM ? " (a container needs CAP_SYS_NICE)" : "");
+}

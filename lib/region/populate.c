@@ -1,0 +1,174 @@
+// SPDX-License-Identifier: MIT
+/* Allocating every page of a mapping, in parallel and from the right node. */
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "internal.h"
+
+#define BYTES_PER_THREAD (16 * MIB)
+#define MAX_THREADS 16
+
+struct job {
+	int fd;
+	const struct extent *extent;
+	size_t chunk_bytes;
+	size_t lanes;
+	bool collapse;
+	int error; /* the first errno */
+};
+
+/* Every lanes-th chunk, for one node. */
+struct lane {
+	struct job *job;
+	struct berth_set cpus;
+	size_t next;
+};
+
+static bool fault_in(const struct job *job, size_t at, size_t bytes)
+{
+	if (!TEMP_FAILURE_RETRY(madvise(job->extent->data + at, bytes, MADV_POPULATE_WRITE)))
+		return true;
+	/* Before Linux 5.14. */
+	return errno == EINVAL &&
+	       !TEMP_FAILURE_RETRY(
+		       fallocate(job->fd, 0, (off_t)(job->extent->offset + at), (off_t)bytes));
+}
+
+/*
+ * Collapsing works even where shmem_enabled says never. It needs one page to be
+ * there, and puts the huge page on that page's node. The kernel interleaves by
+ * page index, so take a page whose index walks the nodes with the chunks.
+ */
+static void make_huge(const struct job *job, size_t chunk)
+{
+	size_t page = berth_page_bytes(), at = chunk * job->chunk_bytes;
+	size_t seed = (chunk + job->lanes - at / page % job->lanes) % job->lanes;
+
+	if (!fault_in(job, at + seed * page % job->chunk_bytes, page))
+		return;
+	for (int tries = 0; tries < 3; tries++)
+		if (!madvise(job->extent->data + at, job->chunk_bytes, MADV_COLLAPSE) ||
+		    errno != EAGAIN)
+			break;
+}
+
+static void fill_lane(struct lane *lane)
+{
+	struct job *job = lane->job;
+
+	while (!load_relaxed(&job->error)) {
+		size_t chunk = fetch_add(&lane->next, job->lanes);
+		size_t at = chunk * job->chunk_bytes, bytes;
+
+		if (at >= job->extent->bytes)
+			return;
+		bytes = min_size(job->chunk_bytes, job->extent->bytes - at);
+		if (job->collapse && bytes == job->chunk_bytes)
+			make_huge(job, chunk);
+		if (!fault_in(job, at, bytes))
+			store_relaxed(&job->error, errno);
+	}
+}
+
+/* Running on the node zeroes faster, and places the pages where mbind is denied. */
+static void *fill_from_node(void *arg)
+{
+	struct lane *lane = arg;
+
+	if (berth_set_count(&lane->cpus))
+		berth_affinity_set(&lane->cpus);
+	fill_lane(lane);
+	return NULL;
+}
+
+static size_t count_threads(size_t bytes)
+{
+	size_t threads = min_size(bytes / BYTES_PER_THREAD, MAX_THREADS);
+	struct berth_set cpus = { 0 };
+	struct cgroup_limits limits;
+
+	if (threads <= 1)
+		return 1;
+	if (!berth_affinity_get(&cpus))
+		threads = min_size(threads, berth_set_count(&cpus));
+	berth_set_clear(&cpus);
+	berth_cgroup_limits(berth_sysroot(), &limits);
+	if (limits.quota_millicpus)
+		threads = min_size(threads, div_round_up(limits.quota_millicpus, 1000));
+	return threads;
+}
+
+static int fill_in_parallel(struct job *job, const struct placement *placement, size_t count)
+{
+	struct lane *lanes = calloc(job->lanes, sizeof(*lanes));
+	pthread_t *threads = calloc(count, sizeof(*threads));
+	int ret = lanes && threads ? 0 : fail_no_memory();
+	size_t started = 0;
+	int node = -1;
+
+	for (size_t i = 0; !ret && i < job->lanes; i++) {
+		lanes[i] = (struct lane){ .job = job, .next = i };
+		node = berth_set_next(&placement->nodes, node);
+		if (node < 0)
+			continue;
+		ret = berth_set_merge(&lanes[i].cpus,
+				      &berth_topo_find_node(placement->topo, node)->cpus);
+		berth_set_intersect(&lanes[i].cpus, &placement->topo->allowed_cpus);
+	}
+	while (!ret && started < count &&
+	       !berth_thread_start(&threads[started], "berth-populate", fill_from_node,
+				   &lanes[started % job->lanes]))
+		started++;
+	while (started)
+		pthread_join(threads[--started], NULL);
+
+	for (size_t i = 0; lanes && i < job->lanes; i++) {
+		/* Whatever is left, if threads could not be had. */
+		if (!ret)
+			fill_lane(&lanes[i]);
+		berth_set_clear(&lanes[i].cpus);
+	}
+	free(threads);
+	free(lanes);
+	return ret;
+}
+
+int berth_populate(int fd, const struct extent *extent, enum berth_pages pages,
+		   struct placement *placement, struct fallbacks *fallbacks)
+{
+	size_t nodes = berth_set_count(&placement->nodes), threads = count_threads(extent->bytes);
+	struct job job = {
+		.fd = fd,
+		.extent = extent,
+		.chunk_bytes = berth_huge_page_bytes(),
+		.lanes = max_size(nodes, 1),
+		.collapse = pages == BERTH_PAGES_AUTO || pages == BERTH_PAGES_TRANSPARENT,
+	};
+	struct stat status;
+	int ret = 0;
+
+	if (pages != BERTH_PAGES_HUGETLB) {
+		ret = berth_memory_check_room(extent->bytes);
+		madvise(extent->data, extent->bytes,
+			job.collapse ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+	} else if (!fstat(fd, &status)) {
+		job.chunk_bytes = status.st_blksize;
+	}
+	if (!ret)
+		ret = berth_placement_apply(placement, extent->data, extent->bytes, fallbacks);
+	if (ret)
+		return ret;
+
+	if (threads > 1 || job.lanes > 1 || (nodes && !placement->soft && !placement->enforced))
+		ret = fill_in_parallel(&job, placement,
+				       div_round_up(threads, job.lanes) * job.lanes);
+	else
+		fill_lane(&(struct lane){ .job = &job });
+	if (!ret && job.error)
+		ret = fail(-ENOMEM, "cannot allocate %zu bytes of shared memory: %s", extent->bytes,
+			   job.error == EFAULT ? "the kernel has no such pages"
+					       : strerror(job.error));
+	return ret;
+}

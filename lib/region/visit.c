@@ -1,0 +1,153 @@
+// SPDX-License-Identifier: MIT
+/* The side of a meeting that asks for the fd. */
+#include <poll.h>
+#include <sodium.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "internal.h"
+
+#define ANSWER_NS BERTH_SEC
+
+struct visit {
+	const struct meeting *meeting;
+	int socket;
+	int64_t deadline;
+	int fd;
+};
+
+static int wait_readable(const struct visit *visit)
+{
+	struct pollfd poller = { .fd = visit->socket, .events = POLLIN };
+	int64_t left = visit->deadline - berth_now_ns();
+	struct timespec timeout = { 0 };
+	int ready;
+
+	if (left > 0)
+		timeout = (struct timespec){ .tv_sec = left / BERTH_SEC,
+					     .tv_nsec = left % BERTH_SEC };
+	ready = ppoll(&poller, 1, &timeout, NULL);
+	if (ready < 0 && errno != EINTR)
+		return fail_errno("cannot wait for %s", visit->meeting->title);
+	return berth_wait_explain(ready > 0 ? 0
+				  : ready   ? -EINTR
+					    : -ETIMEDOUT,
+				  "the process that holds %s to answer; is it stopped?",
+				  visit->meeting->title);
+}
+
+/* Returns the packet's length, and keeps any fd that came with it. */
+static ssize_t take_packet(struct visit *visit, struct meeting_packet *packet)
+{
+	char control[CMSG_SPACE(sizeof(int))] __attribute__((aligned(8)));
+	struct iovec vector = { .iov_base = packet, .iov_len = sizeof(*packet) };
+	struct msghdr message = {
+		.msg_iov = &vector,
+		.msg_iovlen = 1,
+		.msg_control = control,
+		.msg_controllen = CMSG_LEN(sizeof(int)),
+	};
+	struct cmsghdr *header;
+	ssize_t length;
+	int fd = -1;
+
+	berth_private_fd_begin();
+	length = recvmsg(visit->socket, &message, MSG_CMSG_CLOEXEC);
+	header = length > 0 ? CMSG_FIRSTHDR(&message) : NULL;
+	if (header && header->cmsg_type == SCM_RIGHTS && header->cmsg_len == CMSG_LEN(sizeof(fd)))
+		memcpy(&fd, CMSG_DATA(header), sizeof(fd));
+	fd = berth_private_fd_end(fd);
+	berth_private_fd_close(visit->fd);
+	visit->fd = fd;
+	return length;
+}
+
+static int receive(struct visit *visit, struct meeting_packet *packet)
+{
+	const char *title = visit->meeting->title;
+	int ret = wait_readable(visit);
+	ssize_t length;
+
+	if (ret)
+		return ret;
+	*packet = (struct meeting_packet){ 0 };
+	length = take_packet(visit, packet);
+	if (length <= 0)
+		return -EAGAIN;
+	if (packet->magic != MEETING_MAGIC)
+		return fail(-EPROTO, "something other than berth holds the socket of %s", title);
+	if (packet->version != MEETING_VERSION || length != sizeof(*packet))
+		return fail(
+			-EPROTONOSUPPORT,
+			"%s speaks version %u of the meeting protocol and this library version %u; use compatible builds of berth",
+			title, packet->version, MEETING_VERSION);
+	if (packet->error)
+		return fail(
+			-EACCES,
+			"%s refused this process; all must have the same user and the same key, or none",
+			title);
+	return 0;
+}
+
+static int converse(struct visit *visit)
+{
+	struct meeting_packet request = { .magic = MEETING_MAGIC, .version = MEETING_VERSION };
+	const struct meeting *meeting = visit->meeting;
+	struct meeting_packet greeting, reply;
+	unsigned char expected[KEY_BYTES];
+	unsigned int uid;
+	int ret;
+
+	if (!berth_meeting_trusts(meeting, visit->socket, &uid))
+		return fail(-EACCES,
+			    "the socket of %s is held by another user, %u; choose another name",
+			    meeting->title, uid);
+	ret = receive(visit, &greeting);
+	if (!ret)
+		ret = berth_random_bytes(request.nonce, NONCE_BYTES);
+	if (ret)
+		return ret;
+
+	berth_meeting_prove(meeting, ROLE_VISITOR, greeting.nonce, request.nonce, request.proof);
+	if (send(visit->socket, &request, sizeof(request), MSG_NOSIGNAL) != sizeof(request))
+		return -EAGAIN;
+	ret = receive(visit, &reply);
+	if (ret)
+		return ret;
+	berth_meeting_prove(meeting, ROLE_HOST, greeting.nonce, request.nonce, expected);
+	if (crypto_verify_32(expected, reply.proof))
+		return fail(-EACCES, "the process that holds %s does not know its key",
+			    meeting->title);
+
+	/* The kernel drops an fd for which the table has no room. */
+	errno = EMFILE;
+	return visit->fd < 0 ? fail_errno("cannot receive the memory of %s", meeting->title) : 0;
+}
+
+int berth_visit(const struct meeting *meeting, int64_t deadline, int *fd)
+{
+	struct visit visit = {
+		.meeting = meeting,
+		.socket = berth_meeting_socket(),
+		.deadline = (int64_t)max_size(deadline, berth_deadline(ANSWER_NS)),
+		.fd = -1,
+	};
+	int ret;
+
+	if (visit.socket < 0)
+		return visit.socket;
+	if (!connect(visit.socket, (const struct sockaddr *)&meeting->address,
+		     meeting->address_length))
+		ret = converse(&visit);
+	else if (errno == ECONNREFUSED || errno == ENOENT)
+		ret = -ENOENT;
+	else
+		ret = fail_errno("cannot connect to %s", meeting->title);
+
+	berth_private_fd_close(visit.socket);
+	if (ret)
+		berth_private_fd_close(visit.fd);
+	else
+		*fd = visit.fd;
+	return ret;
+}
