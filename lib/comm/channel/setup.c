@@ -1,0 +1,303 @@
+// SPDX-License-Identifier: MIT
+/* Creating, attaching to and closing a channel. */
+#include <sodium.h>
+#include <stdio.h>
+
+#include "channel.h"
+
+#define KNOWN_FLAGS (BERTH_CHANNEL_STRICT | BERTH_CHANNEL_NODE | BERTH_CHANNEL_SPIN)
+#define DEFAULT_QUEUE_BYTES MIB
+#define MIN_QUEUE_BYTES (16 * KIB)
+#define MAX_QUEUE_BYTES ((size_t)1 << 36)
+#define DEFAULT_READERS 64
+#define MAX_READERS 4096
+#define BYTES_PER_SLOT 1024
+
+static const struct arena_stamp stamp = { .magic = CHANNEL_MAGIC, .version = CHANNEL_VERSION };
+
+static void watch(void *arg)
+{
+	struct berth_channel *channel = arg;
+	uint64_t changes = load_acquire(&channel->header->changes);
+
+	if (!channel->writing && seat_is_abandoned(channel->seats))
+		channel->writer_error = seat_error(channel->seats);
+	if (changes != channel->changes)
+		berth_endpoint_judge_crowding(&channel->endpoint, channel->seats,
+					      (int)channel->max_readers + 1);
+	channel->changes = changes;
+}
+
+static int map_channel(struct berth_channel *channel, size_t queue_bytes, struct ring *ring)
+{
+	struct ring shape = { .slot_count = queue_bytes / BYTES_PER_SLOT,
+			      .data_bytes = queue_bytes };
+	size_t seats_at = sizeof(struct channel_header);
+	size_t positions_at = seats_at + (channel->max_readers + 1) * sizeof(struct seat);
+	size_t ring_start = positions_at + channel->max_readers * sizeof(struct position);
+	size_t bytes = align_up(ring_start + ring_bytes(&shape), berth_page_bytes());
+	struct endpoint *endpoint = &channel->endpoint;
+	struct arena *arena = &endpoint->arena;
+	int ret = channel->writing ? berth_arena_create(arena, "berth-channel", bytes, 0)
+				   : berth_arena_map_fixed(arena, bytes);
+
+	if (!ret && channel->writing)
+		ret = berth_populate(arena->fd, &arena->fixed, BERTH_PAGES_AUTO,
+				     &endpoint->placement, &endpoint->fallbacks);
+	if (!ret)
+		ret = berth_endpoint_pin(endpoint, arena->fixed.data, bytes);
+	if (ret)
+		return ret;
+	channel->header = (struct channel_header *)arena->fixed.data;
+	channel->seats = (struct seat *)(arena->fixed.data + seats_at);
+	channel->positions = (struct position *)(arena->fixed.data + positions_at);
+	*ring = ring_at(&shape, arena->fixed.data + ring_start);
+	arena->end = &channel->header->arena_end;
+
+	endpoint->doorbell =
+		channel->writing ? &channel->seats->doorbell : &channel->header->readers;
+	endpoint->waiter.bell = &endpoint->doorbell->thread;
+	endpoint->waiter.watch = watch;
+	endpoint->waiter.owner = channel;
+	return 0;
+}
+
+static int check_sizes(uint64_t queue_bytes, uint32_t max_readers, uint32_t first_readers)
+{
+	if (queue_bytes > MAX_QUEUE_BYTES)
+		return fail(-EINVAL, "a channel's queue has at most %zu bytes, not %llu",
+			    MAX_QUEUE_BYTES, (unsigned long long)queue_bytes);
+	if (max_readers > MAX_READERS)
+		return fail(-EINVAL, "a channel has at most %d readers, not %u", MAX_READERS,
+			    max_readers);
+	if (first_readers > max_readers)
+		return fail(-EINVAL, "first_readers is %u, but max_readers only %u", first_readers,
+			    max_readers);
+	return 0;
+}
+
+static int find_meeting(struct meeting *meeting, const char *handle,
+			const struct berth_channel_opts *opts)
+{
+	return berth_meeting_init(meeting, "channel", handle, NULL, opts->key, opts->socket_dir);
+}
+
+static int publish(struct berth_channel *channel, const struct berth_channel_opts *opts)
+{
+	struct endpoint *endpoint = &channel->endpoint;
+	unsigned char id[HANDLE_DIGITS / 2];
+	struct meeting meeting;
+	int ret = berth_random_bytes(id, sizeof(id));
+
+	if (ret)
+		return ret;
+	sodium_bin2hex(stpcpy(channel->handle, HANDLE_PREFIX), HANDLE_DIGITS + 1, id, sizeof(id));
+	ret = find_meeting(&meeting, channel->handle, opts);
+	if (!ret)
+		ret = berth_host_reserve(&meeting, &endpoint->host);
+	return ret ? ret : berth_host_publish(endpoint->host, endpoint->arena.fd);
+}
+
+static int become_writer(struct berth_channel *channel, const struct berth_channel_opts *opts)
+{
+	struct endpoint *endpoint = &channel->endpoint;
+	size_t queue_bytes = MIN_QUEUE_BYTES;
+	int ret;
+
+	channel->writing = true;
+	channel->max_readers = opts->max_readers ? opts->max_readers
+						 : max_size(DEFAULT_READERS, opts->first_readers);
+	channel->first_readers = opts->first_readers;
+	ret = check_sizes(opts->queue_bytes, channel->max_readers, channel->first_readers);
+	if (ret)
+		return ret;
+	while (queue_bytes < (opts->queue_bytes ? opts->queue_bytes : DEFAULT_QUEUE_BYTES))
+		queue_bytes *= 2;
+
+	ret = berth_endpoint_place(endpoint, opts->flags & BERTH_CHANNEL_NODE ? &opts->node : NULL);
+	if (!ret)
+		ret = map_channel(channel, queue_bytes, &channel->writer.ring);
+	if (ret)
+		return ret;
+	*channel->header = (struct channel_header){
+		.stamp = stamp,
+		.queue_bytes = queue_bytes,
+		.max_readers = channel->max_readers,
+		.first_readers = channel->first_readers,
+	};
+	channel->writer.endpoint = endpoint;
+	channel->writer.readers = &channel->header->readers;
+	channel->writer.consumed = berth_channel_consumed;
+
+	ret = berth_ring_writer_init(&channel->writer);
+	if (!ret)
+		ret = berth_endpoint_sit(endpoint, channel->seats, 1, false);
+	return ret ? ret : publish(channel, opts);
+}
+
+static void announce_change(struct berth_channel *channel)
+{
+	fetch_add(&channel->header->changes, 1);
+	full_barrier();
+	doorbell_ring(&channel->seats->doorbell, BELL_EVENTS);
+	if (channel->writing)
+		doorbell_ring(&channel->header->readers, BELL_EVENTS);
+}
+
+/*
+ * The writer counts our position from the moment that we hold the seat. If it
+ * looked just before, it freed no more than the head that we read after: the
+ * ticket's barrier pairs with the one in berth_channel_consumed().
+ */
+static void choose_start(struct berth_channel *channel)
+{
+	const struct seat *seat = channel->endpoint.service.seat;
+	struct position *position = &channel->positions[seat - channel->seats - 1];
+	struct ring_reader *reader = &channel->reader;
+
+	reader->endpoint = &channel->endpoint;
+	reader->writer = &channel->seats->doorbell;
+	reader->consumed = &position->consumed;
+	store_relaxed(reader->consumed, 0);
+	if (fetch_add(&channel->header->tickets, 1) >= channel->first_readers) {
+		full_barrier();
+		reader->next = load_acquire(&channel->header->head);
+	}
+	berth_ring_report(reader);
+	store_release(&position->settled, load_relaxed(&seat->life));
+	announce_change(channel);
+}
+
+static int map_as_reader(struct berth_channel *channel, const char *title)
+{
+	int ret = berth_endpoint_check_stamp(&channel->endpoint, &stamp, title);
+	const struct channel_header *header =
+		(struct channel_header *)channel->endpoint.arena.fixed.data;
+	uint64_t queue_bytes;
+
+	if (ret)
+		return ret;
+	queue_bytes = load_relaxed(&header->queue_bytes);
+	channel->max_readers = load_relaxed(&header->max_readers);
+	channel->first_readers = load_relaxed(&header->first_readers);
+	if (queue_bytes < MIN_QUEUE_BYTES || (queue_bytes & (queue_bytes - 1)) ||
+	    check_sizes(queue_bytes, channel->max_readers, channel->first_readers))
+		return fail(-EPROTO, "the shared memory of %s is damaged", title);
+	return map_channel(channel, queue_bytes, &channel->reader.ring);
+}
+
+static int become_reader(struct berth_channel *channel, const char *handle,
+			 const struct berth_channel_opts *opts, int64_t timeout_ns)
+{
+	struct endpoint *endpoint = &channel->endpoint;
+	struct meeting meeting;
+	int ret;
+
+	if (strlen(handle) != sizeof(channel->handle) - 1 ||
+	    strncmp(handle, HANDLE_PREFIX, strlen(HANDLE_PREFIX)) != 0)
+		return fail(-EINVAL, "\"%.80s\" is not a channel's handle", handle);
+	memcpy(channel->handle, handle, sizeof(channel->handle));
+	ret = find_meeting(&meeting, handle, opts);
+	if (!ret)
+		ret = berth_meet_existing(&meeting, berth_deadline(timeout_ns),
+					  &endpoint->arena.fd);
+	if (!ret)
+		ret = map_as_reader(channel, meeting.title);
+	if (!ret)
+		ret = berth_endpoint_sit(endpoint, channel->seats + 1, (int)channel->max_readers,
+					 true);
+	if (ret == -EBUSY)
+		return fail(-EUSERS, "%s has its %u readers; raise max_readers", meeting.title,
+			    channel->max_readers);
+	if (!ret)
+		choose_start(channel);
+	return ret;
+}
+
+static int open_channel(const char *handle, const struct berth_channel_opts *user_opts,
+			int64_t timeout_ns, struct berth_channel **out)
+{
+	struct berth_channel_opts opts;
+	struct berth_channel *channel;
+	int ret = opts_read(berth_channel_opts, reserved, &opts, user_opts, KNOWN_FLAGS);
+
+	if (!ret)
+		ret = check_reserved(opts.reserved);
+	if (!ret)
+		ret = check_flagged(&opts, node, BERTH_CHANNEL_NODE);
+	if (!ret)
+		ret = check_flagged(&opts, spin_ns, BERTH_CHANNEL_SPIN);
+	if (ret)
+		return ret;
+	channel = calloc(1, sizeof(*channel));
+	if (!channel)
+		return fail_no_memory();
+
+	ret = berth_endpoint_init(&channel->endpoint, opts.flags & BERTH_CHANNEL_STRICT,
+				  opts.flags & BERTH_CHANNEL_SPIN ? &opts.spin_ns : NULL);
+	channel->generation = berth_fork_generation;
+	if (!ret)
+		ret = handle ? become_reader(channel, handle, &opts, timeout_ns)
+			     : become_writer(channel, &opts);
+	if (ret) {
+		berth_channel_close(channel);
+		return ret;
+	}
+	watch(channel);
+	*out = channel;
+	return 0;
+}
+
+int berth_channel_create(const struct berth_channel_opts *opts, struct berth_channel **channel)
+{
+	return channel ? open_channel(NULL, opts, 0, channel) : fail_null();
+}
+
+int berth_channel_attach(const char *handle, const struct berth_channel_opts *opts,
+			 int64_t timeout_ns, struct berth_channel **channel)
+{
+	return handle && channel ? open_channel(handle, opts, timeout_ns, channel) : fail_null();
+}
+
+void berth_channel_close(struct berth_channel *channel)
+{
+	bool inherited;
+
+	if (!channel)
+		return;
+	inherited = channel->generation != berth_fork_generation;
+	berth_ring_writer_close(&channel->writer, inherited);
+	if (!inherited && channel->endpoint.service.seat) {
+		berth_ring_reader_close(&channel->reader);
+		berth_endpoint_leave(&channel->endpoint);
+		announce_change(channel);
+	}
+	berth_endpoint_close(&channel->endpoint, inherited);
+	free(channel);
+}
+
+const char *berth_channel_handle(const struct berth_channel *channel)
+{
+	return channel ? channel->handle : NULL;
+}
+
+void berth_channel_stop(struct berth_channel *channel)
+{
+	if (channel && channel->generation == berth_fork_generation)
+		berth_endpoint_stop(&channel->endpoint);
+}
+
+int berth_channel_info(const struct berth_channel *channel, struct berth_channel_info *info)
+{
+	struct berth_channel_info result = { 0 };
+	int ret = check_handle(channel);
+
+	if (ret)
+		return ret;
+	result.flags = (channel->endpoint.pinned ? BERTH_CHANNEL_IS_PINNED : 0) |
+		       (channel->endpoint.placement.enforced ? BERTH_CHANNEL_IS_NODE_ENFORCED : 0);
+	result.position = channel->writing ? channel->writer.head : channel->reader.next;
+	result.fallbacks = channel->endpoint.fallbacks.text;
+	result.readers = berth_channel_count_readers(channel);
+	return result_write(berth_channel_info, reserved, info, &result);
+}

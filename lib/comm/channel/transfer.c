@@ -1,0 +1,280 @@
+// SPDX-License-Identifier: MIT
+/* Writing to a channel and reading from it. Every message is one fragment of the ring. */
+#include "channel.h"
+
+/* A seat is taken a moment before its reader has chosen where to start. */
+int berth_channel_count_readers(const struct berth_channel *channel)
+{
+	int count = 0;
+
+	for (uint32_t i = 0; i < channel->max_readers; i++)
+		count += seat_is_taken(&channel->seats[i + 1]) &&
+			 load_acquire(&channel->positions[i].settled) ==
+				 load_relaxed(&channel->seats[i + 1].life);
+	return count;
+}
+
+uint64_t berth_channel_consumed(struct ring_writer *writer)
+{
+	const struct berth_channel *channel = container_of(writer, struct berth_channel, writer);
+	uint64_t least = writer->head;
+
+	/* Pairs with the barrier in choose_start(). */
+	full_barrier();
+	if (load_acquire(&channel->header->tickets) < channel->first_readers)
+		return 0;
+	for (uint32_t i = 0; i < channel->max_readers; i++)
+		if (seat_is_taken(&channel->seats[i + 1]))
+			least = min_size(least, load_acquire(&channel->positions[i].consumed));
+	return least;
+}
+
+static __hot_inline int check_use(const struct berth_channel *channel, bool writing, bool busy)
+{
+	int ret = check_handle(channel);
+
+	if (unlikely(ret))
+		return ret;
+	if (unlikely(channel->writing != writing))
+		return fail(-EPERM, "that is for the channel's %s", writing ? "writer" : "readers");
+	if (unlikely(channel->busy && !busy))
+		return fail(-EBUSY, "%s",
+			    writing ? "space is reserved; commit or discard it first"
+				    : "a message is acquired; release it first");
+	if (unlikely(!channel->busy && busy))
+		return fail(-EINVAL, "%s",
+			    writing ? "no space is reserved" : "no message is acquired");
+	return 0;
+}
+
+static int look_at_readers(void *arg)
+{
+	const struct berth_channel *channel = arg;
+
+	return berth_channel_count_readers(channel) >= channel->awaited_readers ? 0 : LOOK_IDLE;
+}
+
+int berth_channel_wait_readers(struct berth_channel *channel, int readers, int64_t timeout_ns)
+{
+	int ret = check_use(channel, true, channel && channel->busy);
+
+	if (ret)
+		return ret;
+	if (readers < 0 || (uint32_t)readers > channel->max_readers)
+		return fail(-EINVAL, "cannot wait for %d readers: max_readers is %u", readers,
+			    channel->max_readers);
+	channel->awaited_readers = readers;
+	ret = wait_for(&channel->endpoint.waiter, EVENT_ARRIVAL, timeout_ns, look_at_readers,
+		       channel);
+	if (!ret)
+		channel->awaited_readers = 0;
+	return berth_wait_explain(ret, "%d readers; %d are attached", readers,
+				  berth_channel_count_readers(channel));
+}
+
+struct writing {
+	struct ring_writer *writer;
+	const char *message; /* or else it reserves */
+	size_t bytes;
+	void **space;
+};
+
+static __hot_inline int look_for_space(void *arg)
+{
+	const struct writing *writing = arg;
+
+	if (writing->space)
+		return berth_ring_reserve(writing->writer, writing->bytes, writing->space);
+	return berth_ring_push_whole(writing->writer, writing->message, writing->bytes);
+}
+
+static __cold int explain_stall(const struct berth_channel *channel, int ret)
+{
+	uint64_t tickets = load_relaxed(&channel->header->tickets);
+
+	if (tickets < channel->first_readers)
+		return berth_wait_explain(ret, "the channel's first %u readers; %llu have attached",
+					  channel->first_readers, (unsigned long long)tickets);
+	for (uint32_t i = 0; i < channel->max_readers; i++)
+		if (seat_is_taken(&channel->seats[i + 1]) &&
+		    load_relaxed(&channel->positions[i].consumed) <= channel->writer.freed)
+			return berth_wait_explain(
+				ret, "the channel's slowest reader (pid %d) to make room",
+				channel->seats[i + 1].pid);
+	return berth_wait_explain(ret, "the channel's readers to make room");
+}
+
+static __hot_inline int await_space(struct berth_channel *channel, struct writing *writing,
+				    int64_t timeout_ns)
+{
+	int ret = check_use(channel, true, false);
+
+	if (unlikely(ret))
+		return ret;
+	if (unlikely(writing->bytes > MAX_BYTES))
+		return fail(-EMSGSIZE, "a message cannot have %zu bytes", writing->bytes);
+	writing->writer = &channel->writer;
+	ret = wait_for(&channel->endpoint.waiter, EVENT_SPACE, timeout_ns, look_for_space, writing);
+	channel->stalled = wait_was_cut(ret);
+	return unlikely(ret) ? explain_stall(channel, ret) : 0;
+}
+
+int berth_channel_send(struct berth_channel *channel, const void *buffer, size_t bytes,
+		       int64_t timeout_ns)
+{
+	struct writing writing = { .message = buffer, .bytes = bytes };
+	int ret = buffer || !bytes ? await_space(channel, &writing, timeout_ns) : fail_null();
+
+	if (likely(!ret))
+		store_release(&channel->header->head, channel->writer.head);
+	return ret;
+}
+
+int berth_channel_reserve(struct berth_channel *channel, size_t bytes, void **space,
+			  int64_t timeout_ns)
+{
+	struct writing writing = { .bytes = bytes, .space = space };
+	int ret = space ? await_space(channel, &writing, timeout_ns) : fail_null();
+
+	if (likely(!ret)) {
+		channel->busy = true;
+		channel->reserved_bytes = bytes;
+	}
+	return ret;
+}
+
+int berth_channel_commit(struct berth_channel *channel, size_t bytes)
+{
+	int ret = check_use(channel, true, true);
+
+	if (unlikely(ret))
+		return ret;
+	if (unlikely(bytes > channel->reserved_bytes))
+		return fail(-EMSGSIZE, "cannot commit %zu bytes where %zu are reserved", bytes,
+			    channel->reserved_bytes);
+	channel->busy = false;
+	berth_ring_commit(&channel->writer, bytes);
+	store_release(&channel->header->head, channel->writer.head);
+	return 0;
+}
+
+int berth_channel_discard(struct berth_channel *channel)
+{
+	int ret = check_use(channel, true, true);
+
+	if (!ret)
+		channel->busy = false;
+	return ret;
+}
+
+struct reading {
+	struct berth_channel *channel;
+	struct fragment message;
+};
+
+static __hot_inline int look_for_message(void *arg)
+{
+	struct reading *reading = arg;
+	struct berth_channel *channel = reading->channel;
+	int ret = ring_peek(&channel->reader, &reading->message);
+
+	if (ret != LOOK_IDLE || likely(!channel->writer_error))
+		return ret;
+	return fail(channel->writer_error, "the channel's writer (pid %d) %s", channel->seats->pid,
+		    channel->writer_error == -EPIPE ? "has closed it"
+						    : "died, or exited without closing");
+}
+
+int berth_channel_acquire(struct berth_channel *channel, const void **message, size_t *bytes,
+			  int64_t timeout_ns)
+{
+	struct reading reading = { .channel = channel };
+	int ret = message ? check_use(channel, false, false) : fail_null();
+
+	if (unlikely(ret))
+		return ret;
+	ret = wait_for(&channel->endpoint.waiter, EVENT_MESSAGE, timeout_ns, look_for_message,
+		       &reading);
+	if (unlikely(ret))
+		return surely_negative(berth_wait_explain(ret, "a message on the channel"));
+	channel->busy = true;
+	*message = reading.message.data;
+	if (bytes)
+		*bytes = reading.message.bytes;
+	return 0;
+}
+
+int berth_channel_release(struct berth_channel *channel)
+{
+	int ret = check_use(channel, false, true);
+
+	if (likely(!ret)) {
+		channel->busy = false;
+		ring_consume(&channel->reader);
+	}
+	return ret;
+}
+
+int berth_channel_recv(struct berth_channel *channel, void *buffer, size_t capacity, size_t *bytes,
+		       int64_t timeout_ns)
+{
+	const void *message;
+	size_t length;
+	int ret = buffer || !capacity
+			  ? berth_channel_acquire(channel, &message, &length, timeout_ns)
+			  : fail_null();
+
+	if (unlikely(ret))
+		return ret;
+	if (bytes)
+		*bytes = length;
+	if (unlikely(length > capacity)) {
+		channel->busy = false;
+		return fail(-EMSGSIZE,
+			    "the message has %zu bytes but the buffer has %zu; it is still queued",
+			    length, capacity);
+	}
+	copy_bytes(channel->endpoint.kernels, buffer, message, length);
+	return berth_channel_release(channel);
+}
+
+int berth_channel_fd(struct berth_channel *channel)
+{
+	int ret = check_handle(channel);
+
+	if (ret)
+		return ret;
+	return berth_service_fd(&channel->endpoint.service, &channel->endpoint.doorbell->fd,
+				channel->seats,
+				channel->writing ? (int)channel->max_readers + 1 : 1);
+}
+
+static bool is_ready(struct berth_channel *channel)
+{
+	struct reading reading = { .channel = channel };
+
+	if (!channel->writing)
+		return !channel->busy && (seat_is_abandoned(channel->seats) ||
+					  look_for_message(&reading) != LOOK_IDLE);
+	if (channel->awaited_readers && !look_at_readers(channel)) {
+		channel->awaited_readers = 0;
+		return true;
+	}
+	if (channel->stalled && berth_ring_refresh(&channel->writer)) {
+		channel->stalled = false;
+		return true;
+	}
+	return false;
+}
+
+int berth_channel_arm(struct berth_channel *channel)
+{
+	int ret = check_handle(channel);
+
+	if (!ret)
+		ret = berth_endpoint_arm(&channel->endpoint,
+					 EVENT_MESSAGE | EVENT_SPACE | EVENT_ARRIVAL);
+	if (!ret && is_ready(channel))
+		berth_service_raise_fd(&channel->endpoint.service);
+	return ret;
+}

@@ -1,0 +1,98 @@
+// SPDX-License-Identifier: MIT
+/* Broadcast, gather and all-gather: some ranks give a block, and some take every block. */
+#include "round.h"
+
+static bool gives(const struct call *call, int rank)
+{
+	return call->kind != CALL_BROADCAST || rank == call->root;
+}
+
+/* Copies from each giver; @source says where a peer's bytes are, or gives NULL. */
+static __hot_inline int take(struct berth_comm *comm, size_t at, size_t bytes,
+			     const char *(*source)(const struct berth_comm *comm, int rank))
+{
+	const struct call *call = &comm->collective.call;
+
+	/* Starting with itself, so that not all ranks read from the same one at once. */
+	for (int i = 0; call->recv_bytes && i < comm->ranks; i++) {
+		int rank = (comm->rank + i) % comm->ranks;
+		size_t block = call->kind == CALL_BROADCAST ? 0 : rank * call->count;
+		const char *from;
+
+		if (!gives(call, rank))
+			continue;
+		from = i ? source(comm, rank) : call->send + at;
+		if (!from)
+			return -EPROTO;
+		comm_copy(comm, call->recv + block + at, from, bytes);
+	}
+	return 0;
+}
+
+static const char *inline_source(const struct berth_comm *comm, int rank)
+{
+	return post_of(comm, rank)->data;
+}
+
+static void inline_fill(struct berth_comm *comm)
+{
+	const struct call *call = &comm->collective.call;
+
+	if (gives(call, comm->rank))
+		comm_copy(comm, post_of(comm, comm->rank)->data, call->send, call->count);
+}
+
+static int inline_drain(struct berth_comm *comm)
+{
+	return take(comm, 0, comm->collective.call.count, inline_source);
+}
+
+const struct algorithm berth_move_inline = { .fill = inline_fill, .drain = inline_drain };
+
+static size_t staged_steps(const struct berth_comm *comm)
+{
+	return div_round_up(comm->collective.call.count, CHUNK_BYTES);
+}
+
+static const char *staged_source(const struct berth_comm *comm, int rank)
+{
+	return stage_of(comm, rank);
+}
+
+static void staged_fill(struct berth_comm *comm)
+{
+	const struct call *call = &comm->collective.call;
+	size_t step = comm->collective.step;
+
+	if (gives(call, comm->rank) && !(call->kind == CALL_GATHER && call->root == comm->rank))
+		comm_copy(comm, stage_of(comm, comm->rank), call->send + step * CHUNK_BYTES,
+			  piece_bytes(call->count, CHUNK_BYTES, step));
+}
+
+static int staged_drain(struct berth_comm *comm)
+{
+	size_t step = comm->collective.step;
+
+	return take(comm, step * CHUNK_BYTES,
+		    piece_bytes(comm->collective.call.count, CHUNK_BYTES, step), staged_source);
+}
+
+const struct algorithm berth_move_staged = {
+	.steps = staged_steps,
+	.fill = staged_fill,
+	.drain = staged_drain,
+	.uses_stage = true,
+};
+
+static const char *direct_source(const struct berth_comm *comm, int rank)
+{
+	return berth_offered(comm, rank, false, 0, comm->collective.call.count);
+}
+
+static int direct_drain(struct berth_comm *comm)
+{
+	return comm->collective.step ? 0
+				     : take(comm, 0, comm->collective.call.count, direct_source);
+}
+
+const struct algorithm berth_move_direct = { .steps = berth_direct_steps, .drain = direct_drain };

@@ -1,0 +1,240 @@
+// SPDX-License-Identifier: MIT
+/*
+ * All-reduce and reduce-scatter. Every algorithm combines each element over all
+ * ranks in one pass, in rank order, so the choice among them changes no bit.
+ */
+#include "round.h"
+
+static __hot_inline void reduce(const struct berth_comm *comm, void *const *targets,
+				int target_count, const void *const *sources, size_t bytes)
+{
+	const struct call *call = &comm->collective.call;
+	struct reduction reduction = {
+		.targets = targets,
+		.target_count = target_count,
+		.sources = sources,
+		.source_count = comm->ranks,
+	};
+
+	berth_reduce(comm->endpoint.kernels, call->type, call->op, &reduction,
+		     bytes >> __builtin_ctzl(type_size(call->type)));
+}
+
+/* The rank's own share is never staged: it is read from @own. */
+static void reduce_stages(const struct berth_comm *comm, void *const *targets, int target_count,
+			  size_t stage_offset, const char *own, size_t bytes)
+{
+	const void *sources[BERTH_MAX_RANKS];
+
+	for (int rank = 0; rank < comm->ranks; rank++)
+		sources[rank] = stage_of(comm, rank) + stage_offset;
+	sources[comm->rank] = own;
+	reduce(comm, targets, target_count, sources, bytes);
+}
+
+static void inline_fill(struct berth_comm *comm)
+{
+	const struct call *call = &comm->collective.call;
+
+	comm_copy(comm, post_of(comm, comm->rank)->data, call->send, call->send_bytes);
+}
+
+static int inline_drain(struct berth_comm *comm)
+{
+	const struct call *call = &comm->collective.call;
+	const void *sources[BERTH_MAX_RANKS];
+
+	for (int rank = 0; rank < comm->ranks; rank++)
+		sources[rank] = post_of(comm, rank)->data;
+	sources[comm->rank] = call->send;
+	reduce(comm, (void *[]){ call->recv }, 1, sources, call->send_bytes);
+	return 0;
+}
+
+const struct algorithm berth_allreduce_inline = { .fill = inline_fill, .drain = inline_drain };
+
+/* Whole: each rank reduces all of every chunk. */
+
+static size_t whole_steps(const struct berth_comm *comm)
+{
+	return div_round_up(comm->collective.call.send_bytes, CHUNK_BYTES);
+}
+
+static void whole_fill(struct berth_comm *comm)
+{
+	const struct call *call = &comm->collective.call;
+	size_t step = comm->collective.step;
+
+	comm_copy(comm, stage_of(comm, comm->rank), call->send + step * CHUNK_BYTES,
+		  piece_bytes(call->send_bytes, CHUNK_BYTES, step));
+}
+
+static int whole_drain(struct berth_comm *comm)
+{
+	const struct call *call = &comm->collective.call;
+	size_t step = comm->collective.step, at = step * CHUNK_BYTES;
+
+	reduce_stages(comm, (void *[]){ call->recv + at }, 1, 0, call->send + at,
+		      piece_bytes(call->send_bytes, CHUNK_BYTES, step));
+	return 0;
+}
+
+const struct algorithm berth_allreduce_whole = {
+	.steps = whole_steps,
+	.fill = whole_fill,
+	.drain = whole_drain,
+	.uses_stage = true,
+};
+
+/*
+ * Sliced: each rank reduces its slice of a chunk, and leaves the result behind
+ * the next round's chunk for the others to copy. It needs three ranks or more,
+ * for a slice to fit there.
+ */
+
+static size_t slice_bytes(const struct berth_comm *comm, size_t bytes)
+{
+	return align_up(div_round_up(bytes, comm->ranks), MIN_KERNEL_COPY);
+}
+
+static size_t sliced_steps(const struct berth_comm *comm)
+{
+	return whole_steps(comm) + 1;
+}
+
+static void sliced_fill(struct berth_comm *comm)
+{
+	const struct call *call = &comm->collective.call;
+	size_t step = comm->collective.step,
+	       bytes = piece_bytes(call->send_bytes, CHUNK_BYTES, step);
+	size_t slice = slice_bytes(comm, bytes);
+	size_t own = min_size(comm->rank * slice, bytes), after = min_size(own + slice, bytes);
+	char *stage = stage_of(comm, comm->rank);
+
+	if (!bytes)
+		return;
+	comm_copy(comm, stage, call->send + step * CHUNK_BYTES, own);
+	comm_copy(comm, stage + after, call->send + step * CHUNK_BYTES + after, bytes - after);
+}
+
+static void collect_slices(struct berth_comm *comm, size_t chunk)
+{
+	const struct call *call = &comm->collective.call;
+	size_t bytes = piece_bytes(call->send_bytes, CHUNK_BYTES, chunk),
+	       slice = slice_bytes(comm, bytes);
+
+	for (int rank = 0; rank * slice < bytes; rank++)
+		if (rank != comm->rank)
+			comm_copy(comm, call->recv + chunk * CHUNK_BYTES + rank * slice,
+				  stage_of(comm, rank) + CHUNK_BYTES,
+				  piece_bytes(bytes, slice, rank));
+}
+
+static int sliced_drain(struct berth_comm *comm)
+{
+	const struct call *call = &comm->collective.call;
+	size_t step = comm->collective.step,
+	       bytes = piece_bytes(call->send_bytes, CHUNK_BYTES, step);
+	size_t slice = slice_bytes(comm, bytes), own = comm->rank * slice,
+	       at = step * CHUNK_BYTES + own;
+	char *result = stage_in_round(comm, comm->rank, comm->collective.round + 1) + CHUNK_BYTES;
+
+	if (own < bytes)
+		reduce_stages(comm, (void *[]){ call->recv + at, result }, 2, own, call->send + at,
+			      piece_bytes(bytes, slice, comm->rank));
+	if (step)
+		collect_slices(comm, step - 1);
+	return 0;
+}
+
+const struct algorithm berth_allreduce_sliced = {
+	.steps = sliced_steps,
+	.fill = sliced_fill,
+	.drain = sliced_drain,
+	.uses_stage = true,
+};
+
+/* Direct: each rank reduces its slice where it lies, into every rank's buffer. */
+
+static int find_offered(const struct berth_comm *comm, bool recv, size_t at, size_t bytes,
+			void **buffers)
+{
+	for (int rank = 0; rank < comm->ranks; rank++) {
+		buffers[rank] = berth_offered(comm, rank, recv, at, bytes);
+		if (!buffers[rank])
+			return -EPROTO;
+	}
+	return 0;
+}
+
+static int direct_drain(struct berth_comm *comm)
+{
+	size_t total = comm->collective.call.send_bytes, slice = slice_bytes(comm, total);
+	size_t bytes = piece_bytes(total, slice, comm->rank);
+	void *sources[BERTH_MAX_RANKS], *targets[BERTH_MAX_RANKS];
+
+	if (comm->collective.step || !bytes)
+		return 0;
+	if (find_offered(comm, false, comm->rank * slice, bytes, sources) ||
+	    find_offered(comm, true, comm->rank * slice, bytes, targets))
+		return -EPROTO;
+	reduce(comm, targets, comm->ranks, (const void *const *)sources, bytes);
+	return 0;
+}
+
+const struct algorithm berth_allreduce_direct = { .steps = berth_direct_steps,
+						  .drain = direct_drain };
+
+/* Reduce-scatter */
+
+static size_t scatter_steps(const struct berth_comm *comm)
+{
+	return max_size(div_round_up(comm->collective.call.recv_bytes, slot_bytes(comm)), 1);
+}
+
+static void scatter_fill(struct berth_comm *comm)
+{
+	const struct call *call = &comm->collective.call;
+	size_t step = comm->collective.step, slot = slot_bytes(comm);
+	size_t bytes = piece_bytes(call->recv_bytes, slot, step);
+
+	for (int rank = 0; bytes && rank < comm->ranks; rank++)
+		if (rank != comm->rank)
+			comm_copy(comm, stage_of(comm, comm->rank) + rank * slot,
+				  call->send + rank * call->recv_bytes + step * slot, bytes);
+}
+
+static int scatter_drain(struct berth_comm *comm)
+{
+	const struct call *call = &comm->collective.call;
+	size_t step = comm->collective.step, slot = slot_bytes(comm);
+
+	if (call->recv_bytes)
+		reduce_stages(comm, (void *[]){ call->recv + step * slot }, 1, comm->rank * slot,
+			      call->send + comm->rank * call->recv_bytes + step * slot,
+			      piece_bytes(call->recv_bytes, slot, step));
+	return 0;
+}
+
+const struct algorithm berth_scatter_staged = {
+	.steps = scatter_steps,
+	.fill = scatter_fill,
+	.drain = scatter_drain,
+	.uses_stage = true,
+};
+
+static int scatter_direct_drain(struct berth_comm *comm)
+{
+	const struct call *call = &comm->collective.call;
+	void *sources[BERTH_MAX_RANKS];
+
+	if (comm->collective.step)
+		return 0;
+	if (find_offered(comm, false, comm->rank * call->recv_bytes, call->recv_bytes, sources))
+		return -EPROTO;
+	reduce(comm, (void *[]){ call->recv }, 1, (const void *const *)sources, call->recv_bytes);
+	return 0;
+}
+
+const struct algorithm berth_scatter_direct = { .steps = berth_direct_steps,
+						.drain = scatter_direct_drain };

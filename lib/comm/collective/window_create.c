@@ -1,0 +1,205 @@
+// SPDX-License-Identifier: MIT
+/*
+ * Making a window: one extent with every rank's part in it. The ranks post their
+ * sizes, then rank 0 posts where the extent is, then each posts whether it could
+ * allocate its part.
+ */
+#include <stdio.h>
+
+#include "round.h"
+
+#define DEFAULT_SIGNALS 64
+#define MAX_SIGNALS 65536
+
+enum step {
+	STEP_SIZES,
+	STEP_OFFSET,
+	STEP_RESULTS,
+	STEP_COUNT
+};
+
+struct report {
+	uint64_t value;
+	int32_t error;
+};
+
+static struct report *report_of(const struct berth_comm *comm, int rank)
+{
+	return (struct report *)post_of(comm, rank)->data;
+}
+
+static size_t part_span(const struct berth_window *window, size_t bytes)
+{
+	return align_up(align_up(bytes, 2 * (size_t)CACHE_LINE) +
+				(window->signals + 1UL) * CACHE_LINE,
+			berth_page_bytes());
+}
+
+/* Returns the window's size. */
+static size_t lay_out(struct berth_window *window)
+{
+	const struct berth_comm *comm = window->comm;
+	size_t end = 0;
+
+	for (int rank = 0; rank < comm->ranks; rank++) {
+		size_t bytes = min_size(load_relaxed(&report_of(comm, rank)->value), MAX_BYTES);
+
+		if (bytes >= berth_huge_page_bytes())
+			end = align_up(end, berth_huge_page_bytes());
+		window->parts[rank] = (struct window_part){ .offset = end, .bytes = bytes };
+		end += part_span(window, bytes);
+	}
+	return end;
+}
+
+static int allocate_part(struct berth_window *window, uint64_t offset)
+{
+	struct endpoint *endpoint = &window->comm->endpoint;
+	const struct window_part *part = &window->parts[window->comm->rank];
+	/* A copy, which borrows the sets: a window is allocated now, so it can be bound. */
+	struct placement placement = endpoint->placement;
+	int ret = berth_extent_map(&endpoint->arena, offset, window->memory.bytes, &window->memory);
+	struct extent own;
+	bool pinned;
+
+	if (ret)
+		return ret;
+	own = (struct extent){
+		.data = window->memory.data + part->offset,
+		.offset = offset + part->offset,
+		.bytes = part_span(window, part->bytes),
+	};
+	placement.soft = false;
+	ret = berth_populate(endpoint->arena.fd, &own, BERTH_PAGES_AUTO, &placement,
+			     &window->fallbacks);
+	if (!ret)
+		ret = berth_memory_pin(own.data, own.bytes, &pinned, &window->fallbacks);
+	if (!ret)
+		window->flags = (pinned ? BERTH_WINDOW_IS_PINNED : 0) |
+				(placement.enforced ? BERTH_WINDOW_IS_NODE_ENFORCED : 0);
+	return ret;
+}
+
+/* Our own failure waits a round to be told, and other errors may come between. */
+static void note_result(struct berth_window *window, int ret)
+{
+	window->error = ret;
+	if (ret)
+		snprintf(window->fallbacks.text, sizeof(window->fallbacks.text), "%s",
+			 berth_last_error());
+}
+
+static int check_results(const struct berth_comm *comm)
+{
+	const struct berth_window *window = comm->collective.new_window;
+
+	if (window->error)
+		return fail(window->error, "%s", window->fallbacks.text);
+	for (int rank = 0; rank < comm->ranks; rank++) {
+		int error = load_relaxed(&report_of(comm, rank)->error);
+
+		if (error)
+			return fail(error == -EDQUOT || error == -EPERM ? error : -ENOMEM,
+				    "rank %d could not allocate its part of the window: %s", rank,
+				    strerror(error < 0 && error > -4096 ? -error : EPROTO));
+	}
+	return 0;
+}
+
+static size_t count_steps(const struct berth_comm *comm)
+{
+	(void)comm;
+	return STEP_COUNT;
+}
+
+static void fill(struct berth_comm *comm)
+{
+	const struct berth_window *window = comm->collective.new_window;
+
+	*report_of(comm, comm->rank) = (struct report){
+		.value = comm->collective.step == STEP_SIZES ? comm->collective.call.detail
+							     : window->memory.offset,
+		.error = window->error,
+	};
+}
+
+static int drain(struct berth_comm *comm)
+{
+	struct berth_window *window = comm->collective.new_window;
+	int ret = check_results(comm);
+
+	if (!ret && comm->collective.step == STEP_SIZES) {
+		window->memory.bytes = lay_out(window);
+		if (!comm->rank)
+			note_result(window,
+				    berth_arena_claim(&comm->endpoint.arena, window->memory.bytes,
+						      &window->memory.offset));
+	} else if (!ret && comm->collective.step == STEP_OFFSET) {
+		note_result(window,
+			    allocate_part(window, load_relaxed(&report_of(comm, 0)->value)));
+	}
+	return ret;
+}
+
+static const struct algorithm creation = { .steps = count_steps, .fill = fill, .drain = drain };
+
+static int prepare(struct berth_comm *comm, size_t bytes, const struct berth_window_opts *user_opts,
+		   struct call *call)
+{
+	struct berth_window_opts opts;
+	struct berth_window *window;
+	int ret = opts_read(berth_window_opts, reserved, &opts, user_opts, BERTH_WINDOW_STRICT);
+
+	if (!ret)
+		ret = check_reserved(opts.reserved);
+	if (ret)
+		return ret;
+	if (opts.signals > MAX_SIGNALS)
+		return fail(-EINVAL, "a window has at most %d signals, not %u", MAX_SIGNALS,
+			    opts.signals);
+	if (bytes > MAX_BYTES)
+		return fail(-ENOMEM, "a window's part cannot have %zu bytes", bytes);
+	call->count = opts.signals ? opts.signals : DEFAULT_SIGNALS;
+	if (comm->collective.algorithm)
+		return 0;
+
+	window = calloc(1, sizeof(*window) + comm->ranks * sizeof(*window->parts) +
+				   call->count * sizeof(*window->seen));
+	if (!window)
+		return fail_no_memory();
+	window->comm = comm;
+	window->signals = call->count;
+	window->seen = (uint64_t *)(window->parts + comm->ranks);
+	window->fallbacks.strict =
+		(opts.flags & BERTH_WINDOW_STRICT) || comm->endpoint.fallbacks.strict;
+	comm->collective.new_window = window;
+	return 0;
+}
+
+int berth_window_create(struct berth_comm *comm, size_t bytes, const struct berth_window_opts *opts,
+			int64_t timeout_ns, struct berth_window **out)
+{
+	struct call call = { .kind = CALL_WINDOW, .detail = bytes, .staged = &creation };
+	struct berth_window *window;
+	int ret = check_handle(comm);
+
+	if (ret)
+		return ret;
+	ret = out ? prepare(comm, bytes, opts, &call) : fail_null();
+	ret = berth_collective_run(comm, &call, ret, timeout_ns);
+	if (comm->collective.algorithm)
+		return ret;
+
+	window = comm->collective.new_window;
+	comm->collective.new_window = NULL;
+	if (ret || !out || !window) {
+		/* No rank got it, so none is using it. */
+		if (window && ret != -EPIPE && ret != -ECONNRESET)
+			berth_extent_free(&comm->endpoint.arena, &window->memory);
+		berth_window_destroy(window);
+		return ret;
+	}
+	LIST_INSERT_HEAD(&comm->windows, window, in_comm);
+	*out = window;
+	return 0;
+}

@@ -1,0 +1,208 @@
+// SPDX-License-Identifier: MIT
+/* A communicator's life once it has formed: its peers, its fd, and leaving. */
+#include <stdio.h>
+
+#include "internal.h"
+
+void berth_comm_start(struct berth_comm *comm)
+{
+	struct endpoint *endpoint = &comm->endpoint;
+
+	comm->generation = berth_fork_generation;
+	TAILQ_INIT(&comm->receives);
+	for (int peer = 0; peer < comm->ranks; peer++) {
+		struct link *link = &comm->links[peer];
+
+		link->comm = comm;
+		link->peer = peer;
+		link->transport = &berth_transport_shm;
+		TAILQ_INIT(&link->sends);
+	}
+	endpoint->doorbell = &comm->job.seats[comm->rank].doorbell;
+	endpoint->waiter.bell = &endpoint->doorbell->thread;
+	endpoint->waiter.watch = berth_comm_watch;
+	endpoint->waiter.owner = comm;
+	berth_endpoint_judge_crowding(endpoint, comm->job.seats, comm->ranks);
+	berth_log(BERTH_LOG_INFO, "rank %d of %d joined, with %s kernels", comm->rank, comm->ranks,
+		  endpoint->kernels->name);
+}
+
+void berth_comm_close(struct berth_comm *comm)
+{
+	bool inherited;
+
+	if (!comm)
+		return;
+	inherited = comm->generation != berth_fork_generation;
+	while (!LIST_EMPTY(&comm->windows))
+		berth_window_close(LIST_FIRST(&comm->windows));
+	berth_window_destroy(comm->collective.new_window);
+	berth_requests_close(comm);
+	for (int peer = 0; peer < comm->ranks; peer++) {
+		comm->links[peer].transport->close(&comm->links[peer], inherited);
+		free(comm->links[peer].spill.data);
+	}
+
+	if (!inherited) {
+		berth_endpoint_leave(&comm->endpoint);
+		for (int peer = 0; peer < comm->ranks; peer++)
+			doorbell_ring(&comm->job.seats[peer].doorbell, BELL_EVENTS);
+	}
+	berth_endpoint_close(&comm->endpoint, inherited);
+	free(comm);
+}
+
+void berth_comm_stop(struct berth_comm *comm)
+{
+	if (comm && comm->generation == berth_fork_generation)
+		berth_endpoint_stop(&comm->endpoint);
+}
+
+int berth_comm_rank(const struct berth_comm *comm)
+{
+	return comm ? comm->rank : fail_null();
+}
+
+int berth_comm_ranks(const struct berth_comm *comm)
+{
+	return comm ? comm->ranks : fail_null();
+}
+
+void berth_link_note_gone(struct link *link)
+{
+	struct berth_comm *comm = link->comm;
+	uint32_t none = 0;
+
+	if (link->error)
+		return;
+	link->error = seat_error(&comm->job.seats[link->peer]);
+	comm->gone++;
+	if (link->error == -ECONNRESET)
+		compare_exchange(&comm->job.header->first_dead, &none, link->peer + 1);
+}
+
+void berth_comm_watch(void *arg)
+{
+	struct berth_comm *comm = arg;
+
+	for (int peer = 0; peer < comm->ranks; peer++)
+		if (seat_is_abandoned(&comm->job.seats[peer]))
+			berth_link_note_gone(&comm->links[peer]);
+}
+
+int berth_link_explain(const struct link *link)
+{
+	const struct job *job = &link->comm->job;
+	uint32_t first = load_relaxed(&job->header->first_dead);
+
+	berth_error_set("rank %d (pid %d) %s", link->peer, job->seats[link->peer].pid,
+			link->error == -EPIPE ? "has closed its communicator"
+					      : "died, or exited without closing");
+	/* One death brings others down, and the first is the one to look into. */
+	if (first && first - 1 != (uint32_t)link->peer)
+		berth_error_append("; rank %u died first", first - 1);
+	return link->error;
+}
+
+void berth_name_ranks(struct berth_set *ranks, char *text, size_t capacity)
+{
+	int count = berth_set_count(ranks);
+	size_t length = snprintf(text, capacity, "%s",
+				 !count	      ? "the last rank"
+				 : count == 1 ? "rank "
+					      : "ranks ");
+
+	berth_set_format(ranks, text + length, capacity - length);
+	berth_set_clear(ranks);
+}
+
+int berth_op_opts_check(const struct berth_op_opts *opts)
+{
+	struct berth_op_opts copy;
+
+	return opts_read(berth_op_opts, flags, &copy, opts, BERTH_OP_HOST_MEMORY);
+}
+
+int berth_comm_fd(struct berth_comm *comm)
+{
+	int ret = check_handle(comm);
+
+	return ret ? ret
+		   : berth_service_fd(&comm->endpoint.service, &comm->endpoint.doorbell->fd,
+				      comm->job.seats, comm->ranks);
+}
+
+static bool link_is_ready(struct link *link)
+{
+	if (link->stalled && link->transport->refresh(link)) {
+		link->stalled = false;
+		return true;
+	}
+	return !link->held && berth_link_has_message(link);
+}
+
+int berth_comm_arm(struct berth_comm *comm)
+{
+	uint32_t events = EVENT_MESSAGE | EVENT_SPACE | EVENT_SIGNAL;
+	int ret = check_handle(comm);
+	bool ready;
+
+	if (ret)
+		return ret;
+	if (comm->collective.posted)
+		events |= EVENT_EVEN_ROUND | EVENT_ODD_ROUND;
+	ret = berth_endpoint_arm(&comm->endpoint, events);
+	if (ret)
+		return ret;
+
+	berth_comm_watch(comm);
+	while (keep_requests_moving(comm) == LOOK_MOVED)
+		continue;
+	ready = berth_windows_signalled(comm) || comm->uncollected ||
+		comm->gone != comm->gone_when_armed || berth_collective_can_go_on(comm);
+	comm->gone_when_armed = comm->gone;
+	for (int peer = 0; !ready && peer < comm->ranks; peer++)
+		ready = link_is_ready(&comm->links[peer]);
+	if (ready)
+		berth_service_raise_fd(&comm->endpoint.service);
+	return 0;
+}
+
+int berth_comm_info(const struct berth_comm *comm, struct berth_comm_info *info)
+{
+	struct berth_comm_info result = { 0 };
+	const struct endpoint *endpoint;
+	int ret = check_handle(comm);
+
+	if (ret)
+		return ret;
+	endpoint = &comm->endpoint;
+	result.flags = (endpoint->pinned ? BERTH_COMM_IS_PINNED : 0) |
+		       (endpoint->placement.enforced ? BERTH_COMM_IS_NODE_ENFORCED : 0) |
+		       (endpoint->waiter.crowding ? BERTH_COMM_IS_CROWDED : 0);
+	result.shared_bytes = berth_arena_allocated(&endpoint->arena);
+	result.isa = endpoint->kernels->name;
+	result.fallbacks = endpoint->fallbacks.text;
+	result.node = berth_placement_node(&endpoint->placement);
+	return result_write(berth_comm_info, reserved, info, &result);
+}
+
+int berth_comm_peer(const struct berth_comm *comm, int peer, struct berth_peer_info *info)
+{
+	struct berth_peer_info result = { .state = BERTH_PEER_ALIVE };
+	const struct seat *seat;
+	int ret = check_handle(comm);
+
+	if (!ret)
+		ret = check_peer(comm, peer, false);
+	if (ret)
+		return ret;
+	seat = &comm->job.seats[peer];
+	if (seat_is_abandoned(seat))
+		result.state = seat_error(seat) == -EPIPE ? BERTH_PEER_CLOSED : BERTH_PEER_DEAD;
+	result.transport = comm->links[peer].transport->name;
+	result.reason = comm->links[peer].transport->reason;
+	result.pid = seat->pid;
+	result.node = seat->node;
+	return result_write(berth_peer_info, node, info, &result);
+}

@@ -1,0 +1,145 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * What a rank, a channel's writer and a channel's reader have in common: an
+ * arena, a seat in it that shows others they are alive, and a way to be woken.
+ */
+#ifndef BERTH_COMM_ENDPOINT_H
+#define BERTH_COMM_ENDPOINT_H
+
+#include <linux/futex.h>
+
+#include <berth/comm.h>
+
+#include "../region/internal.h"
+#include "kernels/kernels.h"
+
+/* An arena opens with this. It stays the same in every release. */
+struct arena_stamp {
+	uint64_t magic;
+	uint32_t version;
+	uint32_t features; /* that a peer must know; none yet */
+};
+
+enum event {
+	EVENT_MESSAGE = 1 << 0,
+	EVENT_SPACE = 1 << 1,
+	EVENT_SIGNAL = 1 << 2,
+	EVENT_ARRIVAL = 1 << 3,
+	/* Two, so that ending one round does not wake those who wait for the next. */
+	EVENT_EVEN_ROUND = 1 << 4,
+	EVENT_ODD_ROUND = 1 << 5,
+};
+
+/* A waiter publishes how it waits by the bell that it listens to. */
+struct doorbell {
+	struct bell thread;
+	struct bell fd; /* the service thread passes this one on to an eventfd */
+};
+
+/* As bell_ring(), after a full barrier. */
+static inline void doorbell_ring(struct doorbell *doorbell, uint32_t events)
+{
+	bell_ring(&doorbell->thread, events);
+	bell_ring(&doorbell->fd, events);
+}
+
+#define SEAT_CPU_WORDS 16
+
+/* In shared memory. Peers read it often and it seldom changes. */
+struct seat {
+	/* A robust futex: 0, the service thread's id, or FUTEX_OWNER_DIED. Nobody waits on it. */
+	uint32_t life;
+	uint32_t closed;
+	struct doorbell doorbell;
+	int32_t pid;
+	int32_t node;
+	uint64_t quota_owner;
+	uint64_t cpus[SEAT_CPU_WORDS]; /* folded, on a host with more */
+} __cacheline_aligned;
+
+static inline bool seat_is_abandoned(const struct seat *seat)
+{
+	return load_acquire(&seat->life) & FUTEX_OWNER_DIED;
+}
+
+static inline bool seat_is_taken(const struct seat *seat)
+{
+	uint32_t life = load_acquire(&seat->life);
+
+	return life && !(life & FUTEX_OWNER_DIED);
+}
+
+/* What to tell those who need an abandoned seat. */
+static inline int seat_error(const struct seat *seat)
+{
+	return load_acquire(&seat->closed) ? -EPIPE : -ECONNRESET;
+}
+
+/* service.c: the thread that holds a seat and feeds the pollable fd */
+
+struct service {
+	pthread_t thread;
+	uint32_t state; /* a futex */
+	struct robust_list_head robust;
+	struct robust_list entry;
+	struct seat *candidates, *seat;
+	int candidate_count;
+	bool reuse_abandoned;
+	int robust_error;
+	uint32_t last_word;
+
+	int fd;
+	struct bell *bell;
+	uint32_t rings;
+	const struct seat *watched;
+	int watched_count;
+};
+
+/* Takes the first free one of @count seats. Gives -EBUSY, without a sentence, if none is. */
+int berth_service_start(struct service *service, struct seat *seats, int count,
+			bool reuse_abandoned, struct fallbacks *fallbacks);
+/* Ends the thread, if there is one, and leaves @last_word in the seat's life. */
+void berth_service_stop(struct service *service, uint32_t last_word);
+/* Returns an fd that becomes readable when @bell rings or one of @seats is abandoned. */
+int berth_service_fd(struct service *service, struct bell *bell, const struct seat *seats,
+		     int count);
+void berth_service_clear_fd(struct service *service);
+void berth_service_raise_fd(struct service *service);
+
+/* endpoint.c */
+
+struct endpoint {
+	struct waiter waiter;
+	const struct kernels *kernels;
+	struct doorbell *doorbell;
+	struct arena arena;
+	struct placement placement;
+	bool pinned;
+	uint32_t quota_millicpus;
+	struct host *host;
+	struct service service;
+	struct fallbacks fallbacks;
+};
+
+/* @spin_ns is NULL for the default. Close the endpoint even if this fails. */
+int berth_endpoint_init(struct endpoint *endpoint, bool strict, const int64_t *spin_ns);
+/* @node is NULL for the caller's own. */
+int berth_endpoint_place(struct endpoint *endpoint, const int32_t *node);
+/* Maps the stamp and the rest of the first page of a peer's arena, and checks it. */
+int berth_endpoint_check_stamp(struct endpoint *endpoint, const struct arena_stamp *ours,
+			       const char *title);
+/* Takes a seat, as berth_service_start() does, and describes the caller there. */
+int berth_endpoint_sit(struct endpoint *endpoint, struct seat *seats, int count,
+		       bool reuse_abandoned);
+int berth_endpoint_pin(struct endpoint *endpoint, void *data, size_t bytes);
+/* Decides whether waits may spin, from the CPUs and quota of those in @seats. */
+void berth_endpoint_judge_crowding(struct endpoint *endpoint, const struct seat *seats, int count);
+void berth_endpoint_stop(struct endpoint *endpoint);
+/* Starts arming the fd. The caller then looks once more, and raises it if need be. */
+int berth_endpoint_arm(struct endpoint *endpoint, uint32_t events);
+/* Abandons the seat as one who closed. */
+void berth_endpoint_leave(struct endpoint *endpoint);
+/* With @inherited, in a forked child, frees only what fork() copied. */
+void berth_endpoint_close(struct endpoint *endpoint, bool inherited);
+
+#endif

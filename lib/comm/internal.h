@@ -1,0 +1,291 @@
+/* SPDX-License-Identifier: MIT */
+/* A communicator, as its own rank sees it. */
+#ifndef BERTH_COMM_INTERNAL_H
+#define BERTH_COMM_INTERNAL_H
+
+#include <sys/queue.h>
+
+#include <berth/message.h>
+#include <berth/window.h>
+
+#include "job.h"
+
+struct link;
+
+/* Carries a pair's messages. Those that return int return as a look does. */
+struct transport {
+	const char *name;
+	const char *reason;
+	/* Sets up sending, the first time. */
+	int (*connect)(struct link *link);
+	/* The sending side, as the ring's calls of the same names. */
+	int (*push)(struct link *link, const char *message, size_t bytes, size_t *sent);
+	int (*push_whole)(struct link *link, const char *message, size_t bytes);
+	void (*withdraw)(struct link *link);
+	int (*reserve)(struct link *link, size_t bytes, void **space);
+	void (*commit)(struct link *link, size_t bytes);
+	bool (*refresh)(struct link *link);
+	/* The receiving side. A fragment stays valid until it is consumed. */
+	int (*peek)(struct link *link, struct fragment *fragment);
+	void (*consume)(struct link *link);
+	void (*close)(struct link *link, bool inherited);
+};
+
+extern const struct transport berth_transport_shm;
+
+struct berth_request {
+	struct berth_comm *comm;
+	char *buffer; /* for a receive in place, the result */
+	size_t capacity;
+	size_t total, done;
+	int wanted; /* the peer, or BERTH_ANY_PEER */
+	int peer; /* that it was matched with */
+	bool sending, whole, in_place;
+	bool queued, bound, ended;
+	int result;
+	char *sentence; /* of a failure, kept until it is collected */
+	TAILQ_ENTRY(berth_request) in_queue;
+	LIST_ENTRY(berth_request) in_comm;
+};
+
+TAILQ_HEAD(request_queue, berth_request);
+
+/* A message being put together in private memory. */
+struct spill {
+	char *data;
+	size_t total, done;
+};
+
+/* Everything about one peer, which may be the rank itself. */
+struct link {
+	struct berth_comm *comm;
+	const struct transport *transport;
+	int peer;
+	int error; /* once it is gone */
+	bool reported; /* its going has failed a receive from any peer */
+	bool connected;
+
+	struct request_queue sends;
+	bool reserved;
+	bool stalled; /* a send timed out, and the fd is to say when there is room */
+	size_t reserved_bytes;
+
+	int posted; /* receives that name it */
+	bool held; /* a message is acquired */
+	struct berth_request *receiving; /* has the start of the next message */
+	struct spill spill; /* or this has */
+	bool lost_message; /* or neither, for lack of memory: nothing more can be received */
+
+	struct {
+		struct ring_writer writer;
+		struct ring_reader reader;
+		uint64_t *consumed;
+	} shm;
+};
+
+enum call_kind {
+	CALL_REFUSED,
+	CALL_BARRIER,
+	CALL_BROADCAST,
+	CALL_GATHER,
+	CALL_ALLGATHER,
+	CALL_ALLREDUCE,
+	CALL_REDUCE_SCATTER,
+	CALL_ALLTOALL,
+	CALL_WINDOW,
+};
+
+struct algorithm;
+
+/* A collective's arguments. */
+struct call {
+	/* All ranks must agree on these. */
+	uint8_t kind, type, op, root;
+	uint64_t count;
+
+	const char *send;
+	char *recv;
+	size_t send_bytes, recv_bytes; /* of those buffers */
+	uint64_t detail; /* stands for any other arguments, to recognise a repeated call */
+	const size_t *send_parts, *recv_parts;
+
+	const struct algorithm *staged, *direct; /* the second, for window memory, may be NULL */
+};
+
+/* The collective in progress, and where the rounds stand. */
+struct collective {
+	struct call call;
+	const struct algorithm *algorithm; /* NULL if none is in progress */
+	uint32_t round; /* how many have ended */
+	bool posted; /* in the current one */
+	bool has_staging;
+	int awaited; /* all ranks below this have posted */
+	size_t step, steps;
+	const struct berth_window *send_window, *recv_window;
+	struct berth_window *new_window;
+};
+
+struct berth_comm {
+	unsigned int generation;
+	int rank, ranks;
+	int pending; /* queued requests */
+	int gone; /* peers */
+	struct job job;
+	struct collective collective;
+
+	struct request_queue receives;
+	int posted_any;
+	int next_turn; /* the sender that a receive from any peer tries first */
+	int uncollected; /* requests that have ended */
+	int gone_when_armed;
+	LIST_HEAD(, berth_request) requests, spare_requests;
+	LIST_HEAD(, berth_window) windows;
+
+	struct endpoint endpoint;
+	struct link links[];
+};
+
+/* comm.c */
+
+/* Readies a communicator whose job has formed. */
+void berth_comm_start(struct berth_comm *comm);
+/* The waiter's watch. */
+void berth_comm_watch(void *comm);
+__cold void berth_link_note_gone(struct link *link);
+/* Names the peer that is gone, and returns its error. */
+__cold int berth_link_explain(const struct link *link);
+/* Writes "rank 2" or "ranks 2,5-7", and clears @ranks. */
+void berth_name_ranks(struct berth_set *ranks, char *text, size_t capacity);
+int berth_op_opts_check(const struct berth_op_opts *opts);
+
+static inline int check_op_opts(const struct berth_op_opts *opts)
+{
+	return likely(!opts) ? 0 : berth_op_opts_check(opts);
+}
+
+static inline int check_peer(const struct berth_comm *comm, int peer, bool or_any)
+{
+	if (likely((unsigned int)peer < (unsigned int)comm->ranks) ||
+	    (or_any && peer == BERTH_ANY_PEER))
+		return 0;
+	return fail(-EINVAL, "there is no rank %d; the ranks are 0 to %d", peer, comm->ranks - 1);
+}
+
+static __hot_inline int check_operation(const struct berth_comm *comm, int peer, bool or_any,
+					const struct berth_op_opts *opts)
+{
+	int ret = check_handle(comm);
+
+	if (likely(!ret))
+		ret = check_peer(comm, peer, or_any);
+	return ret ? ret : check_op_opts(opts);
+}
+
+/* Fails if the peer is gone by now. */
+static inline int check_alive(struct link *link)
+{
+	if (likely(!seat_is_abandoned(&link->comm->job.seats[link->peer])))
+		return 0;
+	berth_link_note_gone(link);
+	return surely_negative(berth_link_explain(link));
+}
+
+/* request.c */
+
+/* Advances the queued requests as far as they go. Returns LOOK_MOVED or LOOK_IDLE. */
+int berth_progress(struct berth_comm *comm);
+void berth_request_enqueue(struct berth_request *request);
+void berth_request_end(struct berth_request *request, int result);
+/* Waits for a request on the caller's stack, and takes it back if the wait is cut. */
+int berth_request_finish(struct berth_request *request, int64_t timeout_ns);
+/* Queues a copy of @model, for the caller to collect. */
+int berth_request_start(const struct berth_request *model, struct berth_request **request);
+__cold int berth_request_explain(const struct berth_request *request, int ret);
+void berth_requests_close(struct berth_comm *comm);
+
+/* Every look of a communicator ends with this, where it has nothing to report. */
+static inline int keep_requests_moving(struct berth_comm *comm)
+{
+	return likely(!comm->pending) ? LOOK_IDLE : berth_progress(comm);
+}
+
+static __hot_inline int comm_wait(struct berth_comm *comm, uint32_t events, int64_t timeout_ns,
+				  look_fn look, void *arg)
+{
+	if (comm->pending)
+		events |= EVENT_MESSAGE | EVENT_SPACE;
+	return wait_for(&comm->endpoint.waiter, events, timeout_ns, look, arg);
+}
+
+static inline int check_status(const struct berth_status *status)
+{
+	if (likely(!status || (status->size >= size_through(struct berth_status, bytes) &&
+			       status->size <= 4 * KIB)))
+		return 0;
+	return fail(-EINVAL, "struct berth_status has size %u; set its size field to its sizeof",
+		    status->size);
+}
+
+/* @status has been checked. */
+static inline void write_status(struct berth_status *status, int peer, size_t bytes)
+{
+	if (!status)
+		return;
+	if (unlikely(status->size > sizeof(*status)))
+		memset(status + 1, 0, status->size - sizeof(*status));
+	status->peer = peer;
+	status->bytes = bytes;
+}
+
+/* send.c and receive.c. The first two return whether anything moved. */
+
+bool berth_sends_advance(struct link *link);
+bool berth_receives_advance(struct link *link);
+/* Fails the receives from any peer if none is left to send. */
+void berth_receives_check_deserted(struct berth_comm *comm);
+/* Keeps the part of a message that @request has, for the next receive. */
+void berth_receive_give_back(struct berth_request *request);
+bool berth_link_has_message(struct link *link);
+
+/* collective/round.c */
+
+/* Runs or continues @call. If @refusal is an error, tells the others and returns it. */
+int berth_collective_run(struct berth_comm *comm, const struct call *call, int refusal,
+			 int64_t timeout_ns);
+bool berth_collective_can_go_on(struct berth_comm *comm);
+
+/* window.c */
+
+struct window_part {
+	size_t offset, bytes;
+};
+
+struct berth_window {
+	struct berth_comm *comm;
+	struct extent memory; /* every rank's part; its offset names the window */
+	uint32_t signals;
+	uint32_t flags;
+	uint64_t *seen; /* each own signal, when last looked at */
+	struct berth_set reported; /* peers whose going has failed a wait for any */
+	int error; /* while it is being made */
+	LIST_ENTRY(berth_window) in_comm;
+	struct fallbacks fallbacks;
+	struct window_part parts[];
+};
+
+/* After a part come its signals, a line each, and a line that says the rank has closed. */
+static inline uint64_t *window_line(const struct berth_window *window, int rank, size_t index)
+{
+	const struct window_part *part = &window->parts[rank];
+
+	return (uint64_t *)(window->memory.data + part->offset +
+			    align_up(part->bytes, 2 * (size_t)CACHE_LINE) + index * CACHE_LINE);
+}
+
+/* The window that holds all of the range, or NULL. */
+const struct berth_window *berth_window_holding(const struct berth_comm *comm, const void *data,
+						size_t bytes);
+bool berth_windows_signalled(struct berth_comm *comm);
+void berth_window_destroy(struct berth_window *window);
+
+#endif

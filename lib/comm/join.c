@@ -1,0 +1,370 @@
+// SPDX-License-Identifier: MIT
+/*
+ * Joining. Whoever takes the job's name first hosts it: it makes the arena and
+ * hands it out. Everything else happens in the arena, where ranks take their
+ * seats and count themselves in, so the host is not special once all are there.
+ */
+#include <stdio.h>
+
+#include "internal.h"
+
+#define KNOWN_FLAGS (BERTH_COMM_STRICT | BERTH_COMM_RANK | BERTH_COMM_NODE | BERTH_COMM_SPIN)
+
+static const struct arena_stamp stamp = { .magic = JOB_MAGIC, .version = JOB_VERSION };
+
+struct join {
+	struct berth_comm *comm;
+	struct meeting meeting;
+	int64_t deadline;
+	bool old_job_in_the_way;
+	struct berth_set seen; /* ranks that were there at some time */
+};
+
+/* A pair's queue is smaller where there can be many of them. */
+static void measure(struct job *job, int ranks, size_t *control_bytes, size_t *fixed_bytes)
+{
+	size_t page = berth_page_bytes();
+
+	job->ring_shape.slot_count = ranks <= 32 ? 256 : 32;
+	job->ring_shape.data_bytes = (ranks <= 16   ? 256
+				      : ranks <= 32 ? 128
+				      : ranks <= 64 ? 64
+						    : 16) *
+				     KIB;
+	job->queue_bytes = align_up(QUEUE_HEADER_BYTES + ring_bytes(&job->ring_shape), page);
+	job->area_bytes = 2 * STAGE_BYTES + ranks * job->queue_bytes;
+	*control_bytes = align_up(
+		sizeof(struct seat) + ranks * (sizeof(struct seat) + sizeof(struct board)), page);
+	*fixed_bytes = *control_bytes + ranks * job->area_bytes;
+}
+
+static int map_job(struct berth_comm *comm, bool create)
+{
+	struct arena *arena = &comm->endpoint.arena;
+	size_t control_bytes, fixed_bytes;
+	struct job *job = &comm->job;
+	int ret;
+
+	_Static_assert(sizeof(struct job_header) <= sizeof(struct seat), "it takes a seat's room");
+	measure(job, comm->ranks, &control_bytes, &fixed_bytes);
+	ret = create ? berth_arena_create(arena, "berth-job", fixed_bytes, control_bytes)
+		     : berth_arena_map_fixed(arena, fixed_bytes);
+	if (ret)
+		return ret;
+	job->header = (struct job_header *)arena->fixed.data;
+	job->seats = (struct seat *)arena->fixed.data + 1;
+	job->boards = (struct board *)(job->seats + comm->ranks);
+	job->areas = arena->fixed.data + control_bytes;
+	arena->end = &job->header->arena_end;
+	return 0;
+}
+
+static union join_state read_state(const struct job_header *header)
+{
+	return (union join_state){ .word = load_acquire(&header->state.word) };
+}
+
+static bool is_settled(const struct job_header *header, union join_state state)
+{
+	return state.fault || state.joined >= header->ranks;
+}
+
+/* Adds @change's count, or sets its fault. False if the job has formed or failed already. */
+static bool change_state(struct job_header *header, union join_state change)
+{
+	union join_state old = read_state(header), new;
+
+	do {
+		if (is_settled(header, old))
+			return false;
+		new = change;
+		new.joined += old.joined;
+	} while (!compare_exchange(&header->state.word, &old.word, new.word));
+
+	full_barrier();
+	if (is_settled(header, new))
+		bell_ring(&header->bell, EVENT_ARRIVAL);
+	return true;
+}
+
+/* Those who wait for us would otherwise wait in vain. */
+static bool fail_job(struct job_header *header, enum join_fault fault, int rank, int value)
+{
+	return change_state(header,
+			    (union join_state){ .fault = fault, .rank = rank, .value = value });
+}
+
+static int explain_fault(const struct join *join, union join_state state, int ranks)
+{
+	const char *title = join->meeting.title;
+
+	switch (state.fault) {
+	case JOIN_HOST_LEFT:
+		return -EAGAIN;
+	case JOIN_RANK_DIED:
+		return fail(-ECONNRESET, "rank %d died while %s was forming", state.rank, title);
+	case JOIN_DUPLICATE:
+		return fail(
+			-EEXIST,
+			"rank %d of %s was claimed twice; give each rank its own number and each job its own name",
+			state.rank, title);
+	case JOIN_OTHER_SIZE:
+		return fail(-EINVAL, "%s has %d ranks, but rank %d says it has %d", title, ranks,
+			    state.rank, state.value);
+	default:
+		return fail(
+			-EPROTONOSUPPORT,
+			"rank %d of %s has a library with layout version %d, which does not fit version %d; use compatible builds of berth",
+			state.rank, title, state.value, JOB_VERSION);
+	}
+}
+
+static int refuse(struct join *join, struct job_header *header, enum join_fault fault, int value)
+{
+	union join_state state = { .fault = fault, .rank = join->comm->rank, .value = value };
+
+	fail_job(header, fault, state.rank, value);
+	return explain_fault(join, state, (int)header->ranks);
+}
+
+static int host_job(struct join *join)
+{
+	struct berth_comm *comm = join->comm;
+	int ret = map_job(comm, true);
+
+	if (!ret)
+		*comm->job.header = (struct job_header){ .stamp = stamp, .ranks = comm->ranks };
+	return ret;
+}
+
+static int visit_job(struct join *join)
+{
+	struct berth_comm *comm = join->comm;
+	int ret = berth_endpoint_check_stamp(&comm->endpoint, &stamp, join->meeting.title);
+	struct job_header *header = (struct job_header *)comm->endpoint.arena.fixed.data;
+	union join_state state;
+
+	if (ret == -EPROTONOSUPPORT)
+		fail_job(header, JOIN_OTHER_VERSION, comm->rank, JOB_VERSION);
+	if (ret)
+		return ret;
+	state = read_state(header);
+	if (state.fault)
+		return -EAGAIN;
+	if (header->ranks != (uint32_t)comm->ranks)
+		return refuse(join, header, JOIN_OTHER_SIZE, comm->ranks);
+	return map_job(comm, false);
+}
+
+static int take_seat(struct join *join)
+{
+	struct berth_comm *comm = join->comm;
+	struct endpoint *endpoint = &comm->endpoint;
+	struct seat *seat = &comm->job.seats[comm->rank];
+	char *area = job_area(&comm->job, comm->rank);
+	int ret = berth_endpoint_sit(endpoint, seat, 1, false);
+
+	if (ret == -EBUSY && seat_is_taken(seat))
+		return refuse(join, comm->job.header, JOIN_DUPLICATE, 0);
+	if (ret == -EBUSY) {
+		/* We are this rank's successor, and its job has yet to end. */
+		join->old_job_in_the_way = true;
+		return -EAGAIN;
+	}
+	if (!ret)
+		ret = berth_placement_apply(&endpoint->placement, area, comm->job.area_bytes,
+					    &endpoint->fallbacks);
+	return ret ? ret : berth_endpoint_pin(endpoint, area, comm->job.area_bytes);
+}
+
+static void watch_seats(void *arg)
+{
+	struct join *join = arg;
+	const struct job *job = &join->comm->job;
+
+	for (int rank = 0; rank < join->comm->ranks; rank++) {
+		if (seat_is_abandoned(&job->seats[rank]))
+			fail_job(job->header, JOIN_RANK_DIED, rank, 0);
+		else if (seat_is_taken(&job->seats[rank]))
+			berth_set_add(&join->seen, rank);
+	}
+}
+
+static int look_at_state(void *arg)
+{
+	const struct join *join = arg;
+	union join_state state = read_state(join->comm->job.header);
+
+	if (state.fault)
+		return explain_fault(join, state, join->comm->ranks);
+	return state.joined == join->comm->ranks ? 0 : LOOK_IDLE;
+}
+
+/* Names the ranks that never came or, failing that, those that came and gave up. */
+static int explain_absence(const struct join *join, int ret)
+{
+	const struct berth_comm *comm = join->comm;
+	bool all_seen = berth_set_count(&join->seen) == comm->ranks;
+	struct berth_set missing = { 0 };
+	char names[256];
+
+	for (int rank = 0; rank < comm->ranks; rank++)
+		if (all_seen ? !seat_is_taken(&comm->job.seats[rank])
+			     : !berth_set_has(&join->seen, rank))
+			berth_set_add(&missing, rank);
+	berth_name_ranks(&missing, names, sizeof(names));
+	return berth_wait_explain(ret, "%s of %d to join %s", names, comm->ranks,
+				  join->meeting.title);
+}
+
+static int await_others(struct join *join)
+{
+	struct berth_comm *comm = join->comm;
+	struct job_header *header = comm->job.header;
+	struct waiter waiter = { .bell = &header->bell, .watch = watch_seats, .owner = join };
+	union join_state leave = { .joined = UINT16_MAX };
+	int64_t left = join->deadline - berth_now_ns();
+	int ret;
+
+	change_state(header, (union join_state){ .joined = 1 });
+	/* Only now, or a visitor could take the host's own seat. */
+	ret = comm->endpoint.host ? berth_host_publish(comm->endpoint.host, comm->endpoint.arena.fd)
+				  : 0;
+	if (!ret)
+		ret = wait_for(&waiter, EVENT_ARRIVAL, left < 0 ? 0 : left, look_at_state, join);
+	if (!wait_was_cut(ret))
+		return ret;
+
+	explain_absence(join, ret);
+	if (comm->endpoint.host)
+		leave.fault = JOIN_HOST_LEFT;
+	if (change_state(header, leave) || read_state(header).fault == JOIN_HOST_LEFT)
+		return ret;
+	/* It was settled at the last moment. */
+	return look_at_state(join) == LOOK_IDLE ? ret : look_at_state(join);
+}
+
+/* Gives -EAGAIN if the job that holds the name is on its way out. */
+static int try_joining(struct join *join)
+{
+	struct endpoint *endpoint = &join->comm->endpoint;
+	int ret = berth_meet(&join->meeting, join->deadline, &endpoint->host, &endpoint->arena.fd);
+
+	join->old_job_in_the_way = false;
+	if (!ret)
+		ret = endpoint->host ? host_job(join) : visit_job(join);
+	if (!ret)
+		ret = take_seat(join);
+	if (!ret)
+		ret = await_others(join);
+	if (ret) {
+		berth_host_close(endpoint->host);
+		endpoint->host = NULL;
+		berth_service_stop(&endpoint->service, 0);
+		berth_arena_close(&endpoint->arena);
+	}
+	return ret;
+}
+
+static int join_job(struct berth_comm *comm, const struct berth_comm_opts *opts, int64_t timeout_ns)
+{
+	struct join join = { .comm = comm, .deadline = berth_deadline(timeout_ns) };
+	int ret = berth_meeting_init(&join.meeting, "job", opts->job, opts->group, opts->key,
+				     opts->socket_dir);
+	int64_t pause_ns = 0;
+
+	while (!ret && (ret = try_joining(&join)) == -EAGAIN) {
+		ret = berth_meeting_pause(join.deadline, &pause_ns);
+		if (ret && join.old_job_in_the_way)
+			berth_wait_explain(
+				ret, "an earlier %s to end, in which rank %d has been and gone",
+				join.meeting.title, comm->rank);
+		else if (ret == -ETIMEDOUT && berth_now_ns() - join.deadline < BERTH_SEC)
+			ret = 0; /* once more, to name those who are missing */
+		else
+			berth_wait_explain(ret, "the ranks of %s", join.meeting.title);
+	}
+	berth_set_clear(&join.seen);
+	return ret;
+}
+
+static int read_identity(struct berth_comm_opts *opts)
+{
+	int64_t rank = -1, ranks = opts->ranks;
+	int ret = 0;
+
+	if (opts->flags & BERTH_COMM_RANK)
+		rank = opts->rank;
+	else
+		ret = berth_setting_number(SETTING_RANK, &rank);
+	if (!ret && !ranks)
+		ret = berth_setting_number(SETTING_RANKS, &ranks);
+	if (ret)
+		return ret;
+	if (!opts->job)
+		opts->job = berth_setting_text(SETTING_JOB);
+
+	if (!opts->job || !ranks || (rank < 0 && !(opts->flags & BERTH_COMM_RANK)))
+		return fail(
+			-EINVAL,
+			"%s is not set; start the program with \"berth run\", set it, or give it in the options",
+			!opts->job ? "BERTH_JOB"
+			: !ranks   ? "BERTH_RANKS"
+				   : "BERTH_RANK");
+	if (ranks < 1 || ranks > BERTH_MAX_RANKS)
+		return fail(-EINVAL, "a job has 1 to %d ranks, not %lld", BERTH_MAX_RANKS,
+			    (long long)ranks);
+	if (rank < 0 || rank >= ranks)
+		return fail(-EINVAL, "there is no rank %lld; the ranks are 0 to %lld",
+			    (long long)rank, (long long)ranks - 1);
+	opts->rank = (int32_t)rank;
+	opts->ranks = (int32_t)ranks;
+	return 0;
+}
+
+static int read_opts(struct berth_comm_opts *opts, const struct berth_comm_opts *user)
+{
+	int ret = opts_read(berth_comm_opts, reserved, opts, user, KNOWN_FLAGS);
+
+	if (!ret)
+		ret = check_reserved(opts->reserved);
+	if (!ret)
+		ret = check_flagged(opts, rank, BERTH_COMM_RANK);
+	if (!ret)
+		ret = check_flagged(opts, node, BERTH_COMM_NODE);
+	if (!ret)
+		ret = check_flagged(opts, spin_ns, BERTH_COMM_SPIN);
+	return ret ? ret : read_identity(opts);
+}
+
+int berth_comm_join(const struct berth_comm_opts *user_opts, int64_t timeout_ns,
+		    struct berth_comm **out)
+{
+	struct berth_comm_opts opts;
+	struct berth_comm *comm;
+	int ret = out ? read_opts(&opts, user_opts) : fail_null();
+
+	if (ret)
+		return ret;
+	comm = calloc(1, sizeof(*comm) + opts.ranks * sizeof(struct link));
+	if (!comm)
+		return fail_no_memory();
+	comm->rank = opts.rank;
+	comm->ranks = opts.ranks;
+
+	ret = berth_endpoint_init(&comm->endpoint, opts.flags & BERTH_COMM_STRICT,
+				  opts.flags & BERTH_COMM_SPIN ? &opts.spin_ns : NULL);
+	if (!ret)
+		ret = berth_endpoint_place(&comm->endpoint,
+					   opts.flags & BERTH_COMM_NODE ? &opts.node : NULL);
+	if (!ret)
+		ret = join_job(comm, &opts, timeout_ns);
+	if (ret) {
+		berth_endpoint_close(&comm->endpoint, false);
+		free(comm);
+		return ret;
+	}
+	berth_comm_start(comm);
+	*out = comm;
+	return 0;
+}

@@ -1,0 +1,338 @@
+// SPDX-License-Identifier: MIT
+/*
+ * Receiving messages, and matching them with receives.
+ *
+ * A message that has begun to arrive belongs either to a request, which is then
+ * bound to the link, or to the link's spill. The spill is what lets a receive
+ * time out halfway and lose nothing.
+ */
+#include "internal.h"
+
+static void unbind(struct link *link, struct berth_request *request)
+{
+	link->receiving = NULL;
+	request->bound = false;
+	request->done = 0;
+}
+
+static void drop_spill(struct link *link)
+{
+	free(link->spill.data);
+	link->spill = (struct spill){ 0 };
+}
+
+static __cold int start_spill(struct link *link, size_t total)
+{
+	link->spill = (struct spill){ .data = malloc(total), .total = total };
+	if (!link->spill.data)
+		return fail(-ENOMEM, "out of memory for a message of %zu bytes from rank %d", total,
+			    link->peer);
+	return LOOK_MOVED;
+}
+
+void berth_receive_give_back(struct berth_request *request)
+{
+	struct link *link = &request->comm->links[request->peer];
+
+	if (start_spill(link, request->total) == LOOK_MOVED) {
+		memcpy(link->spill.data, request->buffer, request->done);
+		link->spill.done = request->done;
+	} else {
+		link->lost_message = true;
+	}
+	unbind(link, request);
+}
+
+static __cold int too_long(const struct berth_request *request)
+{
+	return fail(
+		-EMSGSIZE,
+		"the message from rank %d has %zu bytes but the buffer has %zu; it is still queued",
+		request->peer, request->total, request->capacity);
+}
+
+static __cold int out_of_step(const struct link *link)
+{
+	if (link->lost_message)
+		return fail(
+			-ENOMEM,
+			"there was no memory to keep half a message from rank %d when its receive gave up",
+			link->peer);
+	return fail(-EPROTO, "shared memory is damaged: rank %d sent more than its message holds",
+		    link->peer);
+}
+
+/* Appends the fragment to a message that has *@done of @total bytes. */
+static __hot_inline int append(struct link *link, const struct fragment *fragment, char *buffer,
+			       size_t total, size_t *done)
+{
+	if (unlikely(fragment->bytes > total - *done))
+		return out_of_step(link);
+	copy_bytes(link->comm->endpoint.kernels, buffer + *done, fragment->data, fragment->bytes);
+	link->transport->consume(link);
+	*done += fragment->bytes;
+	return *done == total ? 0 : LOOK_MOVED;
+}
+
+static int fill_spill(struct link *link)
+{
+	struct spill *spill = &link->spill;
+	struct fragment fragment;
+	int ret = link->transport->peek(link, &fragment);
+
+	if (!ret && !fragment.withdrawn)
+		return append(link, &fragment, spill->data, spill->total, &spill->done);
+	if (ret < 0 || (ret && !link->error))
+		return ret;
+	/* The rest will never come. */
+	drop_spill(link);
+	return LOOK_MOVED;
+}
+
+static __cold int deliver_spill(struct link *link, struct berth_request *request)
+{
+	struct spill *spill = &link->spill;
+	int ret = 0;
+
+	if (link->lost_message) {
+		request->peer = link->peer;
+		return out_of_step(link);
+	}
+	if (spill->done < spill->total)
+		ret = fill_spill(link);
+	if (ret > 0)
+		return ret;
+	request->peer = link->peer;
+	request->total = spill->total;
+	if (ret)
+		return ret;
+
+	if (request->in_place) {
+		request->buffer = spill->data;
+		link->held = true;
+		return 0;
+	}
+	if (spill->total > request->capacity)
+		return too_long(request);
+	memcpy(request->buffer, spill->data, spill->total);
+	drop_spill(link);
+	return 0;
+}
+
+static __cold int deliver_failure(struct link *link, struct berth_request *request, int ret)
+{
+	unbind(link, request);
+	request->peer = link->peer;
+	request->total = 0;
+	if (ret < 0)
+		return ret;
+	link->reported |= request->wanted == BERTH_ANY_PEER;
+	return berth_link_explain(link);
+}
+
+/* Gives @request the next fragment from @link, and returns as a look does. */
+static __hot_inline int deliver(struct link *link, struct berth_request *request)
+{
+	struct fragment fragment;
+	int ret;
+
+	if (unlikely(link->spill.data || link->lost_message))
+		return deliver_spill(link, request);
+	ret = link->transport->peek(link, &fragment);
+	if (ret == LOOK_IDLE && likely(!link->error))
+		return ret;
+	if (unlikely(ret))
+		return deliver_failure(link, request, ret);
+	if (unlikely(fragment.withdrawn)) {
+		link->transport->consume(link);
+		unbind(link, request);
+		return LOOK_MOVED;
+	}
+
+	if (!request->bound) {
+		request->peer = link->peer;
+		request->total = fragment.total;
+		if (request->in_place && fragment.bytes < fragment.total)
+			return start_spill(link, fragment.total);
+		if (request->in_place) {
+			request->buffer = (char *)fragment.data;
+			link->held = true;
+			return 0;
+		}
+		if (unlikely(fragment.total > request->capacity))
+			return too_long(request);
+	}
+	ret = append(link, &fragment, request->buffer, request->total, &request->done);
+	request->bound = ret == LOOK_MOVED;
+	link->receiving = request->bound ? request : NULL;
+	return ret;
+}
+
+bool berth_link_has_message(struct link *link)
+{
+	struct fragment fragment;
+
+	return link->lost_message || (link->spill.data && link->spill.done == link->spill.total) ||
+	       link->transport->peek(link, &fragment) != LOOK_IDLE;
+}
+
+/* The oldest receive that the link has something for. */
+static struct berth_request *match(struct link *link)
+{
+	struct berth_request *request;
+	bool for_any;
+
+	if (link->receiving)
+		return link->receiving;
+	if (link->held)
+		return NULL;
+	for_any = berth_link_has_message(link) || (link->error && !link->reported);
+	if (!for_any && !(link->error && link->posted))
+		return NULL;
+	TAILQ_FOREACH(request, &link->comm->receives, in_queue)
+		if (request->wanted == link->peer ||
+		    (for_any && request->wanted == BERTH_ANY_PEER && !request->bound))
+			return request;
+	return NULL;
+}
+
+bool berth_receives_advance(struct link *link)
+{
+	struct berth_comm *comm = link->comm;
+	bool moved = false;
+
+	while (link->posted || comm->posted_any) {
+		struct berth_request *request = match(link);
+		int ret = request ? deliver(link, request) : LOOK_IDLE;
+
+		if (ret == LOOK_IDLE)
+			break;
+		moved = true;
+		if (ret == LOOK_MOVED)
+			continue;
+		berth_request_end(request, ret);
+		if (request->wanted == BERTH_ANY_PEER) {
+			comm->next_turn = (link->peer + 1) % comm->ranks;
+			break;
+		}
+	}
+	return moved;
+}
+
+void berth_receives_check_deserted(struct berth_comm *comm)
+{
+	struct berth_request *request, *next;
+
+	for (int peer = 0; peer < comm->ranks; peer++)
+		if (peer != comm->rank && !comm->links[peer].reported)
+			return;
+	for (request = TAILQ_FIRST(&comm->receives); request; request = next) {
+		next = TAILQ_NEXT(request, in_queue);
+		if (request->wanted == BERTH_ANY_PEER && !request->bound)
+			berth_request_end(request, fail(-EPIPE, "every other rank is gone"));
+	}
+}
+
+static __hot_inline int look_at_link(void *arg)
+{
+	struct berth_request *request = arg;
+
+	return deliver(&request->comm->links[request->wanted], request);
+}
+
+static __hot_inline int check_receive(struct berth_comm *comm, int peer,
+				      const struct berth_op_opts *opts)
+{
+	int ret = check_operation(comm, peer, true, opts);
+
+	if (likely(!ret) && peer != BERTH_ANY_PEER && unlikely(comm->links[peer].held))
+		return fail(-EBUSY, "a message from rank %d is acquired; release it first", peer);
+	return ret;
+}
+
+/* With nothing else in progress there is nothing to match, so it watches the one link. */
+static __hot_inline int receive(struct berth_request *request, struct berth_status *status,
+				const struct berth_op_opts *opts, int64_t timeout_ns)
+{
+	struct berth_comm *comm = request->comm;
+	int ret = check_status(status);
+
+	if (unlikely(ret))
+		return ret;
+	ret = check_receive(comm, request->wanted, opts);
+	if (likely(!ret) && (comm->pending || request->wanted == BERTH_ANY_PEER)) {
+		ret = berth_request_finish(request, timeout_ns);
+	} else if (likely(!ret)) {
+		ret = wait_for(&comm->endpoint.waiter, EVENT_MESSAGE, timeout_ns, look_at_link,
+			       request);
+		if (unlikely(request->bound))
+			berth_receive_give_back(request);
+		if (unlikely(ret))
+			berth_request_explain(request, ret);
+	}
+	write_status(status, request->peer, request->total);
+	return ret;
+}
+
+static __hot_inline struct berth_request describe(struct berth_comm *comm, int peer, void *buffer,
+						  size_t capacity)
+{
+	return (struct berth_request){
+		.comm = comm,
+		.buffer = buffer,
+		.capacity = capacity,
+		.wanted = peer,
+		.peer = peer,
+	};
+}
+
+int berth_recv(struct berth_comm *comm, int peer, void *buffer, size_t capacity,
+	       struct berth_status *status, const struct berth_op_opts *opts, int64_t timeout_ns)
+{
+	char nothing;
+	struct berth_request request = describe(comm, peer, buffer ? buffer : &nothing, capacity);
+
+	return buffer || !capacity ? receive(&request, status, opts, timeout_ns) : fail_null();
+}
+
+int berth_irecv(struct berth_comm *comm, int peer, void *buffer, size_t capacity,
+		const struct berth_op_opts *opts, struct berth_request **request)
+{
+	static char nothing;
+	struct berth_request model = describe(comm, peer, buffer ? buffer : &nothing, capacity);
+	int ret = request && (buffer || !capacity) ? check_receive(comm, peer, opts) : fail_null();
+
+	return ret ? ret : berth_request_start(&model, request);
+}
+
+int berth_recv_acquire(struct berth_comm *comm, int peer, const void **message,
+		       struct berth_status *status, const struct berth_op_opts *opts,
+		       int64_t timeout_ns)
+{
+	struct berth_request request = describe(comm, peer, NULL, 0);
+	int ret;
+
+	request.in_place = true;
+	ret = message ? receive(&request, status, opts, timeout_ns) : fail_null();
+	if (likely(!ret))
+		*message = request.buffer;
+	return ret;
+}
+
+int berth_recv_release(struct berth_comm *comm, int peer)
+{
+	int ret = check_operation(comm, peer, false, NULL);
+	struct link *link;
+
+	if (unlikely(ret))
+		return ret;
+	link = &comm->links[peer];
+	if (unlikely(!link->held))
+		return fail(-EINVAL, "no message from rank %d is acquired", peer);
+	link->held = false;
+	if (link->spill.data)
+		drop_spill(link);
+	else
+		link->transport->consume(link);
+	return 0;
+}

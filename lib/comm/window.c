@@ -1,0 +1,228 @@
+// SPDX-License-Identifier: MIT
+/* Using a window: puts, signals, and closing. */
+#include "internal.h"
+
+static int check_window(const struct berth_window *window, int peer, bool or_any,
+			const struct berth_op_opts *opts)
+{
+	return likely(window) ? check_operation(window->comm, peer, or_any, opts) : fail_null();
+}
+
+static int check_signal(const struct berth_window *window, uint32_t index)
+{
+	if (likely(index < window->signals))
+		return 0;
+	return fail(-EINVAL, "there is no signal %u; the window has %u", index, window->signals);
+}
+
+void berth_window_destroy(struct berth_window *window)
+{
+	if (!window)
+		return;
+	if (window->comm->generation == berth_fork_generation)
+		berth_extent_unmap(&window->memory);
+	berth_set_clear(&window->reported);
+	free(window);
+}
+
+static bool close_and_see_if_last(const struct berth_window *window)
+{
+	const struct berth_comm *comm = window->comm;
+
+	store_release(window_line(window, comm->rank, window->signals), 1);
+	full_barrier();
+	for (int rank = 0; rank < comm->ranks; rank++)
+		if (!seat_is_abandoned(&comm->job.seats[rank]) &&
+		    !load_acquire(window_line(window, rank, window->signals)))
+			return false;
+	return true;
+}
+
+void berth_window_close(struct berth_window *window)
+{
+	struct berth_comm *comm;
+
+	if (!window)
+		return;
+	comm = window->comm;
+	if (comm->generation == berth_fork_generation && close_and_see_if_last(window))
+		berth_extent_free(&comm->endpoint.arena, &window->memory);
+	LIST_REMOVE(window, in_comm);
+	berth_window_destroy(window);
+}
+
+const struct berth_window *berth_window_holding(const struct berth_comm *comm, const void *data,
+						size_t bytes)
+{
+	const struct berth_window *window;
+
+	LIST_FOREACH(window, &comm->windows, in_comm)
+		if (range_fits((uintptr_t)data - (uintptr_t)window->memory.data, bytes,
+			       window->memory.bytes))
+			break;
+	return window;
+}
+
+int berth_window_part(const struct berth_window *window, int peer, void **data, size_t *bytes)
+{
+	int ret = check_window(window, peer, false, NULL);
+
+	if (!ret && data)
+		*data = window->memory.data + window->parts[peer].offset;
+	if (!ret && bytes)
+		*bytes = window->parts[peer].bytes;
+	return ret;
+}
+
+static int put(struct berth_window *window, int peer, size_t offset, const void *buffer,
+	       size_t bytes)
+{
+	const struct window_part *part = &window->parts[peer];
+	struct berth_comm *comm = window->comm;
+	char *target;
+	int ret;
+
+	if (unlikely(!buffer && bytes))
+		return fail(-EINVAL, "the buffer to put is NULL");
+	if (unlikely(!range_fits(offset, bytes, part->bytes)))
+		return fail(-ERANGE,
+			    "%zu bytes at offset %zu do not fit in the %zu of rank %d's part",
+			    bytes, offset, part->bytes, peer);
+	ret = check_alive(&comm->links[peer]);
+	if (unlikely(ret) || !bytes)
+		return ret;
+
+	target = window->memory.data + part->offset + offset;
+	if (unlikely((uintptr_t)target - (uintptr_t)buffer + bytes < 2 * bytes))
+		memmove(target, buffer, bytes);
+	else
+		copy_bytes(comm->endpoint.kernels, target, buffer, bytes);
+	return 0;
+}
+
+int berth_window_put(struct berth_window *window, int peer, size_t offset, const void *buffer,
+		     size_t bytes, const struct berth_op_opts *opts, int64_t timeout_ns)
+{
+	int ret = check_window(window, peer, false, opts);
+
+	(void)timeout_ns;
+	return ret ? ret : put(window, peer, offset, buffer, bytes);
+}
+
+int berth_window_put_signal(struct berth_window *window, int peer, size_t offset,
+			    const void *buffer, size_t bytes, uint32_t index,
+			    enum berth_signal_op op, uint64_t value,
+			    const struct berth_op_opts *opts, int64_t timeout_ns)
+{
+	int ret = check_window(window, peer, false, opts);
+
+	(void)timeout_ns;
+	if (!ret)
+		ret = check_signal(window, index);
+	if (!ret && op != BERTH_SIGNAL_SET && op != BERTH_SIGNAL_ADD)
+		ret = fail(-EINVAL, "%d is not an enum berth_signal_op", op);
+	if (!ret)
+		ret = put(window, peer, offset, buffer, bytes);
+	if (ret)
+		return ret;
+
+	if (op == BERTH_SIGNAL_SET)
+		store_release(window_line(window, peer, index), value);
+	else
+		fetch_add(window_line(window, peer, index), value);
+	full_barrier();
+	doorbell_ring(&window->comm->job.seats[peer].doorbell, EVENT_SIGNAL);
+	return 0;
+}
+
+struct signal_wait {
+	struct berth_window *window;
+	const uint64_t *signal;
+	uint64_t wanted, seen;
+	int peer;
+};
+
+static __cold int look_at_departures(struct signal_wait *wait)
+{
+	struct berth_window *window = wait->window;
+	struct berth_comm *comm = window->comm;
+
+	if (wait->peer != BERTH_ANY_PEER)
+		return comm->links[wait->peer].error ? berth_link_explain(&comm->links[wait->peer])
+						     : 0;
+	for (int peer = 0; peer < comm->ranks; peer++) {
+		if (comm->links[peer].error && !berth_set_has(&window->reported, peer)) {
+			berth_set_add(&window->reported, peer);
+			return berth_link_explain(&comm->links[peer]);
+		}
+	}
+	return comm->gone == comm->ranks - 1 ? fail(-EPIPE, "every other rank is gone") : 0;
+}
+
+static __hot_inline int look_at_signal(void *arg)
+{
+	struct signal_wait *wait = arg;
+	struct berth_comm *comm = wait->window->comm;
+	int ret;
+
+	wait->seen = load_acquire(wait->signal);
+	if (wait->seen >= wait->wanted)
+		return 0;
+	ret = unlikely(comm->gone) ? look_at_departures(wait) : 0;
+	return ret ? ret : keep_requests_moving(comm);
+}
+
+int berth_window_wait(struct berth_window *window, int peer, uint32_t index, uint64_t value,
+		      uint64_t *seen, const struct berth_op_opts *opts, int64_t timeout_ns)
+{
+	struct signal_wait wait = { .window = window, .wanted = value, .peer = peer };
+	int ret = check_window(window, peer, true, opts);
+
+	if (!ret)
+		ret = check_signal(window, index);
+	if (ret)
+		return ret;
+	wait.signal = window_line(window, window->comm->rank, index);
+	ret = comm_wait(window->comm, EVENT_SIGNAL, timeout_ns, look_at_signal, &wait);
+	window->seen[index] = wait.seen;
+	if (seen)
+		*seen = wait.seen;
+	if (likely(!ret))
+		return 0;
+	return berth_wait_explain(ret, "signal %u to reach %llu; it is %llu", index,
+				  (unsigned long long)value, (unsigned long long)wait.seen);
+}
+
+bool berth_windows_signalled(struct berth_comm *comm)
+{
+	struct berth_window *window;
+	bool changed = false;
+
+	LIST_FOREACH(window, &comm->windows, in_comm) {
+		for (uint32_t i = 0; i < window->signals; i++) {
+			uint64_t value = load_relaxed(window_line(window, comm->rank, i));
+
+			changed |= value != window->seen[i];
+			window->seen[i] = value;
+		}
+	}
+	return changed;
+}
+
+int berth_window_info(const struct berth_window *window, struct berth_window_info *info)
+{
+	struct berth_window_info result = { 0 };
+	int ret = check_window(window, 0, false, NULL);
+	const struct window_part *part;
+
+	if (ret)
+		return ret;
+	part = &window->parts[window->comm->rank];
+	result.flags = window->flags;
+	if (berth_memory_huge_bytes(window->memory.data + part->offset, part->bytes))
+		result.flags |= BERTH_WINDOW_IS_HUGE;
+	result.fallbacks = window->fallbacks.text;
+	result.node = berth_placement_node(&window->comm->endpoint.placement);
+	result.signals = window->signals;
+	return result_write(berth_window_info, signals, info, &result);
+}
