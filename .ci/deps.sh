@@ -1,0 +1,32 @@
+#!/bin/bash
+# SPDX-License-Identifier: MIT
+# Installs what a part of the work needs. usage: deps.sh build|test
+set -eu
+
+build=(gcc libc6-dev make libnuma-dev libsodium-dev libjansson-dev)
+tests=(g++ clang clang-format clang-tidy libclang-rt-dev shellcheck jq xz-utils procps util-linux
+	hwloc-nox libhwloc-dev libseccomp-dev openmpi-bin libopenmpi-dev mpich libmpich-dev)
+# The NEON kernels are tested under emulation.
+[[ $(uname -m) != x86_64 ]] || tests+=(gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user)
+
+wanted=("${build[@]}")
+[[ $1 != test ]] || wanted+=("${tests[@]}")
+
+if ! command -v apt-get >/dev/null; then
+	echo "This is not Debian or a relative. Install its equivalents of these, then run make:"
+	printf '  %s\n' "${wanted[@]}"
+	exit 1
+fi
+
+missing=()
+for package in "${wanted[@]}"; do
+	[[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+done
+
+root=()
+((EUID == 0)) || root=(sudo)
+if ((${#missing[@]})); then
+	echo "Installing: ${missing[*]}"
+	"${root[@]}" apt-get -qq update
+	"${root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq install -y --no-install-recommends "${missing[@]}" >/dev/null
+fi

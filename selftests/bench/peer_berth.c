@@ -1,0 +1,89 @@
+// SPDX-License-Identifier: MIT
+#include <stdio.h>
+#include <stdlib.h>
+
+#include <berth.h>
+
+#include "peer.h"
+
+static struct berth_comm *comm;
+
+static void check(int ret)
+{
+	if (ret) {
+		fprintf(stderr, "%s\n", berth_last_error());
+		exit(1);
+	}
+}
+
+void peer_start(int *rank, int *ranks)
+{
+	check(berth_comm_join(NULL, 30 * BERTH_SEC, &comm));
+	*rank = berth_comm_rank(comm);
+	*ranks = berth_comm_ranks(comm);
+}
+
+void peer_finish(void)
+{
+	berth_comm_close(comm);
+}
+
+void peer_barrier(void)
+{
+	check(berth_barrier(comm, NULL, BERTH_FOREVER));
+}
+
+double peer_greatest(double value)
+{
+	check(berth_allreduce(comm, &value, &value, 1, BERTH_F64, BERTH_MAX, NULL, BERTH_FOREVER));
+	return value;
+}
+
+void peer_send(int to, const void *buffer, size_t bytes)
+{
+	check(berth_send(comm, to, buffer, bytes, NULL, BERTH_FOREVER));
+}
+
+void peer_recv(int from, void *buffer, size_t bytes)
+{
+	check(berth_recv(comm, from, buffer, bytes, NULL, NULL, BERTH_FOREVER));
+}
+
+void peer_allreduce(const float *send, float *recv, size_t count)
+{
+	check(berth_allreduce(comm, send, recv, count, BERTH_F32, BERTH_SUM, NULL, BERTH_FOREVER));
+}
+
+void *peer_reserve(int to, void *spare, size_t bytes)
+{
+	check(berth_send_reserve(comm, to, bytes, &spare, NULL, BERTH_FOREVER));
+	return spare;
+}
+
+void peer_commit(int to, void *space, size_t bytes)
+{
+	check(berth_send_commit(comm, to, bytes));
+}
+
+const void *peer_acquire(int from, void *spare, size_t bytes)
+{
+	const void *message;
+
+	check(berth_recv_acquire(comm, from, &message, NULL, NULL, BERTH_FOREVER));
+	return message;
+}
+
+void peer_release(int from)
+{
+	check(berth_recv_release(comm, from));
+}
+
+void *peer_best_memory(size_t bytes)
+{
+	struct berth_window *window;
+	void *memory;
+
+	check(berth_window_create(comm, bytes, NULL, BERTH_FOREVER, &window));
+	check(berth_window_part(window, berth_comm_rank(comm), &memory, NULL));
+	return memory;
+}

@@ -1,0 +1,84 @@
+# SPDX-License-Identifier: MIT
+# Tests, examples, benchmarks and lint.
+
+HARNESS ?= build/kselftest
+PARTS := harness core topo region comm
+TEST_SOURCES := $(sort $(wildcard $(PARTS:%=selftests/%/*.c)))
+SUPPORT_OBJECTS := $(patsubst %.c,$(O)/obj/%.o,$(wildcard selftests/support/*.c))
+TEST_PROGRAMS := $(TEST_SOURCES:selftests/%.c=$(O)/tests/%)
+EXAMPLES := $(patsubst selftests/%.c,$(O)/%,$(wildcard selftests/examples/*.c))
+TEST_FLAGS := -isystem $(HARNESS) -Iselftests -I. -Wno-unused-parameter -Wno-empty-body
+
+.PHONY: tests benches check check-sanitize lint format bench
+
+$(HARNESS)/kselftest_harness.h:
+	@selftests/fetch-harness.sh $(HARNESS)
+
+$(O)/obj/selftests/bench/%.o: selftests/bench/%.c Makefile
+	$(call say,CC) $(COMPILE) -Wno-unused-parameter -c $< -o $@
+
+$(O)/obj/selftests/examples/%.o: selftests/examples/%.c Makefile
+	$(call say,CC) $(COMPILE) -c $< -o $@
+
+$(O)/obj/selftests/%.o: selftests/%.c Makefile $(HARNESS)/kselftest_harness.h
+	$(call say,CC) $(COMPILE) $(TEST_FLAGS) -O1 -c $< -o $@
+
+# Tests link statically, to reach internal functions.
+$(O)/tests/topo/hwloc: TEST_LIBS := -lhwloc
+$(O)/tests/%: $(O)/obj/selftests/%.o $(SUPPORT_OBJECTS) $(O)/lib/libberth.a
+	$(call say,LD) $(LINK) $^ $(LIB_LIBS) $(TEST_LIBS) -lseccomp -lm -o $@
+
+$(O)/examples/%: $(O)/obj/selftests/examples/%.o $(O)/lib/libberth.so
+	$(call say,LD) $(LINK) $< $(USE_SHARED) -o $@
+
+tests: all $(TEST_PROGRAMS) $(EXAMPLES)
+
+TOOL_TESTS := $(sort $(wildcard selftests/tool/*.sh))
+BUILD_TESTS := $(sort $(wildcard selftests/build/*.sh))
+
+check:
+	@$(MAKE) $(JOBS) tests
+	@HARNESS=$(HARNESS) selftests/run.sh $(TEST_PROGRAMS) $(addprefix $(O):,$(TOOL_TESTS) $(BUILD_TESTS))
+
+SANITIZE := -fno-sanitize-recover=all -fno-omit-frame-pointer
+
+check-sanitize:
+	@$(MAKE) $(JOBS) tests O=$(O)/asan EXTRA='-fsanitize=address,undefined $(SANITIZE)' CFLAGS='-O1 -g'
+	@$(MAKE) $(JOBS) tests O=$(O)/tsan EXTRA='-fsanitize=thread $(SANITIZE)' CFLAGS='-O1 -g'
+	@selftests/run.sh $(foreach kind,asan tsan,$(TEST_PROGRAMS:$(O)/%=$(O)/$(kind)/%)) \
+		$(addprefix $(O)/asan:,$(TOOL_TESTS))
+
+# Benchmarks. A peer that is not installed is left out.
+
+MPIS := $(foreach mpi,openmpi mpich,$(if $(shell command -v mpicc.$(mpi)),$(mpi)))
+
+$(O)/bench/shm-berth: $(addprefix $(O)/obj/selftests/bench/,shm.o peer_berth.o) $(O)/lib/libberth.so
+	$(call say,LD) $(LINK) $(filter %.o,$^) $(USE_SHARED) -o $@
+
+$(O)/bench/shm-%: $(O)/obj/selftests/bench/shm.o selftests/bench/peer_mpi.c
+	$(call say,MPICC) mpicc.$* $(CFLAGS) $^ -o $@
+
+benches: all $(addprefix $(O)/bench/shm-,berth $(MPIS))
+
+B ?= shm
+bench:
+	@test -f selftests/bench/$(B).c || { echo "there is no group $(B); try B=shm" >&2; exit 2; }
+	@$(MAKE) $(JOBS) benches >&2
+	@selftests/bench/$(B).sh $(O) $(CASES)
+
+# Lint
+
+C_FILES := $(shell find include lib tools selftests -name '*.[ch]' | sort)
+SCRIPTS := .ci/run $(shell find .ci selftests -name '*.sh' | sort)
+TIDY_FLAGS = $(LANGUAGE) $(TEST_FLAGS) $(addprefix -isystem ,$(shell mpicc.openmpi --showme:incdirs))
+
+format:
+	clang-format -i $(C_FILES)
+
+lint: $(HARNESS)/kselftest_harness.h
+	clang-format --dry-run --Werror $(C_FILES)
+	shellcheck -x $(SCRIPTS)
+	@echo clang-tidy; printf '%s\n' $(filter %.c,$(C_FILES)) | \
+		xargs -P $(shell nproc) -I {} sh -c 'out=$$(clang-tidy --quiet {} -- $(TIDY_FLAGS) 2>&1) || { echo "$$out"; exit 1; }'
+	@$(MAKE) $(JOBS) all O=$(O)/gcc CC=gcc EXTRA=-Werror
+	@$(MAKE) $(JOBS) all O=$(O)/clang CC=clang EXTRA=-Werror

@@ -1,0 +1,289 @@
+// SPDX-License-Identifier: MIT
+/* berth bench: checked sweeps over message sizes. */
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "bench.h"
+
+#define JOIN_NS (60 * BERTH_SEC)
+
+static const char usage[] =
+	"usage: berth bench sendrecv|allreduce [OPTION]...\n"
+	"\n"
+	"Times an operation over a range of sizes and checks every element of the results.\n"
+	"Under \"berth run\" it is one rank; alone, it starts its own.\n"
+	"\n"
+	"  -n, --ranks N       how many to start (2)\n"
+	"  -b, --min SIZE      the first size (8)\n"
+	"  -e, --max SIZE      the last size (16M)\n"
+	"  -f, --factor N      between sizes (2)\n"
+	"  -i, --iterations N  for each size (more for small ones)\n"
+	"  -d, --type TYPE     f32, f64, f16, bf16, i32 or i64 (f32)\n"
+	"  -o, --op OP         sum, min, max or avg (sum)\n"
+	"  -w, --window        keep the buffers in window memory\n"
+	"      --json          print JSON\n";
+
+static const char *const kinds[] = { "sendrecv", "allreduce" };
+static const char *const types[] = { NULL, "f32", "f64", "f16", "bf16", "i32", "i64" };
+static const char *const ops[] = { NULL, "sum", "min", "max", "avg" };
+
+/* What each rank tells rank 0 of itself. */
+struct place {
+	char cpus[96];
+	char fallbacks[416];
+};
+
+static int describe_self(const struct bench *bench, const struct berth_window *window,
+			 struct place *place)
+{
+	struct berth_window_info window_info = { .size = sizeof(window_info), .fallbacks = "" };
+	struct berth_comm_info comm_info = { .size = sizeof(comm_info) };
+	struct berth_topo_info host = { .size = sizeof(host) };
+	struct berth_topo *topo = NULL;
+	int ret = berth_topo_open(NULL, &topo) ?: berth_topo_info(topo, &host) ?: berth_comm_info(bench->comm, &comm_info);
+
+	if (!ret && window)
+		ret = berth_window_info(window, &window_info);
+	if (!ret) {
+		berth_set_format(host.allowed_cpus, place->cpus, sizeof(place->cpus));
+		snprintf(place->fallbacks, sizeof(place->fallbacks), "%s%s%s", comm_info.fallbacks,
+			 *comm_info.fallbacks && *window_info.fallbacks ? "\n" : "",
+			 window_info.fallbacks);
+	}
+	berth_topo_close(topo);
+	return ret;
+}
+
+static void print_place(int rank, const struct berth_peer_info *peer, const struct place *place)
+{
+	printf("#   rank %d: pid %d, CPUs %s", rank, peer->pid, place->cpus);
+	if (peer->node != BERTH_NO_NODE)
+		printf(", node %d", peer->node);
+	printf(", transport %s\n", peer->transport);
+	for (const char *line = place->fallbacks; *line;) {
+		int length = (int)strcspn(line, "\n");
+
+		printf("#     %.*s\n", length, line);
+		line += length + (line[length] == '\n');
+	}
+}
+
+/* Into @report if it is not NULL. */
+static int introduce(const struct bench *bench, const struct berth_window *window, json_t *report)
+{
+	static struct place places[BERTH_MAX_RANKS];
+	struct berth_comm_info info = { .size = sizeof(info) };
+	struct place *own = &places[bench->rank];
+	int ret = describe_self(bench, window, own) ?: berth_comm_info(bench->comm, &info) ?:
+		  berth_gather(bench->comm, own, places, sizeof(*own), 0, NULL, BERTH_FOREVER);
+
+	if (ret || bench->rank)
+		return ret;
+	if (report)
+		json_object_set_new(report, "isa", json_string(info.isa));
+	else
+		printf("# berth %s %s: %d rank%s, %s buffers, %s kernels\n", berth_version(),
+		       kinds[bench->kind], bench->ranks, bench->ranks == 1 ? "" : "s",
+		       window ? "window" : "malloc", info.isa);
+
+	for (int rank = 0; rank < bench->ranks; rank++) {
+		struct berth_peer_info peer = { .size = sizeof(peer) };
+
+		berth_comm_peer(bench->comm, rank, &peer);
+		if (!report)
+			print_place(rank, &peer, &places[rank]);
+		else
+			json_array_append_new(json_object_get(report, "ranks"),
+					      json_pack("{si si ss so ss so}", "rank", rank, "pid",
+							peer.pid, "cpus", places[rank].cpus, "node",
+							peer.node == BERTH_NO_NODE
+								? json_null()
+								: json_integer(peer.node),
+							"transport", peer.transport, "fallbacks",
+							json_text(places[rank].fallbacks)));
+	}
+	if (!report)
+		printf("#\n#%11s %12s %6s %11s %8s %8s %7s\n#%11s %12s %6s %11s %8s %8s\n", "size",
+		       "count", "type", "time", "algbw", "busbw", "wrong", "(B)", "(elements)", "",
+		       "(us)", "(GB/s)", "(GB/s)");
+	return 0;
+}
+
+static void add_row(const struct bench *bench, const struct measurement *row, json_t *report)
+{
+	double algbw = (double)row->bytes / row->microseconds / 1e3;
+	double busbw = bench->kind == BENCH_ALLREDUCE
+			       ? algbw * 2 * (bench->ranks - 1) / bench->ranks
+			       : algbw;
+
+	if (report) {
+		json_array_append_new(json_object_get(report, "rows"),
+				      json_pack("{sI sI ss sf sf sf sI}", "size",
+						(json_int_t)row->bytes, "count",
+						(json_int_t)row->count, "type", types[bench->type],
+						"time_us", row->microseconds, "algbw", algbw,
+						"busbw", busbw, "wrong", (json_int_t)row->wrong));
+		return;
+	}
+	printf("%12zu %12zu %6s %11.2f %8.2f %8.2f %7lld\n", row->bytes, row->count,
+	       types[bench->type], row->microseconds, algbw, busbw, (long long)row->wrong);
+	fflush(stdout);
+}
+
+static int sweep(const struct bench *bench, const struct berth_window *window)
+{
+	size_t element = berth_type_size(bench->type);
+	json_t *report = NULL;
+	int64_t wrong = 0;
+	int ret;
+
+	if (bench->json && !bench->rank)
+		report = json_pack("{ss ss* sb s[] s[]}", "bench", kinds[bench->kind], "op",
+				   bench->kind == BENCH_ALLREDUCE ? ops[bench->op] : NULL, "window",
+				   bench->in_window, "ranks", "rows");
+	ret = introduce(bench, window, report);
+	for (size_t bytes = bench->min_bytes; !ret && bytes <= bench->max_bytes;
+	     bytes *= bench->factor) {
+		struct measurement row;
+
+		if (bytes < element)
+			continue;
+		ret = bench_measure(bench, bytes / element, &row);
+		wrong += row.wrong;
+		if (!ret && !bench->rank)
+			add_row(bench, &row, report);
+	}
+
+	if (ret) {
+		json_decref(report);
+		return complain(EXIT_FAILED, "rank %d: %s", bench->rank, berth_last_error());
+	}
+	if (report && print_json(report))
+		return EXIT_FAILED;
+	return wrong && !bench->rank
+		       ? complain(EXIT_FAILED, "%lld elements were wrong", (long long)wrong)
+		       : EXIT_DONE;
+}
+
+static int be_a_rank(struct bench *bench)
+{
+	size_t span = (bench->max_bytes + 4095) & -(size_t)4096;
+	struct berth_window *window = NULL;
+	void *memory = NULL;
+	int ret = berth_comm_join(NULL, JOIN_NS, &bench->comm);
+
+	if (ret)
+		return complain_of_library(ret);
+	bench->rank = berth_comm_rank(bench->comm);
+	bench->ranks = berth_comm_ranks(bench->comm);
+	if (bench->in_window) {
+		ret = berth_window_create(bench->comm, 2 * span, NULL, BERTH_FOREVER, &window)
+			      ?: berth_window_part(window, bench->rank, &memory, NULL);
+		if (ret)
+			ret = complain(EXIT_FAILED, "rank %d: %s", bench->rank, berth_last_error());
+	} else if (!(memory = aligned_alloc(4096, 2 * span))) {
+		ret = complain(EXIT_FAILED, "out of memory for two buffers of %s",
+			       human_bytes(span));
+	}
+	if (!ret) {
+		bench->send = memory;
+		bench->recv = bench->send + span;
+		ret = sweep(bench, window);
+	}
+	if (!bench->in_window)
+		free(memory);
+	berth_comm_close(bench->comm);
+	return ret;
+}
+
+static bool take_option(struct bench *bench, int option, long *ranks)
+{
+	int choice = 0;
+	bool valid;
+
+	switch (option) {
+	case 'n':
+		return parse_count("--ranks", optarg, 1, BERTH_MAX_RANKS, ranks);
+	case 'b':
+		return parse_size("--min", optarg, &bench->min_bytes);
+	case 'e':
+		return parse_size("--max", optarg, &bench->max_bytes);
+	case 'f':
+		return parse_count("--factor", optarg, 2, 1 << 20, &bench->factor);
+	case 'i':
+		return parse_count("--iterations", optarg, 1, INT32_MAX, &bench->iterations);
+	case 'd':
+		valid = parse_name("--type", optarg, types, ARRAY_SIZE(types), &choice);
+		bench->type = choice;
+		return valid;
+	case 'o':
+		valid = parse_name("--op", optarg, ops, ARRAY_SIZE(ops), &choice);
+		bench->op = choice;
+		return valid;
+	case 'w':
+		return bench->in_window = true;
+	case 'J':
+		return bench->json = true;
+	default:
+		return false;
+	}
+}
+
+static int start_ranks(int ranks, int argc, char **argv)
+{
+	struct launch job = { .ranks = ranks,
+			      .program = "/proc/self/exe",
+			      .argv = calloc(argc + 2, sizeof(char *)) };
+	int status;
+
+	if (!job.argv)
+		return complain(EXIT_FAILED, "out of memory");
+	job.argv[0] = "berth";
+	memcpy(job.argv + 1, argv, argc * sizeof(*argv));
+	status = launch(&job);
+	free(job.argv);
+	return status == EXIT_DONE || status == EXIT_USAGE ? status : EXIT_FAILED;
+}
+
+int command_bench(int argc, char **argv)
+{
+	static const struct option options[] = {
+		{ "ranks", required_argument, NULL, 'n' },
+		{ "min", required_argument, NULL, 'b' },
+		{ "max", required_argument, NULL, 'e' },
+		{ "factor", required_argument, NULL, 'f' },
+		{ "iterations", required_argument, NULL, 'i' },
+		{ "type", required_argument, NULL, 'd' },
+		{ "op", required_argument, NULL, 'o' },
+		{ "window", no_argument, NULL, 'w' },
+		{ "json", no_argument, NULL, 'J' },
+		{ "help", no_argument, NULL, 'h' },
+		{ 0 },
+	};
+	struct bench bench = { .type = BERTH_F32,
+			       .op = BERTH_SUM,
+			       .min_bytes = 8,
+			       .max_bytes = 16 << 20,
+			       .factor = 2 };
+	const char *rank = getenv("BERTH_RANK");
+	int option, kind;
+	long ranks = 2;
+
+	while ((option = next_option(argc, argv, ":n:b:e:f:i:d:o:wh", options)) != -1)
+		if (!take_option(&bench, option, &ranks))
+			return option == 'h' && fputs(usage, stdout) >= 0 ? EXIT_DONE : EXIT_USAGE;
+	if (!parse_name("the benchmark", optind < argc ? argv[optind] : "", kinds,
+			ARRAY_SIZE(kinds), &kind))
+		return EXIT_USAGE;
+	if (optind + 1 < argc)
+		return complain(EXIT_USAGE, "unexpected argument \"%s\"", argv[optind + 1]);
+	if (bench.min_bytes > bench.max_bytes)
+		return complain(EXIT_USAGE, "--min is %zu, above --max of %zu", bench.min_bytes,
+				bench.max_bytes);
+	if (bench.max_bytes < berth_type_size(bench.type))
+		return complain(EXIT_USAGE, "--max is less than one %s", types[bench.type]);
+	bench.kind = kind;
+	return rank && *rank ? be_a_rank(&bench) : start_ranks((int)ranks, argc, argv);
+}

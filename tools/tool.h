@@ -1,0 +1,71 @@
+/* SPDX-License-Identifier: MIT */
+/* What the subcommands share. */
+#ifndef BERTH_TOOL_H
+#define BERTH_TOOL_H
+
+#include <getopt.h>
+#include <jansson.h>
+#include <stdbool.h>
+
+#include <berth.h>
+
+#define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
+
+enum exit_status {
+	EXIT_DONE = 0,
+	EXIT_FAILED = 1,
+	EXIT_USAGE = 2, /* or bad input */
+};
+
+/* Each takes its own name as argv[0]. */
+int command_topo(int argc, char **argv);
+int command_run(int argc, char **argv);
+int command_bench(int argc, char **argv);
+
+/* arguments.c */
+
+/* As getopt_long(), but it reports a bad option in the tool's words and returns '?'. */
+int next_option(int argc, char **argv, const char *letters, const struct option *options);
+/* These report what is wrong and return false. A size may end in K, M or G. */
+bool parse_count(const char *what, const char *text, long min, long max, long *count);
+bool parse_size(const char *what, const char *text, size_t *bytes);
+/* @names has an entry for each value, or NULL. */
+bool parse_name(const char *what, const char *text, const char *const *names, size_t count,
+		int *value);
+
+/* output.c */
+
+extern const char *command_name;
+
+/* Writes one line to standard error, and returns @status. */
+__attribute__((format(printf, 2, 3))) int complain(int status, const char *format, ...);
+/* Reports the library's last error, and returns the status that @code deserves. */
+int complain_of_library(int code);
+/* Prints and frees @json. */
+int print_json(json_t *json);
+/* Text from the host may not be UTF-8. */
+json_t *json_text(const char *text);
+/* These return one of a few buffers that are used in turn. */
+const char *human_bytes(uint64_t bytes);
+const char *set_text(const struct berth_set *set);
+
+/* launch.c */
+
+struct launch {
+	int ranks;
+	bool keep_going;
+	bool unbound;
+	bool verbose; /* print each rank's place */
+	const char *program;
+	char **argv;
+};
+
+/* Runs the ranks to their end, and returns the job's exit status. */
+int launch(const struct launch *job);
+
+/* children.c */
+
+/* Signals every child of this process, adopted ones too. Returns how many there are. */
+int signal_children(int signal);
+
+#endif
