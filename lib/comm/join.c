@@ -20,17 +20,17 @@ struct join {
 	struct berth_set seen; /* ranks that were there at some time */
 };
 
-/* A pair's queue is smaller where there can be many of them. */
+/*
+ * A queue is fastest when it outgrows a core's own cache: its lines have left the
+ * reader's before they are written again. That is too much for many pairs, so a
+ * rank's queues share 4 MiB.
+ */
 static void measure(struct job *job, int ranks, size_t *control_bytes, size_t *fixed_bytes)
 {
 	size_t page = berth_page_bytes();
 
 	job->ring_shape.slot_count = ranks <= 32 ? 256 : 32;
-	job->ring_shape.data_bytes = (ranks <= 16   ? 256
-				      : ranks <= 32 ? 128
-				      : ranks <= 64 ? 64
-						    : 16) *
-				     KIB;
+	job->ring_shape.data_bytes = min_size(round_down_to_power(4 * MIB / ranks), MIB);
 	job->queue_bytes = align_up(QUEUE_HEADER_BYTES + ring_bytes(&job->ring_shape), page);
 	job->area_bytes = 2 * STAGE_BYTES + ranks * job->queue_bytes;
 	*control_bytes = align_up(

@@ -35,7 +35,9 @@ void berth_receive_give_back(struct berth_request *request)
 	struct link *link = &request->comm->links[request->peer];
 
 	if (start_spill(link, request->total) == LOOK_MOVED) {
-		memcpy(link->spill.data, request->buffer, request->done);
+		size_t start = request->total - request->done;
+
+		memcpy(link->spill.data + start, request->buffer + start, request->done);
 		link->spill.done = request->done;
 	} else {
 		link->lost_message = true;
@@ -62,15 +64,16 @@ static __cold int out_of_step(const struct link *link)
 		    link->peer);
 }
 
-/* Appends the fragment to a message that has *@done of @total bytes. */
-static __hot_inline int append(struct link *link, const struct fragment *fragment, char *buffer,
+/* Adds the fragment to a message that has the last *@done of @total bytes. */
+static __hot_inline int gather(struct link *link, const struct fragment *fragment, char *buffer,
 			       size_t total, size_t *done)
 {
 	if (unlikely(fragment->bytes > total - *done))
 		return out_of_step(link);
-	copy_bytes(link->comm->endpoint.kernels, buffer + *done, fragment->data, fragment->bytes);
-	link->transport->consume(link);
 	*done += fragment->bytes;
+	copy_bytes(link->comm->endpoint.kernels, buffer + total - *done, fragment->data,
+		   fragment->bytes);
+	link->transport->consume(link);
 	return *done == total ? 0 : LOOK_MOVED;
 }
 
@@ -81,7 +84,7 @@ static int fill_spill(struct link *link)
 	int ret = link->transport->peek(link, &fragment);
 
 	if (!ret && !fragment.withdrawn)
-		return append(link, &fragment, spill->data, spill->total, &spill->done);
+		return gather(link, &fragment, spill->data, spill->total, &spill->done);
 	if (ret < 0 || (ret && !link->error))
 		return ret;
 	/* The rest will never come. */
@@ -162,7 +165,7 @@ static __hot_inline int deliver(struct link *link, struct berth_request *request
 		if (unlikely(fragment.total > request->capacity))
 			return too_long(request);
 	}
-	ret = append(link, &fragment, request->buffer, request->total, &request->done);
+	ret = gather(link, &fragment, request->buffer, request->total, &request->done);
 	request->bound = ret == LOOK_MOVED;
 	link->receiving = request->bound ? request : NULL;
 	return ret;

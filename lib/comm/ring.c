@@ -4,7 +4,7 @@
 
 /* Short fragments let the reader start early; long ones cost less for each byte. */
 #define MIN_FRAGMENT_BYTES (4 * KIB)
-#define MAX_FRAGMENT_BYTES (32 * KIB)
+#define MAX_FRAGMENT_BYTES (64 * KIB)
 
 int berth_ring_writer_init(struct ring_writer *writer)
 {
@@ -107,16 +107,17 @@ static int push_fragments(struct ring_writer *writer, const char *message, size_
 			  size_t *sent)
 {
 	size_t most = min_size(MAX_FRAGMENT_BYTES, writer->ring.data_bytes / 4);
-	size_t step = min_size(max_size(bytes / 16 & -CACHE_LINE, MIN_FRAGMENT_BYTES), most);
+	size_t step = min_size(max_size(round_down_to_power(bytes) / 16, MIN_FRAGMENT_BYTES), most);
 	size_t before = *sent;
 
 	while (*sent < bytes) {
-		size_t length = min_size(step, bytes - *sent);
+		size_t start = (bytes - *sent - 1) & -step, length = bytes - *sent - start;
 		uint64_t at = next_position(writer, length);
 
 		if (!make_room(writer, at + length))
 			break;
-		copy_bytes(writer->endpoint->kernels, data_at(writer, at), message + *sent, length);
+		share_bytes(writer->endpoint->kernels, data_at(writer, at), message + start,
+			    length);
 		publish_data(writer, at, length, bytes);
 		*sent += length;
 		/* Early, for one who is asleep already. The barrier below makes sure. */
@@ -150,7 +151,7 @@ int berth_ring_push_whole(struct ring_writer *writer, const char *message, size_
 	ret = berth_ring_reserve(writer, bytes, &space);
 	if (ret)
 		return ret;
-	copy_bytes(writer->endpoint->kernels, space, message, bytes);
+	share_bytes(writer->endpoint->kernels, space, message, bytes);
 	berth_ring_commit(writer, bytes);
 	return 0;
 }
@@ -164,8 +165,7 @@ void berth_ring_withdraw(struct ring_writer *writer)
 /* With at most an eighth to spare, so that slowly growing messages seldom reallocate. */
 static size_t bulk_size(size_t bytes)
 {
-	size_t step =
-		max_size(((size_t)1 << (63 - __builtin_clzll(bytes))) / 8, berth_page_bytes());
+	size_t step = max_size(round_down_to_power(bytes) / 8, berth_page_bytes());
 
 	if (bytes >= berth_huge_page_bytes() / 2)
 		step = max_size(step, berth_huge_page_bytes());

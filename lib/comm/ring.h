@@ -6,6 +6,10 @@
  * reader polls. Its bytes lie in the slot itself, in the data area, or in one of
  * two bulk extents, which grow to fit long messages that must be in one piece.
  *
+ * A message in several fragments goes last one first. Its end is what the sender
+ * wrote last and still has in the cache, and its start is what the receiver will
+ * read first.
+ *
  * Readers report their progress only every quarter of the ring, and no fragment
  * takes more than a quarter. With as much again lost where the area wraps, on
  * either side, a writer still never waits for a reader that has caught up.
@@ -109,7 +113,7 @@ void berth_ring_writer_close(struct ring_writer *writer, bool inherited);
 /* Asks the readers how far they are. Returns whether that freed anything. */
 bool berth_ring_refresh(struct ring_writer *writer);
 
-/* Writes fragments from *@sent on, as long as they fit. */
+/* Writes fragments as long as they fit, and counts their bytes in *@sent. */
 int berth_ring_push(struct ring_writer *writer, const char *message, size_t bytes, size_t *sent);
 /* Writes the message in one piece, or not at all. */
 int berth_ring_push_whole(struct ring_writer *writer, const char *message, size_t bytes);

@@ -96,7 +96,7 @@ static int put(struct berth_window *window, int peer, size_t offset, const void 
 	if (unlikely((uintptr_t)target - (uintptr_t)buffer + bytes < 2 * bytes))
 		memmove(target, buffer, bytes);
 	else
-		copy_bytes(comm->endpoint.kernels, target, buffer, bytes);
+		share_bytes(comm->endpoint.kernels, target, buffer, bytes);
 	return 0;
 }
 

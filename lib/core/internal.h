@@ -48,6 +48,12 @@ static inline size_t align_up(size_t value, size_t align)
 	return (value + align - 1) & ~(align - 1);
 }
 
+/* The greatest power of two in @value, which is not 0. */
+static inline size_t round_down_to_power(size_t value)
+{
+	return (size_t)1 << (63 - __builtin_clzll(value));
+}
+
 static inline bool add_overflows(size_t a, size_t b, size_t *sum)
 {
 	return __builtin_add_overflow(a, b, sum);

@@ -35,9 +35,9 @@ enter_all() {
 		say "skipped Open MPI, which is not installed"
 	fi
 
-	# Debian's MPICH runs on UCX.
+	# Debian's MPICH runs on UCX, and has no setting that makes it yield.
 	if [[ -x $build/bench/shm-mpich ]]; then
-		mpich=(mpirun.mpich -n "$ranks" -genv MPIR_CVAR_POLLS_BEFORE_YIELD $((ranks > 2 ? 1 : 1000)) -genv UCX_TLS)
+		mpich=(mpirun.mpich -n "$ranks" -genv UCX_TLS)
 		enter MPICH "$ranks" "${mpich[@]}" self,posix,sysv "$build/bench/shm-mpich" {} "${cpus[@]}"
 		enter "MPICH (single copy)" "$ranks" "${mpich[@]}" self,posix,sysv,cma "$build/bench/shm-mpich" {} "${cpus[@]}"
 	else

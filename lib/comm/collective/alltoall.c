@@ -99,8 +99,7 @@ static void staged_fill(struct berth_comm *comm)
 		size_t bytes = piece_bytes(call->send_parts[rank], slot, step);
 
 		if (bytes && rank != comm->rank)
-			comm_copy(comm, stage_of(comm, comm->rank) + rank * slot,
-				  call->send + offset + step * slot, bytes);
+			stage_bytes(comm, rank * slot, call->send + offset + step * slot, bytes);
 	}
 }
 

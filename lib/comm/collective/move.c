@@ -65,8 +65,8 @@ static void staged_fill(struct berth_comm *comm)
 	size_t step = comm->collective.step;
 
 	if (gives(call, comm->rank) && !(call->kind == CALL_GATHER && call->root == comm->rank))
-		comm_copy(comm, stage_of(comm, comm->rank), call->send + step * CHUNK_BYTES,
-			  piece_bytes(call->count, CHUNK_BYTES, step));
+		stage_bytes(comm, 0, call->send + step * CHUNK_BYTES,
+			    piece_bytes(call->count, CHUNK_BYTES, step));
 }
 
 static int staged_drain(struct berth_comm *comm)

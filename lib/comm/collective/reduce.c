@@ -65,8 +65,8 @@ static void whole_fill(struct berth_comm *comm)
 	const struct call *call = &comm->collective.call;
 	size_t step = comm->collective.step;
 
-	comm_copy(comm, stage_of(comm, comm->rank), call->send + step * CHUNK_BYTES,
-		  piece_bytes(call->send_bytes, CHUNK_BYTES, step));
+	stage_bytes(comm, 0, call->send + step * CHUNK_BYTES,
+		    piece_bytes(call->send_bytes, CHUNK_BYTES, step));
 }
 
 static int whole_drain(struct berth_comm *comm)
@@ -109,12 +109,11 @@ static void sliced_fill(struct berth_comm *comm)
 	       bytes = piece_bytes(call->send_bytes, CHUNK_BYTES, step);
 	size_t slice = slice_bytes(comm, bytes);
 	size_t own = min_size(comm->rank * slice, bytes), after = min_size(own + slice, bytes);
-	char *stage = stage_of(comm, comm->rank);
 
 	if (!bytes)
 		return;
-	comm_copy(comm, stage, call->send + step * CHUNK_BYTES, own);
-	comm_copy(comm, stage + after, call->send + step * CHUNK_BYTES + after, bytes - after);
+	stage_bytes(comm, 0, call->send + step * CHUNK_BYTES, own);
+	stage_bytes(comm, after, call->send + step * CHUNK_BYTES + after, bytes - after);
 }
 
 static void collect_slices(struct berth_comm *comm, size_t chunk)
@@ -200,8 +199,8 @@ static void scatter_fill(struct berth_comm *comm)
 
 	for (int rank = 0; bytes && rank < comm->ranks; rank++)
 		if (rank != comm->rank)
-			comm_copy(comm, stage_of(comm, comm->rank) + rank * slot,
-				  call->send + rank * call->recv_bytes + step * slot, bytes);
+			stage_bytes(comm, rank * slot,
+				    call->send + rank * call->recv_bytes + step * slot, bytes);
 }
 
 static int scatter_drain(struct berth_comm *comm)

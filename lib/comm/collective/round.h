@@ -64,6 +64,13 @@ static inline void comm_copy(const struct berth_comm *comm, void *target, const 
 		copy_bytes(comm->endpoint.kernels, target, source, bytes);
 }
 
+/* Copies to @offset in the rank's own stage. */
+static inline void stage_bytes(const struct berth_comm *comm, size_t offset, const void *source,
+			       size_t bytes)
+{
+	share_bytes(comm->endpoint.kernels, stage_of(comm, comm->rank) + offset, source, bytes);
+}
+
 /*
  * A direct algorithm opens with an offer, which says where the rank's buffers
  * lie. It works in its first drain; its second round says that all have finished.

@@ -3,7 +3,7 @@
 #include <immintrin.h>
 
 #define VECTOR_BYTES 32
-#define TARGET __attribute__((target("avx2,f16c")))
+#define TARGET __attribute__((target("avx2,f16c,prfchw")))
 #include "vector.h"
 
 HELPER vf32 load_f16(const char *at)

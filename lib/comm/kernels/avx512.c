@@ -3,7 +3,7 @@
 #include <immintrin.h>
 
 #define VECTOR_BYTES 64
-#define TARGET __attribute__((target("avx512f")))
+#define TARGET __attribute__((target("avx512f,prfchw")))
 #include "vector.h"
 
 HELPER vf32 load_f16(const char *at)

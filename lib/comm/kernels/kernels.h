@@ -28,6 +28,8 @@ struct kernels {
 	const char *name;
 	/* For at least MIN_KERNEL_COPY bytes that do not overlap. */
 	void (*copy)(void *target, const void *source, size_t bytes);
+	/* The same, into lines that other cores have read. */
+	void (*share)(void *target, const void *source, size_t bytes);
 	reduce_fn reduce[TYPE_COUNT][OP_COUNT]; /* may be NULL */
 };
 
@@ -62,6 +64,15 @@ static inline void copy_bytes(const struct kernels *kernels, void *target, const
 		kernels->copy(target, source, bytes);
 	else if (bytes)
 		memcpy(target, source, bytes);
+}
+
+static inline void share_bytes(const struct kernels *kernels, void *target, const void *source,
+			       size_t bytes)
+{
+	if (bytes >= MIN_KERNEL_COPY)
+		kernels->share(target, source, bytes);
+	else
+		copy_bytes(kernels, target, source, bytes);
 }
 
 #endif

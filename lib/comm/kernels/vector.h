@@ -32,6 +32,9 @@ HELPER void store_u16(char *at, vu32 value);
 
 #define BLOCK_BYTES ((size_t)UNROLL * VECTOR_BYTES)
 
+/* Stores take lines from other cores a few at a time; prefetches take many at once. */
+#define CLAIM_AHEAD 1024
+
 HELPER void copy_block(char *target, const char *source)
 {
 	vu32 block[UNROLL];
@@ -43,7 +46,7 @@ HELPER void copy_block(char *target, const char *source)
 }
 
 /* Between two cores' caches this is several times as fast as memcpy()'s "rep movsb". */
-static TARGET void copy(void *target, const void *source, size_t bytes)
+HELPER void copy_blocks(void *target, const void *source, size_t bytes, bool claim)
 {
 	size_t last = bytes - BLOCK_BYTES, at = -(uintptr_t)target % VECTOR_BYTES;
 
@@ -51,9 +54,22 @@ static TARGET void copy(void *target, const void *source, size_t bytes)
 		       "the first and last blocks overlap the rest");
 	if (at)
 		*(vu32 *)target = *(const vu32 *)source;
-	for (; at < last; at += BLOCK_BYTES)
+	for (; at < last; at += BLOCK_BYTES) {
+		for (size_t line = 0; claim && line < BLOCK_BYTES; line += CACHE_LINE)
+			__builtin_prefetch((char *)target + at + CLAIM_AHEAD + line, 1);
 		copy_block((char *)target + at, (const char *)source + at);
+	}
 	copy_block((char *)target + last, (const char *)source + last);
+}
+
+static TARGET void copy(void *target, const void *source, size_t bytes)
+{
+	copy_blocks(target, source, bytes, false);
+}
+
+static TARGET void share(void *target, const void *source, size_t bytes)
+{
+	copy_blocks(target, source, bytes, true);
 }
 
 #define SELECT(type, mask, yes, no) \
@@ -179,6 +195,7 @@ DEFINE_LOOP(i64, vi64, 8, 8)
 	const struct kernels berth_kernels_##isa = {                  \
 		.name = #isa,                                         \
 		.copy = copy,                                         \
+		.share = share,                                       \
 		.reduce[BERTH_F32] = { EACH_FLOAT_OP(ENTRY, f32) },   \
 		.reduce[BERTH_F64] = { EACH_FLOAT_OP(ENTRY, f64) },   \
 		.reduce[BERTH_F16] = { EACH_FLOAT_OP(ENTRY, f16) },   \
