@@ -7,7 +7,7 @@ TEST_SOURCES := $(sort $(wildcard $(PARTS:%=selftests/%/*.c)))
 SUPPORT_OBJECTS := $(patsubst %.c,$(O)/obj/%.o,$(wildcard selftests/support/*.c))
 TEST_PROGRAMS := $(TEST_SOURCES:selftests/%.c=$(O)/tests/%)
 EXAMPLES := $(patsubst selftests/%.c,$(O)/%,$(wildcard selftests/examples/*.c))
-TEST_FLAGS := -isystem $(HARNESS) -Iselftests -I. -Wno-unused-parameter -Wno-empty-body
+TEST_FLAGS := -isystem $(HARNESS) -Iselftests -I. -DHOSTS='"$(abspath $(O))/hosts"' -Wno-unused-parameter -Wno-empty-body
 
 .PHONY: tests benches check check-sanitize lint format bench
 
@@ -31,7 +31,10 @@ $(O)/tests/%: $(O)/obj/selftests/%.o $(SUPPORT_OBJECTS) $(O)/lib/libberth.a
 $(O)/examples/%: $(O)/obj/selftests/examples/%.o $(O)/lib/libberth.so
 	$(call say,LD) $(LINK) $< $(USE_SHARED) -o $@
 
-tests: all $(TEST_PROGRAMS) $(EXAMPLES)
+$(O)/hosts/made: selftests/support/make-hosts.sh
+	$(call say,GEN) $< $(@D) && touch $@
+
+tests: all $(TEST_PROGRAMS) $(EXAMPLES) $(O)/hosts/made
 
 TOOL_TESTS := $(sort $(wildcard selftests/tool/*.sh))
 BUILD_TESTS := $(sort $(wildcard selftests/build/*.sh))
@@ -58,11 +61,14 @@ $(O)/bench/shm-berth: $(addprefix $(O)/obj/selftests/bench/,shm.o peer_berth.o) 
 $(O)/bench/shm-%: $(O)/obj/selftests/bench/shm.o selftests/bench/peer_mpi.c
 	$(call say,MPICC) mpicc.$* $(CFLAGS) $^ -o $@
 
-benches: all $(addprefix $(O)/bench/shm-,berth $(MPIS))
+$(O)/bench/faults: $(O)/obj/selftests/bench/faults.o $(O)/lib/libberth.so
+	$(call say,LD) $(LINK) $< $(USE_SHARED) -o $@
+
+benches: all $(O)/bench/faults $(addprefix $(O)/bench/shm-,berth $(MPIS))
 
 B ?= shm
 bench:
-	@test -f selftests/bench/$(B).c || { echo "there is no group $(B); try B=shm" >&2; exit 2; }
+	@test -f selftests/bench/$(B).c || { echo "there is no group $(B); try B=shm or B=faults" >&2; exit 2; }
 	@$(MAKE) $(JOBS) benches >&2
 	@selftests/bench/$(B).sh $(O) $(CASES)
 
@@ -70,7 +76,7 @@ bench:
 
 C_FILES := $(shell find include lib tools selftests -name '*.[ch]' | sort)
 SCRIPTS := .ci/run $(shell find .ci selftests -name '*.sh' | sort)
-TIDY_FLAGS = $(LANGUAGE) $(TEST_FLAGS) $(addprefix -isystem ,$(shell mpicc.openmpi --showme:incdirs))
+TIDY_FLAGS = $(LANGUAGE) $(filter-out -DHOSTS%,$(TEST_FLAGS)) -DHOSTS=__FILE__ $(addprefix -isystem ,$(shell mpicc.openmpi --showme:incdirs))
 
 format:
 	clang-format -i $(C_FILES)

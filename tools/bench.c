@@ -108,6 +108,7 @@ static int introduce(const struct bench *bench, const struct berth_window *windo
 		printf("#\n#%11s %12s %6s %11s %8s %8s %7s\n#%11s %12s %6s %11s %8s %8s\n", "size",
 		       "count", "type", "time", "algbw", "busbw", "wrong", "(B)", "(elements)", "",
 		       "(us)", "(GB/s)", "(GB/s)");
+	fflush(stdout);
 	return 0;
 }
 

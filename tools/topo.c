@@ -141,7 +141,7 @@ static void print_distances(const struct berth_topo *topo)
 			int distance = 0;
 
 			berth_topo_distance(topo, from.info.id, to.info.id, &distance);
-			printf(distance ? "%4d " : "   ? ", distance);
+			printf("%*d", to.index ? 5 : 4, distance);
 		}
 	}
 	putchar('\n');

@@ -68,8 +68,8 @@ int berth_endpoint_sit(struct endpoint *endpoint, struct seat *seats, int count,
 		return ret;
 
 	seat = endpoint->service.seat;
-	seat->closed = 0;
-	seat->pid = getpid();
+	store_relaxed(&seat->closed, 0);
+	store_relaxed(&seat->pid, getpid());
 	seat->node = berth_placement_node(&endpoint->placement);
 	seat->quota_owner = limits.quota_owner;
 	memcpy(seat->cpus, folded, sizeof(folded));

@@ -28,6 +28,7 @@ struct transport {
 	/* The receiving side. A fragment stays valid until it is consumed. */
 	int (*peek)(struct link *link, struct fragment *fragment);
 	void (*consume)(struct link *link);
+	bool (*skip_withdrawn)(struct link *link, size_t total);
 	void (*close)(struct link *link, bool inherited);
 };
 

@@ -185,7 +185,7 @@ static void watch_seats(void *arg)
 	for (int rank = 0; rank < join->comm->ranks; rank++) {
 		if (seat_is_abandoned(&job->seats[rank]))
 			fail_job(job->header, JOIN_RANK_DIED, rank, 0);
-		else if (seat_is_taken(&job->seats[rank]))
+		else if (load_relaxed(&job->seats[rank].pid))
 			berth_set_add(&join->seen, rank);
 	}
 }

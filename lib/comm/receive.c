@@ -8,11 +8,15 @@
  */
 #include "internal.h"
 
+/* More of a message than this would only push its start out of the cache. */
+#define CACHED_BYTES (8 * MIB)
+
 static void unbind(struct link *link, struct berth_request *request)
 {
 	link->receiving = NULL;
 	request->bound = false;
-	request->done = 0;
+	request->peer = request->wanted;
+	request->total = request->done = 0;
 }
 
 static void drop_spill(struct link *link)
@@ -68,11 +72,16 @@ static __cold int out_of_step(const struct link *link)
 static __hot_inline int gather(struct link *link, const struct fragment *fragment, char *buffer,
 			       size_t total, size_t *done)
 {
+	const struct kernels *kernels = link->comm->endpoint.kernels;
+	size_t at = total - *done - fragment->bytes;
+
 	if (unlikely(fragment->bytes > total - *done))
 		return out_of_step(link);
 	*done += fragment->bytes;
-	copy_bytes(link->comm->endpoint.kernels, buffer + total - *done, fragment->data,
-		   fragment->bytes);
+	if (unlikely(at >= CACHED_BYTES) && fragment->bytes >= MIN_KERNEL_COPY)
+		kernels->stream(buffer + at, fragment->data, fragment->bytes);
+	else
+		copy_bytes(kernels, buffer + at, fragment->data, fragment->bytes);
 	link->transport->consume(link);
 	return *done == total ? 0 : LOOK_MOVED;
 }
@@ -126,7 +135,6 @@ static __cold int deliver_failure(struct link *link, struct berth_request *reque
 {
 	unbind(link, request);
 	request->peer = link->peer;
-	request->total = 0;
 	if (ret < 0)
 		return ret;
 	link->reported |= request->wanted == BERTH_ANY_PEER;
@@ -153,6 +161,11 @@ static __hot_inline int deliver(struct link *link, struct berth_request *request
 	}
 
 	if (!request->bound) {
+		/* Before its length can be held against the buffer. */
+		if (unlikely(fragment.total > request->capacity) &&
+		    fragment.bytes < fragment.total &&
+		    link->transport->skip_withdrawn(link, fragment.total))
+			return LOOK_MOVED;
 		request->peer = link->peer;
 		request->total = fragment.total;
 		if (request->in_place && fragment.bytes < fragment.total)

@@ -275,6 +275,25 @@ int berth_ring_peek_bulk(struct ring_reader *reader, const struct slot *slot, ui
 	return 0;
 }
 
+bool berth_ring_skip_withdrawn(struct ring_reader *reader, size_t total)
+{
+	const struct ring *ring = &reader->ring;
+
+	for (uint64_t at = reader->next; total && at - reader->next < ring->slot_count; at++) {
+		const struct slot *slot = &ring->slots[at & (ring->slot_count - 1)];
+
+		if (load_acquire(&slot->sequence) != (uint32_t)(at + 1))
+			break;
+		if (load_relaxed(&slot->kind) == SLOT_WITHDRAWN) {
+			reader->next = at + 1;
+			berth_ring_report(reader);
+			return true;
+		}
+		total -= min_size(total, load_relaxed(&slot->bytes));
+	}
+	return false;
+}
+
 void berth_ring_report(struct ring_reader *reader)
 {
 	reader->reported = reader->next;

@@ -126,6 +126,8 @@ void berth_ring_commit(struct ring_writer *writer, size_t bytes);
 void berth_ring_reader_close(struct ring_reader *reader);
 int berth_ring_peek_bulk(struct ring_reader *reader, const struct slot *slot, uint32_t kind,
 			 struct fragment *fragment);
+/* Drops the next message, of several fragments and @total bytes, if it was withdrawn. */
+bool berth_ring_skip_withdrawn(struct ring_reader *reader, size_t total);
 void berth_ring_report(struct ring_reader *reader);
 
 /* Each field of a slot is read once and checked: its writer may be faulty. */

@@ -49,7 +49,7 @@ mapfile -t pairs < <(printf '%s\n' "${cases[@]}" | grep -v oversubscribed)
 mapfile -t crowds < <(printf '%s\n' "${cases[@]}" | grep oversubscribed)
 if ((${#pairs[@]})); then
 	enter_all 2
-	compete "${BENCH_ROUNDS:-11}" "${pairs[@]}"
+	compete "${BENCH_ROUNDS:-15}" "${pairs[@]}"
 	dismiss
 fi
 if ((${#crowds[@]})); then

@@ -29,5 +29,15 @@ HELPER void store_u16(char *at, vu32 value)
 					  _mm256_extracti128_si256((__m256i)value, 1)));
 }
 
+HELPER void store_past_cache(char *at, vu32 value)
+{
+	_mm256_stream_si256((__m256i *)at, (__m256i)value);
+}
+
+HELPER void finish_stores(void)
+{
+	_mm_sfence();
+}
+
 DEFINE_KERNELS(avx2);
 #endif

@@ -27,5 +27,15 @@ HELPER void store_u16(char *at, vu32 value)
 	_mm256_storeu_si256((__m256i_u *)at, _mm512_cvtepi32_epi16((__m512i)value));
 }
 
+HELPER void store_past_cache(char *at, vu32 value)
+{
+	_mm512_stream_si512((__m512i *)at, (__m512i)value);
+}
+
+HELPER void finish_stores(void)
+{
+	_mm_sfence();
+}
+
 DEFINE_KERNELS(avx512);
 #endif

@@ -30,6 +30,8 @@ struct kernels {
 	void (*copy)(void *target, const void *source, size_t bytes);
 	/* The same, into lines that other cores have read. */
 	void (*share)(void *target, const void *source, size_t bytes);
+	/* The same, past the caches. */
+	void (*stream)(void *target, const void *source, size_t bytes);
 	reduce_fn reduce[TYPE_COUNT][OP_COUNT]; /* may be NULL */
 };
 

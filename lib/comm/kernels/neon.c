@@ -26,5 +26,15 @@ HELPER void store_u16(char *at, vu32 value)
 	vst1_u8((uint8_t *)at, vreinterpret_u8_u16(vmovn_u32((uint32x4_t)value)));
 }
 
+/* Arm's cores notice a stream of whole lines by themselves. */
+HELPER void store_past_cache(char *at, vu32 value)
+{
+	*(vu32 *)at = value;
+}
+
+HELPER void finish_stores(void)
+{
+}
+
 DEFINE_KERNELS(neon);
 #endif

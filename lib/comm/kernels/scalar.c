@@ -9,7 +9,12 @@ static void copy(void *target, const void *source, size_t bytes)
 	memcpy(target, source, bytes);
 }
 
-const struct kernels berth_kernels_generic = { .name = "generic", .copy = copy, .share = copy };
+const struct kernels berth_kernels_generic = {
+	.name = "generic",
+	.copy = copy,
+	.share = copy,
+	.stream = copy,
+};
 
 union f32 {
 	float value;

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /*
  * The kernels, written once for vectors of any width. An instruction set's file
- * defines VECTOR_BYTES and TARGET, includes this, supplies the four conversions
+ * defines VECTOR_BYTES and TARGET, includes this, supplies the helpers
  * declared below, and ends with DEFINE_KERNELS(). The results are those of
  * scalar.c, bit for bit.
  */
@@ -26,6 +26,10 @@ HELPER void store_f16(char *at, vf32 value);
 HELPER vu32 load_u16(const char *at);
 HELPER void store_u16(char *at, vu32 value);
 
+/* An aligned store that need not fetch its line, and what orders such stores. */
+HELPER void store_past_cache(char *at, vu32 value);
+HELPER void finish_stores(void);
+
 /* Vectors in flight, to cover the latency of another core's cache. */
 #define UNROLL 4
 #define UNROLLED(i) _Pragma("GCC unroll 4") for (size_t i = 0; i < UNROLL; i++)
@@ -40,9 +44,9 @@ HELPER void copy_block(char *target, const char *source)
 	vu32 block[UNROLL];
 
 	UNROLLED(i)
-	block[i] = ((const vu32 *)source)[i];
+		block[i] = ((const vu32 *)source)[i];
 	UNROLLED(i)
-	((vu32 *)target)[i] = block[i];
+		((vu32 *)target)[i] = block[i];
 }
 
 /* Between two cores' caches this is several times as fast as memcpy()'s "rep movsb". */
@@ -70,6 +74,17 @@ static TARGET void copy(void *target, const void *source, size_t bytes)
 static TARGET void share(void *target, const void *source, size_t bytes)
 {
 	copy_blocks(target, source, bytes, true);
+}
+
+static TARGET void stream(void *target, const void *source, size_t bytes)
+{
+	size_t at = -(uintptr_t)target % CACHE_LINE;
+
+	memcpy(target, source, at);
+	for (; at + VECTOR_BYTES <= bytes; at += VECTOR_BYTES)
+		store_past_cache((char *)target + at, *(const vu32 *)((const char *)source + at));
+	memcpy((char *)target + at, (const char *)source + at, bytes - at);
+	finish_stores();
 }
 
 #define SELECT(type, mask, yes, no) \
@@ -142,21 +157,21 @@ HELPER void store_bf16(char *at, vf32 value)
 			type total[UNROLL];                                                        \
                                                                                                    \
 			UNROLLED(i)                                                                \
-			total[i] = load_##name((const char *)sources[0] + at + i * step);          \
+				total[i] = load_##name((const char *)sources[0] + at + i * step);  \
 			for (int s = 1; s < source_count; s++) {                                   \
 				const char *source = (const char *)sources[s] + at;                \
                                                                                                    \
 				UNROLLED(i)                                                        \
-				total[i] = combine_##type(op, total[i],                            \
-							  load_##name(source + i * step));         \
+					total[i] = combine_##type(op, total[i],                    \
+								  load_##name(source + i * step)); \
 			}                                                                          \
 			UNROLLED(i)                                                                \
-			total[i] = finish_##type(op, total[i], source_count);                      \
+				total[i] = finish_##type(op, total[i], source_count);              \
 			for (int t = 0; t < target_count; t++) {                                   \
 				char *target = (char *)targets[t] + at;                            \
                                                                                                    \
 				UNROLLED(i)                                                        \
-				store_##name(target + i * step, total[i]);                         \
+					store_##name(target + i * step, total[i]);                 \
 			}                                                                          \
 		}                                                                                  \
 		return end / (element_bytes);                                                      \
@@ -196,6 +211,7 @@ DEFINE_LOOP(i64, vi64, 8, 8)
 		.name = #isa,                                         \
 		.copy = copy,                                         \
 		.share = share,                                       \
+		.stream = stream,                                     \
 		.reduce[BERTH_F32] = { EACH_FLOAT_OP(ENTRY, f32) },   \
 		.reduce[BERTH_F64] = { EACH_FLOAT_OP(ENTRY, f64) },   \
 		.reduce[BERTH_F16] = { EACH_FLOAT_OP(ENTRY, f16) },   \

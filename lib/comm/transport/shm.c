@@ -94,6 +94,11 @@ static void shm_consume(struct link *link)
 	ring_consume(&link->shm.reader);
 }
 
+static bool shm_skip_withdrawn(struct link *link, size_t total)
+{
+	return berth_ring_skip_withdrawn(&link->shm.reader, total);
+}
+
 static void shm_close(struct link *link, bool inherited)
 {
 	berth_ring_writer_close(&link->shm.writer, inherited);
@@ -113,5 +118,6 @@ const struct transport berth_transport_shm = {
 	.refresh = shm_refresh,
 	.peek = shm_peek,
 	.consume = shm_consume,
+	.skip_withdrawn = shm_skip_withdrawn,
 	.close = shm_close,
 };

@@ -1,0 +1,60 @@
+#!/bin/bash
+# SPDX-License-Identifier: MIT
+# What the built library shows to programs, and what its parts show each other.
+# shellcheck source=selftests/support/tap.sh
+source "$(dirname "$0")/../support/tap.sh"
+cd "$(dirname "$0")/../.." || exit
+
+test_each_header_stands_alone_in_c_and_cpp_with_no_hidden_padding() {
+	need g++
+	for header in include/berth.h include/berth/*.h; do
+		gcc -std=c99 -pedantic -Wall -Wextra -Wpadded -Werror -Iinclude -fsyntax-only -xc "$header"
+		g++ -std=c++11 -pedantic -Wall -Wextra -Werror -Iinclude -fsyntax-only -xc++ "$header"
+	done
+}
+
+test_exactly_the_declared_calls_are_exported() {
+	diff <(grep -h ^BERTH_API include/berth/*.h | grep -oE 'berth_[a-z0-9_]+\(' | tr -d '(' | sort) \
+		<(nm -D --defined-only "$BUILD/lib/libberth.so" | awk '$2 != "A" { sub(/@.*/, "", $3); print $3 }' | sort)
+}
+
+test_the_static_library_keeps_to_its_prefix() {
+	same "" "$(nm -g --defined-only "$BUILD/lib/libberth.a" | awk 'NF == 3 && $3 !~ /^berth_/')"
+}
+
+test_the_library_never_prints_exits_or_handles_signals() {
+	same "" "$(nm -Du "$BUILD/lib/libberth.so" |
+		grep -E ' (__)?(v?f?printf|f?puts|perror|_?exit|abort|assert_fail|signal|sigaction)(_chk)?@')"
+}
+
+test_the_version_script_ends_in_this_version() {
+	same "BERTH_$(berth --version | grep -oE '[0-9]+\.[0-9]+' | head -1)" "$(grep -oE '^BERTH_[0-9.]+' lib/libberth.map | tail -1)"
+}
+
+test_parts_use_only_those_below_them() {
+	local below="" part used
+	for part in core topo policy region comm; do
+		while read -r used; do
+			[[ " $below " == *" ${used%%/*} "* && $used == */internal.h ]] || fail "lib/$part includes $used"
+		done < <(grep -rhoP '#include "(\.\./)+\K[a-z]+/[^"]+' "lib/$part")
+		below+=" $part"
+	done
+	same "" "$(grep -rE '#include ".*/' tools selftests/examples)"
+}
+
+test_every_setting_is_documented() {
+	diff <(grep -oP 'name = "\KBERTH_[A-Z_]+' lib/core/settings.c | sort) \
+		<(grep -oP '^\| .\KBERTH_[A-Z_]+' docs/settings.md | sort)
+}
+
+test_neon_kernels_under_emulation() {
+	[[ $(uname -m) != aarch64 ]] || skip "they run natively here"
+	need aarch64-linux-gnu-gcc
+	need qemu-aarch64
+	aarch64-linux-gnu-gcc -std=gnu11 -D_GNU_SOURCE -O2 -Wall -Werror -static -Iinclude -I. -Iselftests \
+		-isystem "${HARNESS:-build/kselftest}" selftests/comm/kernels.c lib/comm/kernels/*.c lib/core/*.c \
+		selftests/support/{pattern,process,reference}.c -lm -o "$tmp/kernels"
+	gives 0 "pass:4 fail:0 xfail:0 xpass:0 skip:0" qemu-aarch64 "$tmp/kernels"
+}
+
+run_tests

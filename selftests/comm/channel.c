@@ -1,0 +1,263 @@
+// SPDX-License-Identifier: MIT
+/* Channels. */
+#include "support/job.h"
+
+enum {
+	READY,
+	DONE
+};
+
+#define OPTS(...) \
+	(&(struct berth_channel_opts){ .size = sizeof(struct berth_channel_opts), __VA_ARGS__ })
+#define MAX_SIZE (600 * KIB)
+
+static struct berth_channel *create(TESTER, const struct berth_channel_opts *opts)
+{
+	struct berth_channel *channel;
+
+	OK(berth_channel_create(opts, &channel));
+	snprintf(shared->text, sizeof(shared->text), "%s", berth_channel_handle(channel));
+	return channel;
+}
+
+static struct berth_channel *attach(TESTER)
+{
+	struct berth_channel *channel;
+
+	OK(berth_channel_attach(shared->text, NULL, PATIENCE, &channel));
+	return channel;
+}
+
+static struct berth_channel_info channel_info(TESTER, const struct berth_channel *channel)
+{
+	struct berth_channel_info info = { .size = sizeof(info) };
+
+	OK(berth_channel_info(channel, &info));
+	return info;
+}
+
+static size_t size_of(uint64_t number)
+{
+	uint64_t seed = number + test_seed() * 1000003;
+
+	return random_size(&seed, MAX_SIZE);
+}
+
+/* Message @number has a size and contents that follow from it. */
+static int write_one(struct berth_channel *channel, uint64_t number, int64_t timeout_ns)
+{
+	static char buffer[MAX_SIZE];
+	void *space = buffer;
+	int ret = number % 2
+			  ? berth_channel_reserve(channel, size_of(number) + 9, &space, timeout_ns)
+			  : 0;
+
+	if (ret)
+		return ret;
+	fill_pattern(space, size_of(number), number);
+	return number % 2 ? berth_channel_commit(channel, size_of(number))
+			  : berth_channel_send(channel, buffer, size_of(number), timeout_ns);
+}
+
+static int read_one(TESTER, struct berth_channel *channel, uint64_t number, int64_t timeout_ns)
+{
+	static char buffer[MAX_SIZE];
+	const void *message = buffer;
+	size_t bytes;
+	int ret = number % 3
+			  ? berth_channel_acquire(channel, &message, &bytes, timeout_ns)
+			  : berth_channel_recv(channel, buffer, sizeof(buffer), &bytes, timeout_ns);
+
+	CHECK(ret || (bytes == size_of(number) && has_pattern(message, bytes, number)));
+	return !ret && number % 3 ? berth_channel_release(channel) : ret;
+}
+
+#define MESSAGES (SANITIZED ? 800 : 6000)
+
+/* Readers 0 and 1 read it all; the others come and go. */
+static void read_along(TESTER, int index)
+{
+	uint64_t random = test_seed() + index, number = 0;
+
+	while (number < MESSAGES) {
+		struct berth_channel *channel = attach(_metadata);
+		uint64_t start = channel_info(_metadata, channel).position;
+		uint64_t end = index < 2 ? MESSAGES : start + random_size(&random, 100);
+
+		CHECK(start >= number && (index >= 2 || !start));
+		for (number = start; number < end && number < MESSAGES; number++)
+			OK(read_one(_metadata, channel, number, PATIENCE));
+		berth_channel_close(channel);
+	}
+}
+
+TEST(every_reader_gets_every_message_from_where_it_attached)
+{
+	struct berth_channel *channel =
+		create(_metadata, OPTS(.queue_bytes = 100 * KIB, .max_readers = 5));
+	pid_t pids[5];
+
+	for (int i = 0; i < 5; i++) {
+		pids[i] = spawn(_metadata, read_along, i);
+		if (i < 2)
+			OK(berth_channel_wait_readers(channel, i + 1, PATIENCE));
+	}
+	for (uint64_t number = 0; number < MESSAGES; number++)
+		OK(write_one(channel, number, PATIENCE));
+	for (int i = 0; i < 5; i++)
+		reap(_metadata, pids[i]);
+	berth_channel_close(channel);
+}
+
+TEST(first_readers_miss_nothing_however_late)
+{
+	struct berth_channel *channel = create(_metadata, OPTS(.first_readers = 1)), *first, *late;
+	uint64_t written = 0;
+
+	while (!write_one(channel, written, 0))
+		written++;
+	CHECK_TEXT(berth_last_error(), "first 1 readers; 0 have attached");
+	first = attach(_metadata);
+	late = attach(_metadata);
+	for (uint64_t number = 0; number < written; number++)
+		OK(read_one(_metadata, first, number, 0));
+	FAILS(ETIMEDOUT, "a message", read_one(_metadata, late, written, 0));
+	OK(write_one(channel, written, 0));
+	berth_channel_close(channel);
+	OK(read_one(_metadata, late, written, 0));
+	FAILS(EPIPE, "has closed", read_one(_metadata, late, 0, BERTH_FOREVER));
+	berth_channel_close(late);
+	berth_channel_close(first);
+	FAILS(ENOENT, "gone", berth_channel_attach(shared->text, NULL, BERTH_FOREVER, &late));
+	CHECK(!count_mappings());
+}
+
+static void hold_a_message(TESTER, int index)
+{
+	struct berth_channel *channel = attach(_metadata);
+	const void *message;
+
+	OK(berth_channel_acquire(channel, &message, NULL, PATIENCE));
+	AWAIT(READY);
+	sleep_ms(30);
+	raise(SIGKILL);
+}
+
+TEST(a_slow_reader_holds_the_writer_back_and_a_dead_one_does_not)
+{
+	struct berth_channel *channel = create(_metadata, OPTS(.max_readers = 1)), *reader;
+	pid_t pid = spawn(_metadata, hold_a_message, 0);
+	uint64_t number = 0;
+	char name[32];
+
+	OK(berth_channel_wait_readers(channel, 1, PATIENCE));
+	FAILS(EUSERS, "max_readers", berth_channel_attach(shared->text, NULL, PATIENCE, &reader));
+	while (!write_one(channel, number, BRIEFLY))
+		number++;
+	snprintf(name, sizeof(name), "(pid %d)", pid);
+	CHECK_TEXT(berth_last_error(), name);
+
+	announce(READY);
+	for (int i = 0; i < 200; i++)
+		OK(write_one(channel, number++, BERTH_FOREVER));
+	ASSERT_EQ(SIGKILL, wait_status(pid));
+	ASSERT_EQ(0, channel_info(_metadata, channel).readers);
+	reader = attach(_metadata);
+	OK(write_one(channel, number, 0));
+	OK(read_one(_metadata, reader, number, 0));
+	berth_channel_close(reader);
+	berth_channel_close(channel);
+}
+
+static void write_and_die(TESTER, int index)
+{
+	struct berth_channel *channel = create(_metadata, NULL);
+
+	announce(READY);
+	OK(berth_channel_wait_readers(channel, 1, PATIENCE));
+	OK(write_one(channel, 0, PATIENCE));
+	raise(SIGKILL);
+}
+
+TEST(a_dead_writer_is_reported_after_its_last_message)
+{
+	pid_t pid = spawn(_metadata, write_and_die, 0);
+	struct berth_channel *channel;
+
+	AWAIT(READY);
+	channel = attach(_metadata);
+	ASSERT_EQ(SIGKILL, wait_status(pid));
+	OK(read_one(_metadata, channel, 0, PATIENCE));
+	FAILS(ECONNRESET, "writer", read_one(_metadata, channel, 1, BERTH_FOREVER));
+	berth_channel_close(channel);
+}
+
+static void await_fd(TESTER, struct berth_channel *channel)
+{
+	int fd = berth_channel_fd(channel);
+
+	OK(berth_channel_arm(channel));
+	CHECK(is_readable(fd, 60000));
+}
+
+static void read_in_event_loop(TESTER, int index)
+{
+	struct berth_channel *channel = attach(_metadata);
+	uint64_t number = 0;
+	int ret;
+
+	while ((ret = read_one(_metadata, channel, number, 0)) != -EPIPE) {
+		if (ret)
+			await_fd(_metadata, channel);
+		number += !ret;
+	}
+	ASSERT_EQ(500, number);
+	berth_channel_close(channel);
+}
+
+TEST(both_ends_work_from_event_loops)
+{
+	struct berth_channel *channel = create(_metadata, OPTS(.queue_bytes = 1));
+	pid_t first = spawn(_metadata, read_in_event_loop, 0),
+	      second = spawn(_metadata, read_in_event_loop, 1);
+
+	while (berth_channel_wait_readers(channel, 2, 0))
+		await_fd(_metadata, channel);
+	for (uint64_t number = 0; number < 500; number++)
+		while (write_one(channel, number, 0))
+			await_fd(_metadata, channel);
+	berth_channel_close(channel);
+	reap(_metadata, first);
+	reap(_metadata, second);
+}
+
+TEST(misuse_is_an_error)
+{
+	struct berth_channel *channel = create(_metadata, NULL), *reader = attach(_metadata), *none;
+	char *huge = new_pattern(_metadata, 40 * MIB, 1);
+	size_t bytes;
+	void *space;
+
+	FAILS(EINVAL, "not a channel's handle", berth_channel_attach("nonsense", NULL, 0, &none));
+	FAILS(EINVAL, "at most 4096", berth_channel_create(OPTS(.max_readers = 5000), &none));
+	FAILS(EPERM, "writer", berth_channel_send(reader, "", 0, 0));
+	FAILS(EPERM, "readers", berth_channel_recv(channel, NULL, 0, NULL, 0));
+	FAILS(EINVAL, "no message", berth_channel_release(reader));
+	OK(berth_channel_reserve(channel, 4, &space, 0));
+	FAILS(EBUSY, "reserved", berth_channel_send(channel, "", 0, 0));
+	FAILS(EMSGSIZE, "5 bytes where 4", berth_channel_commit(channel, 5));
+	OK(berth_channel_discard(channel));
+
+	OK(berth_channel_send(channel, huge, 40 * MIB, 0));
+	memset(huge, 0, 40 * MIB);
+	FAILS(EMSGSIZE, "still queued", berth_channel_recv(reader, huge, 10, &bytes, 0));
+	OK(berth_channel_recv(reader, huge, bytes, NULL, 0));
+	CHECK(has_pattern(huge, 40 * MIB, 1));
+	berth_channel_stop(reader);
+	FAILS(ECANCELED, "stopped", berth_channel_recv(reader, NULL, 0, NULL, BERTH_FOREVER));
+	berth_channel_close(reader);
+	berth_channel_close(channel);
+	free(huge);
+}
+
+TEST_HARNESS_MAIN

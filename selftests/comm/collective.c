@@ -1,0 +1,115 @@
+// SPDX-License-Identifier: MIT
+/* Collectives that disagree, time out, or can skip staging. */
+#include "support/job.h"
+
+enum {
+	ARRIVED,
+	TIMED_OUT
+};
+
+static float data[3][64 * KIB];
+
+static void check_still_works(RANK)
+{
+	int64_t sum = 1;
+
+	OK(berth_allreduce(comm, &sum, &sum, 1, BERTH_I64, BERTH_SUM, NULL, PATIENCE));
+	ASSERT_EQ(ranks, sum);
+}
+
+#define ALL_FAIL(text, call)                                     \
+	do {                                                     \
+		FAILS(EINVAL, text, call);                       \
+		check_still_works(_metadata, comm, rank, ranks); \
+	} while (0)
+
+TEST_JOB(a_barrier_holds_everyone_until_the_last, 5)
+{
+	for (int round = 1; round <= 200; round++) {
+		announce(ARRIVED);
+		BARRIER();
+		ASSERT_GE(announced(ARRIVED), round * ranks);
+	}
+}
+
+TEST_JOB(arguments_that_differ_fail_every_rank, 3)
+{
+	bool odd = rank == 1;
+
+	ALL_FAIL("sum of 60000 f32", berth_allreduce(comm, data[0], data[1], odd ? 60000 : 2,
+						     BERTH_F32, BERTH_SUM, NULL, BERTH_FOREVER));
+	ALL_FAIL("of 8 i32", berth_allreduce(comm, data[0], data[1], 8, odd ? BERTH_I32 : BERTH_F32,
+					     BERTH_SUM, NULL, BERTH_FOREVER));
+	ALL_FAIL("max of", berth_reduce_scatter(comm, data[0], data[1], 8, BERTH_F32,
+						odd ? BERTH_MAX : BERTH_SUM, NULL, BERTH_FOREVER));
+	ALL_FAIL("root 1", berth_broadcast(comm, data[0], 8, odd, NULL, BERTH_FOREVER));
+	ALL_FAIL("called barrier",
+		 odd ? berth_barrier(comm, NULL, BERTH_FOREVER)
+		     : berth_allgather(comm, data[0], data[1], 8, NULL, BERTH_FOREVER));
+}
+
+TEST_JOB(all_to_all_counts_that_differ_fail_every_rank, 3)
+{
+	size_t sends[] = { 5, 5, 5 }, expects[] = { 5, 5, 5 };
+
+	expects[2] += rank == 1;
+	ALL_FAIL("rank 2 sends 5 bytes to rank 1, which expects 6",
+		 berth_alltoall(comm, data[0], sends, data[1], expects, NULL, BERTH_FOREVER));
+}
+
+TEST_JOB(one_ranks_bad_argument_fails_every_rank, 3)
+{
+	const char *theirs = "rank 1 called it with invalid arguments";
+	bool bad = rank == 1;
+
+	ALL_FAIL(bad ? "no rank 7" : theirs,
+		 berth_broadcast(comm, data[0], 8, bad ? 7 : 0, NULL, BERTH_FOREVER));
+	ALL_FAIL(bad ? "NULL" : theirs,
+		 berth_allgather(comm, bad ? NULL : data[0], data[1], 8, NULL, BERTH_FOREVER));
+	ALL_FAIL(bad ? "overlap" : theirs,
+		 berth_allreduce(comm, data[0], data[0] + bad, 8, BERTH_F32, BERTH_SUM, NULL,
+				 BERTH_FOREVER));
+	ALL_FAIL("that large", berth_allreduce(comm, data[0], data[1], SIZE_MAX / 4 + 2, BERTH_F32,
+					       BERTH_SUM, NULL, BERTH_FOREVER));
+	FAILS(EINVAL, "berth_type",
+	      berth_allreduce(comm, data[0], data[1], 8, 0, BERTH_SUM, NULL, BERTH_FOREVER));
+	FAILS(EINVAL, "berth_reduce_op",
+	      berth_allreduce(comm, data[0], data[1], 8, BERTH_F32, 9, NULL, BERTH_FOREVER));
+	ALL_FAIL("NULL", berth_alltoall(comm, data[0], NULL, data[1], NULL, NULL, BERTH_FOREVER));
+}
+
+TEST_JOB(a_timeout_names_the_missing_and_the_call_can_be_repeated, 3)
+{
+	int32_t sum = rank;
+
+	if (!rank) {
+		FAILS(ETIMEDOUT, "ranks 1-2 in all-reduce (sum of 1 i32)",
+		      berth_allreduce(comm, &sum, &sum, 1, BERTH_I32, BERTH_SUM, NULL, BRIEFLY));
+		FAILS(EBUSY, "repeat that call", berth_barrier(comm, NULL, 0));
+		SEND(1, 10, 0);
+		announce(TIMED_OUT);
+	}
+	AWAIT(TIMED_OUT);
+	OK(berth_allreduce(comm, &sum, &sum, 1, BERTH_I32, BERTH_SUM, NULL, PATIENCE));
+	ASSERT_EQ(3, sum);
+}
+
+TEST_JOB(window_memory_needs_no_staging, 4)
+{
+	size_t bytes = 64 * KIB, before;
+	char *send, *recv;
+
+	new_window(_metadata, comm, 8 * bytes, &send);
+	recv = send + 4 * bytes;
+	before = comm_info(_metadata, comm).shared_bytes;
+	OK(berth_allreduce(comm, send, recv, bytes, BERTH_F32, BERTH_SUM, NULL, PATIENCE));
+	OK(berth_reduce_scatter(comm, send, recv, bytes / 4, BERTH_F32, BERTH_SUM, NULL, PATIENCE));
+	OK(berth_allgather(comm, send, recv, bytes, NULL, PATIENCE));
+	OK(berth_broadcast(comm, send, bytes, 1, NULL, PATIENCE));
+	ASSERT_EQ(before, comm_info(_metadata, comm).shared_bytes);
+	BARRIER();
+	OK(berth_broadcast(comm, data[0], bytes, 1, NULL, PATIENCE));
+	ASSERT_LT(before, comm_info(_metadata, comm).shared_bytes);
+}
+
+TEST_HARNESS_MAIN

@@ -1,0 +1,109 @@
+// SPDX-License-Identifier: MIT
+/* Whatever a peer writes in shared memory, this rank stays within its own. */
+#include "support/job.h"
+
+#include "support/internals.h"
+
+static uint64_t nasty_number(uint64_t *random)
+{
+	static const uint64_t edges[] = { 0,   1,	48,	 49,	    MIB - 1,
+					  MIB, 2 * MIB, 4 * MIB, INT64_MAX, UINT64_MAX };
+
+	return next_random(random) % 2 ? edges[next_random(random) % ARRAY_SIZE(edges)]
+				       : random_size(random, (size_t)1 << 40);
+}
+
+TEST(forged_slots_are_refused)
+{
+	char *buffer = new_pattern(_metadata, 4096, 0);
+	uint64_t random = test_seed();
+	int refused = 0;
+
+	for (int trial = 0; trial < 300; trial++) {
+		struct berth_status status = { .size = sizeof(status) };
+		struct berth_comm *comm = join(0, 1);
+		const void *message = NULL;
+		int ret;
+
+		SEND(0, 100, 0);
+		for (uint32_t i = 0; i < 3; i++) {
+			struct slot *slot = &comm->links[0].shm.writer.ring.slots[i];
+
+			*slot = (struct slot){ .sequence = i + 1,
+					       .kind = next_random(&random) % 6,
+					       .total = nasty_number(&random) };
+			slot->offset = nasty_number(&random);
+			slot->bytes = nasty_number(&random);
+		}
+		if (trial % 2)
+			ret = berth_recv(comm, 0, buffer, 4096, &status, NULL, 0);
+		else
+			ret = berth_recv_acquire(comm, 0, &message, &status, NULL, 0);
+		CHECK(!ret || ret == -EPROTO || ret == -EMSGSIZE || ret == -ETIMEDOUT ||
+		      ret == -ENOMEM);
+		if (!ret && message && status.bytes)
+			*buffer = ((const volatile char *)message)[status.bytes - 1];
+		refused += ret == -EPROTO;
+		berth_comm_close(comm);
+	}
+	ASSERT_GT(refused, 50);
+	free(buffer);
+}
+
+TEST_JOB(a_fragment_cannot_outgrow_its_message, 1)
+{
+	char *buffer = new_pattern(_metadata, 5000, 0);
+	struct slot *slots;
+
+	OK(berth_isend(comm, 0, buffer, 5000, NULL, &(struct berth_request *){ NULL }));
+	slots = comm->links[0].shm.writer.ring.slots;
+	slots[1].bytes = slots[1].total = 100000;
+	FAILS(EPROTO, "more than its message holds",
+	      berth_recv(comm, 0, buffer, 5000, NULL, NULL, 0));
+	free(buffer);
+}
+
+TEST_JOB(a_forged_count_frees_no_space, 1)
+{
+	SEND(0, 1, 0);
+	*comm->links[0].shm.consumed = UINT64_MAX;
+	for (size_t i = 2; i < comm->job.ring_shape.slot_count; i++)
+		SEND(0, 1, 0);
+	FAILS(ETIMEDOUT, "room", berth_send(comm, 0, "", 1, NULL, 0));
+}
+
+TEST_JOB(an_offer_outside_the_window_is_refused, 2)
+{
+	char *own;
+
+	new_window(_metadata, comm, 8192, &own);
+	if (rank) {
+		FAILS(ETIMEDOUT, "rank 0", berth_broadcast(comm, own, 8192, 1, NULL, 0));
+		memset(comm->job.boards[1].posts[comm->collective.round & 1].data + 8, 0x7f, 8);
+		announce(0);
+		AWAIT(1);
+	} else {
+		AWAIT(0);
+		FAILS(EPROTO, "rank 1 offers", berth_broadcast(comm, own, 8192, 1, NULL, PATIENCE));
+		announce(1);
+	}
+}
+
+TEST(a_channels_sizes_are_checked)
+{
+	struct berth_channel *writer, *reader;
+
+	OK(berth_channel_create(NULL, &writer));
+	writer->header->queue_bytes *= 2;
+	FAILS(EPROTO, "damaged",
+	      berth_channel_attach(berth_channel_handle(writer), NULL, PATIENCE, &reader));
+	writer->header->queue_bytes = 12345;
+	FAILS(EPROTO, "damaged",
+	      berth_channel_attach(berth_channel_handle(writer), NULL, PATIENCE, &reader));
+	writer->header->stamp.version++;
+	FAILS(EPROTONOSUPPORT, "version 2",
+	      berth_channel_attach(berth_channel_handle(writer), NULL, PATIENCE, &reader));
+	berth_channel_close(writer);
+}
+
+TEST_HARNESS_MAIN

@@ -1,0 +1,132 @@
+// SPDX-License-Identifier: MIT
+/* Windows, puts and signals. */
+#include "support/job.h"
+
+static size_t part_size(int rank)
+{
+	return rank == 1 ? 0 : rank * MIB + 100;
+}
+
+TEST_JOB(each_rank_sizes_its_part_and_all_can_reach_it, 4)
+{
+	char *own, *theirs;
+	struct berth_window *window = new_window(_metadata, comm, part_size(rank), &own);
+	struct berth_window_info info = { .size = sizeof(info) };
+	size_t bytes;
+
+	OK(berth_window_info(window, &info));
+	ASSERT_EQ(64, info.signals);
+	CHECK(!(info.flags & BERTH_WINDOW_IS_PINNED) == !!strstr(info.fallbacks, "not pinned"));
+	CHECK(!((uintptr_t)own & 4095) && (rank == 1 || !own[part_size(rank) - 1]));
+	fill_pattern(own, part_size(rank), rank);
+	BARRIER();
+	for (int peer = 0; peer < ranks; peer++) {
+		OK(berth_window_part(window, peer, (void **)&theirs, &bytes));
+		CHECK(bytes == part_size(peer) && has_pattern(theirs, bytes, peer));
+	}
+	FAILS(ETIMEDOUT, "signal 0 to reach 1; it is 0",
+	      berth_window_wait(window, BERTH_ANY_PEER, 0, 1, NULL, NULL, 0));
+	BARRIER();
+}
+
+TEST_JOB(data_is_there_when_its_signal_is, 2)
+{
+	char *own, *buffer = new_pattern(_metadata, 64 * KIB, 0);
+	struct berth_window *window = new_window(_metadata, comm, 64 * KIB + 7, &own);
+	uint64_t random = test_seed(), seen;
+
+	for (uint64_t turn = 1; turn <= 2000; turn++) {
+		size_t bytes = random_size(&random, 64 * KIB), half = bytes / 2;
+
+		if (turn % 2 == (uint64_t)rank) {
+			fill_pattern(buffer, bytes, turn);
+			OK(berth_window_put(window, !rank, 7, buffer, half, NULL, 0));
+			OK(berth_window_put_signal(window, !rank, 7 + half, buffer + half,
+						   bytes - half, 63, BERTH_SIGNAL_SET, turn, NULL,
+						   0));
+		} else {
+			OK(berth_window_wait(window, !rank, 63, turn, &seen, NULL, PATIENCE));
+			CHECK(seen == turn && has_pattern(own + 7, bytes, turn));
+		}
+	}
+	free(buffer);
+}
+
+TEST_JOB(additions_are_atomic, 4)
+{
+	char *own;
+	struct berth_window *window = new_window(_metadata, comm, 0, &own);
+	uint64_t seen;
+
+	for (int i = 0; i < 20000; i++)
+		OK(berth_window_put_signal(window, 0, 0, NULL, 0, 1, BERTH_SIGNAL_ADD, 2, NULL, 0));
+	if (!rank) {
+		OK(berth_window_wait(window, BERTH_ANY_PEER, 1, 160000, &seen, NULL, PATIENCE));
+		ASSERT_EQ(160000, seen);
+	}
+	BARRIER();
+}
+
+TEST_JOB(a_put_stays_in_its_part_and_may_overlap, 1)
+{
+	char *own;
+	struct berth_window *window = new_window(_metadata, comm, 2000, &own);
+
+	FAILS(ERANGE, "2 bytes at offset 1999",
+	      berth_window_put(window, 0, 1999, "ab", 2, NULL, 0));
+	FAILS(ERANGE, "do not fit", berth_window_put(window, 0, SIZE_MAX, "ab", 2, NULL, 0));
+	FAILS(EINVAL, "no rank 1", berth_window_put(window, 1, 0, "ab", 2, NULL, 0));
+	FAILS(EINVAL, "no signal 64",
+	      berth_window_put_signal(window, 0, 0, "ab", 2, 64, BERTH_SIGNAL_SET, 1, NULL, 0));
+	FAILS(EINVAL, "berth_signal_op",
+	      berth_window_put_signal(window, 0, 0, "ab", 2, 0, 0, 1, NULL, 0));
+	CHECK(!own[0] && !own[1999]);
+	fill_pattern(own, 1000, 1);
+	OK(berth_window_put(window, 0, 200, own, 1000, NULL, 0));
+	CHECK(has_pattern(own + 200, 1000, 1));
+}
+
+TEST_JOB(the_last_to_close_frees_it, 2)
+{
+	size_t before = comm_info(_metadata, comm).shared_bytes;
+
+	for (int round = 0; round < 20; round++) {
+		char *own;
+		struct berth_window *window;
+
+		BARRIER();
+		window = new_window(_metadata, comm, 3 * MIB, &own);
+		fill_pattern(own, 3 * MIB, rank);
+		if (rank)
+			berth_window_close(window);
+		BARRIER();
+		if (!rank) {
+			OK(berth_window_part(window, 1, (void **)&own, NULL));
+			CHECK(has_pattern(own, 3 * MIB, 1));
+			berth_window_close(window);
+		}
+		BARRIER();
+		ASSERT_EQ(before, comm_info(_metadata, comm).shared_bytes);
+	}
+}
+
+TEST_JOB(if_one_rank_cannot_have_it_none_does, 3)
+{
+	struct berth_window_opts opts = { .size = sizeof(opts), .signals = rank ? 8 : 9 };
+	size_t before = comm_info(_metadata, comm).shared_bytes;
+	struct berth_window *window;
+
+	FAILS(EINVAL, "9 signals", berth_window_create(comm, 1, &opts, BERTH_FOREVER, &window));
+	if (rank == 1)
+		setenv("BERTH_SYSROOT", HOSTS "/container", 1);
+	FAILS(ENOMEM, rank == 1 ? "memory limit of 67108864" : "rank 1 could not",
+	      berth_window_create(comm, rank == 1 ? 100 * MIB : 4 * MIB, NULL, BERTH_FOREVER,
+				  &window));
+	BARRIER();
+	ASSERT_EQ(before, comm_info(_metadata, comm).shared_bytes);
+	BARRIER();
+	EVENTUALLY(!berth_window_create(comm, 100, NULL, 0, &window))
+		;
+}
+
+TEST_HARNESS_MAIN

@@ -1,0 +1,101 @@
+// SPDX-License-Identifier: MIT
+/* The wait primitive, with no tick to cover for a lost wake-up. */
+#include "support/test.h"
+
+#include "support/internals.h"
+
+#define TURNS 20000
+
+static struct bell bell;
+static int turn;
+
+static int look_at_turn(void *wanted)
+{
+	return load_acquire(&turn) == *(int *)wanted ? 0 : LOOK_IDLE;
+}
+
+static struct waiter new_waiter(int64_t spin_ns)
+{
+	return (struct waiter){ .bell = &bell, .spin_ns = spin_ns };
+}
+
+static void take_turns(TESTER, int index)
+{
+	struct waiter waiter = new_waiter(index ? 0 : 1000);
+
+	for (int wanted = index; wanted < TURNS; wanted += 3) {
+		int64_t start = now_ns();
+
+		OK(wait_for(&waiter, 1, PATIENCE, look_at_turn, &wanted));
+		CHECK(now_ns() - start < PATIENCE);
+		store_release(&turn, wanted + 1);
+		full_barrier();
+		bell_ring(&bell, 1);
+	}
+}
+
+TEST(no_wake_up_is_lost_among_several_sleepers)
+{
+	run_threads(_metadata, 3, take_turns);
+	ASSERT_EQ(TURNS, turn);
+}
+
+TEST(ringing_changes_nothing_unless_somebody_listens_for_it)
+{
+	uint32_t word = bell_listen(&bell, 2);
+
+	bell_ring(&bell, 1);
+	ASSERT_EQ(word, bell.word);
+	bell_ring(&bell, 3);
+	ASSERT_NE(word, bell_listen(&bell, 2));
+}
+
+TEST(a_deadline_ends_every_kind_of_wait)
+{
+	int never = 1;
+
+	for (int kind = 0; kind < 4; kind++) {
+		struct waiter waiter = new_waiter(kind ? INT64_MAX : 0);
+		int64_t start = now_ns();
+
+		waiter.crowding = kind ? kind - 1 : CROWDING_NONE;
+		ASSERT_EQ(-ETIMEDOUT, wait_for(&waiter, 1, 0, look_at_turn, &never));
+		ASSERT_EQ(-ETIMEDOUT, wait_for(&waiter, 1, BRIEFLY, look_at_turn, &never));
+		CHECK(now_ns() - start >= BRIEFLY);
+	}
+}
+
+TEST(a_handled_signal_ends_a_wait_despite_sa_restart)
+{
+	struct waiter waiter = new_waiter(0);
+	int never = 1;
+
+	interrupt_every(10);
+	ASSERT_EQ(-EINTR, wait_for(&waiter, 1, BERTH_FOREVER, look_at_turn, &never));
+	interrupt_every(0);
+}
+
+static struct waiter waiters[2];
+
+static void wait_or_stop(TESTER, int index)
+{
+	int never = 1;
+
+	if (index < 2) {
+		ASSERT_EQ(-ECANCELED,
+			  wait_for(&waiters[index], 1, BERTH_FOREVER, look_at_turn, &never));
+		return;
+	}
+	sleep_ms(20);
+	berth_waiter_stop(&waiters[0]);
+	berth_waiter_stop(&waiters[1]);
+}
+
+TEST(a_stop_ends_sleeping_and_spinning)
+{
+	waiters[0] = new_waiter(0);
+	waiters[1] = new_waiter(INT64_MAX);
+	run_threads(_metadata, 3, wait_or_stop);
+}
+
+TEST_HARNESS_MAIN

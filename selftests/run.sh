@@ -1,0 +1,37 @@
+#!/bin/bash
+# SPDX-License-Identifier: MIT
+# Runs tests that speak TAP, and adds them up. An argument is a program, or
+# BUILD:SCRIPT. Only failures and skips are shown in full.
+set -u
+for variable in "${!BERTH_@}"; do
+	[[ $variable == BERTH_TEST_* ]] || unset "$variable"
+done
+log=$(mktemp)
+trap 'rm -f "$log"' EXIT
+passed=0 failed=0 skipped=0
+
+for test; do
+	command=("$test")
+	[[ $test != *:* ]] || command=(env "BUILD=${test%%:*}" "${test#*:}")
+	start=$SECONDS
+	timeout 900 "${command[@]}" </dev/null >"$log" 2>&1
+	status=$?
+
+	skips=$(grep -c '^ok .*# SKIP' "$log")
+	passes=$(($(grep -c '^ok ' "$log") - skips))
+	failures=$(grep -c '^not ok ' "$log")
+	# A crash, or a program that ran nothing, has no line of its own.
+	((failures || (status == 0 && passes + skips > 0))) || failures=1
+
+	printf '%-4s %-48s %3d tests %4d s\n' "$( ((failures)) && echo FAIL || echo ok)" "$test" \
+		$((passes + skips + failures)) $((SECONDS - start))
+	if ((failures)); then
+		grep -Ev '^ok |^# +(RUN|OK) ' "$log" | sed 's/^/     /'
+	else
+		sed -n 's/^ok [0-9]* \(.*\) # SKIP/     skipped \1:/p' "$log"
+	fi
+	passed=$((passed + passes)) failed=$((failed + failures)) skipped=$((skipped + skips))
+done
+
+echo "$passed passed, $failed failed, $skipped skipped"
+((failed == 0))

@@ -1,0 +1,139 @@
+#!/bin/bash
+# SPDX-License-Identifier: MIT
+# Writes the sysfs of some made-up hosts. usage: make-hosts.sh FOLDER
+set -eu
+top=$1
+
+put() {
+	mkdir -p "$(dirname "$root/$1")"
+	printf '%b\n' "$2" >"$root/$1"
+}
+
+host() {
+	root=$top/$1
+	rm -rf "$root"
+	put sys/devices/system/cpu/online "$2"
+	put sys/devices/system/cpu/possible "$2"
+	put proc/cpuinfo "processor\t: 0\nmodel name\t: Made-up $1\n"
+	mkdir -p "$root/sys/bus/pci/devices"
+}
+
+# list_and_mask LIST_FILE MASK_FILE LIST: hwloc reads the masks.
+list_and_mask() {
+	local range cpu mask=0
+	for range in ${3//,/ }; do
+		for ((cpu = ${range%-*}; cpu <= ${range#*-}; cpu++)); do
+			mask=$((cpu < 32 ? mask | 1 << cpu : mask))
+		done
+	done
+	put "$1" "$3"
+	put "$2" "$(printf %08x $mask)"
+}
+
+# cpu ID THREAD_SIBLINGS PACKAGE_SIBLINGS
+cpu() {
+	local at=sys/devices/system/cpu/cpu$1/topology
+	list_and_mask "$at/thread_siblings_list" "$at/thread_siblings" "$2"
+	list_and_mask "$at/core_siblings_list" "$at/core_siblings" "$3"
+	put "$at/core_id" "${2%%[,-]*}"
+	put "$at/physical_package_id" "${3%%[,-]*}"
+}
+
+# cache CPU INDEX LEVEL TYPE SIZE CPUS
+cache() {
+	local at=sys/devices/system/cpu/cpu$1/cache/index$2
+	put "$at/level" "$3"
+	put "$at/type" "$4"
+	put "$at/size" "$5"
+	put "$at/coherency_line_size" 64
+	list_and_mask "$at/shared_cpu_list" "$at/shared_cpu_map" "$6"
+}
+
+# node ID CPUS GIB FREE_MIB DISTANCES
+node() {
+	local at=sys/devices/system/node/node$1
+	list_and_mask "$at/cpulist" "$at/cpumap" "$2"
+	put "$at/meminfo" "Node $1 MemTotal:  $(($3 << 20)) kB\nNode $1 MemFree:  $(($4 << 10)) kB"
+	put "$at/distance" "$5"
+}
+
+# pci PATH CLASS VENDOR NODE [SPEED WIDTH MAX_SPEED MAX_WIDTH]
+pci() {
+	local at=sys/devices/$1
+	put "$at/class" "$2"
+	put "$at/vendor" "$3"
+	put "$at/device" 0x1234
+	put "$at/numa_node" "$4"
+	if (($# > 4)); then
+		put "$at/current_link_speed" "$5"
+		put "$at/current_link_width" "$6"
+		put "$at/max_link_speed" "$7"
+		put "$at/max_link_width" "$8"
+	fi
+	ln -s "../../../devices/$1" "$root/sys/bus/pci/devices/"
+}
+
+# Two packages of four cores with SMT, sparse nodes, and a GPU's memory as node 250.
+host server 0-15
+for id in {0..15}; do
+	core=$((id % 8)),$((id % 8 + 8))
+	package=$( ((id % 8 < 4)) && echo 0-3,8-11 || echo 4-7,12-15)
+	cpu "$id" "$core" "$package"
+	cache "$id" 0 1 Data 48K "$core"
+	cache "$id" 1 1 Instruction 32K "$core"
+	cache "$id" 2 2 Unified 2048K "$core"
+	cache "$id" 3 3 Unified 32768K "$package"
+	put "sys/devices/system/cpu/cpu$id/cpufreq/cpuinfo_max_freq" 3500000
+done
+put sys/devices/system/node/online 0,8,250
+node 0 0-3,8-11 64 60000 "10 21 80"
+node 8 4-7,12-15 64 60000 "21 10 40"
+node 250 "" 16 16000 "80 40 10"
+gen4=("16.0 GT/s PCIe" 16 "16.0 GT/s PCIe" 16)
+switch=pci0000:00/0000:00:01.0/0000:01:00.0
+pci pci0000:00/0000:00:01.0 0x060400 0x8086 0 "${gen4[@]}"
+pci $switch 0x060400 0x1000 0 "${gen4[@]}"
+pci $switch/0000:02:00.0 0x060400 0x1000 0 "${gen4[@]}"
+pci $switch/0000:02:00.0/0000:03:00.0 0x030200 0x10de 0 "${gen4[@]}"
+pci $switch/0000:02:01.0 0x060400 0x1000 0 "${gen4[@]}"
+pci $switch/0000:02:01.0/0000:04:00.0 0x020700 0x15b3 0 "8 GT/s" 8 "8 GT/s" 8
+mkdir -p "$root/sys/devices/$switch/0000:02:01.0/0000:04:00.0/"{net/ib0,infiniband/mlx5_0}
+pci pci0000:00/0000:00:02.0 0x030000 0x1a03 0
+pci pci0000:00/0000:00:03.0 0x010802 0x144d 0 Unknown 255 Unknown 255
+pci pci0000:80/0000:80:01.0 0x060400 0x8086 8 "${gen4[@]}"
+pci pci0000:80/0000:80:01.0/0000:81:00.0 0x120000 0x1002 8 "2.5 GT/s PCIe" 8 "32.0 GT/s PCIe" 16
+
+# The same in a container.
+rm -rf "$top/container"
+cp -a "$top/server" "$top/container"
+root=$top/container
+put proc/self/status "Cpus_allowed:\tf0f0\nCpus_allowed_list:\t4-6,12-14\nMems_allowed_list:\t8"
+put proc/self/cgroup 0::/
+put proc/self/mountinfo "30 20 0:26 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw"
+put sys/fs/cgroup/cpu.max "250000 100000"
+put sys/fs/cgroup/memory.max $((64 << 20))
+put sys/fs/cgroup/memory.current $((16 << 20))
+
+# A passthrough VM with two nodes: its PCI tree is flat, and says nothing of them.
+host vm 0-1
+cpu 0 0 0
+cpu 1 1 1
+put sys/devices/system/node/online 0-1
+node 0 0 8 8000 "10 20"
+node 1 1 8 8000 "20 10"
+pci pci0000:00/0000:00:05.0 0x030200 0x10de -1
+pci pci0000:00/0000:00:06.0 0x020000 0x15b3 -1
+pci pci0000:00/0000:00:07.0 0x020000 0x15b3 77
+
+# Node 0 is nearly full, node 1 has no memory, and node 2 is outside the cpuset.
+host lopsided 0-1
+put sys/devices/system/node/online 0-3
+node 0 0 8 16 "10 12 30 40"
+node 1 1 0 0 "12 10 11 40"
+node 2 "" 8 8000 "30 11 10 40"
+node 3 "" 8 8000 "40 40 40 10"
+put proc/self/status "Mems_allowed_list:\t0,3"
+
+# A kernel without NUMA or topology files, and CPU ids past any fixed mask.
+host bare 0,1023-1025,8191
+put proc/meminfo "MemTotal:  1048576 kB\nMemFree:  4096 kB\nMemAvailable:  8192 kB"

@@ -1,0 +1,191 @@
+// SPDX-License-Identifier: MIT
+/* Looking at the test's own process. */
+#include <dirent.h>
+#include <ftw.h>
+#include <limits.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/time.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "support.h"
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/lsan_interface.h>
+
+const char *__asan_default_options(void);
+const char *__asan_default_options(void)
+{
+	return "allocator_may_return_null=1";
+}
+#endif
+
+#ifdef __SANITIZE_THREAD__
+const char *__tsan_default_options(void);
+const char *__tsan_default_options(void)
+{
+	return "halt_on_error=1:die_after_fork=0:allocator_may_return_null=1:atexit_sleep_ms=0";
+}
+#endif
+
+bool nothing_leaked(void)
+{
+#ifdef __SANITIZE_ADDRESS__
+	return !__lsan_do_recoverable_leak_check();
+#else
+	return true;
+#endif
+}
+
+static int count_entries(const char *path)
+{
+	DIR *folder = opendir(path);
+	int count = -2;
+
+	if (!folder)
+		abort();
+	while (readdir(folder))
+		count++;
+	closedir(folder);
+	return count;
+}
+
+int count_fds(void)
+{
+	return count_entries("/proc/self/fd") - 1;
+}
+
+int count_threads(void)
+{
+	return count_entries("/proc/self/task");
+}
+
+int count_mappings(void)
+{
+	FILE *maps = fopen("/proc/self/maps", "re");
+	char line[512];
+	int count = 0;
+
+	if (!maps)
+		abort();
+	while (fgets(line, sizeof(line), maps))
+		count += strstr(line, "memfd:berth") != NULL;
+	fclose(maps);
+	return count;
+}
+
+static int64_t read_clock(clockid_t clock)
+{
+	struct timespec now;
+
+	clock_gettime(clock, &now);
+	return now.tv_sec * BERTH_SEC + now.tv_nsec;
+}
+
+int64_t now_ns(void)
+{
+	return read_clock(CLOCK_MONOTONIC);
+}
+
+int64_t cpu_ns(void)
+{
+	return read_clock(CLOCK_PROCESS_CPUTIME_ID);
+}
+
+void sleep_ms(int ms)
+{
+	usleep(ms * 1000);
+}
+
+bool is_asleep(int pid)
+{
+	char text[512] = "";
+	FILE *file;
+
+	snprintf(text, sizeof(text), "/proc/%d/stat", pid);
+	file = fopen(text, "re");
+	if (!file)
+		return false;
+	if (!fgets(text, sizeof(text), file))
+		*text = '\0';
+	fclose(file);
+	return strstr(text, ") S ");
+}
+
+bool is_readable(int fd, int timeout_ms)
+{
+	return poll(&(struct pollfd){ .fd = fd, .events = POLLIN }, 1, timeout_ms) == 1;
+}
+
+static void ignore(int signal)
+{
+}
+
+void interrupt_every(int ms)
+{
+	struct timeval period = { .tv_usec = ms * 1000L };
+
+	sigaction(SIGALRM, &(struct sigaction){ .sa_handler = ignore, .sa_flags = SA_RESTART },
+		  NULL);
+	setitimer(ITIMER_REAL, &(struct itimerval){ .it_interval = period, .it_value = period },
+		  NULL);
+}
+
+const char *unique_name(void)
+{
+	static char name[64];
+
+	if (!*name)
+		snprintf(name, sizeof(name), "test-%d-%lld", getpid(), (long long)now_ns());
+	return name;
+}
+
+static char scratch[64];
+
+const char *scratch_folder(void)
+{
+	if (*scratch)
+		return scratch;
+	snprintf(scratch, sizeof(scratch), "/tmp/berth-test-XXXXXX");
+	if (!mkdtemp(scratch) || chmod(scratch, 0777))
+		abort();
+	return scratch;
+}
+
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place)
+{
+	return remove(path);
+}
+
+void remove_scratch(void)
+{
+	if (*scratch)
+		nftw(scratch, remove_entry, 16, FTW_DEPTH | FTW_PHYS);
+}
+
+bool write_file(const char *folder, const char *path, const char *format, ...)
+{
+	char whole[PATH_MAX];
+	va_list args;
+	FILE *file;
+
+	snprintf(whole, sizeof(whole), "%s/%s", folder, path);
+	for (char *slash = whole + strlen(folder) + 1; (slash = strchr(slash, '/'));
+	     *slash++ = '/') {
+		*slash = '\0';
+		mkdir(whole, 0777);
+	}
+	file = fopen(whole, "we");
+	if (!file)
+		return false;
+	va_start(args, format);
+	vfprintf(file, format, args);
+	va_end(args);
+	return !fclose(file);
+}

@@ -1,0 +1,73 @@
+/* SPDX-License-Identifier: MIT */
+/* Helpers that make no assertions. Those that return bool say whether they could. */
+#ifndef BERTH_TEST_SUPPORT_H
+#define BERTH_TEST_SUPPORT_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <berth.h>
+
+/* process.c */
+
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define SANITIZED true
+#else
+#define SANITIZED false
+#endif
+
+/* False if LeakSanitizer is there and finds a leak. */
+bool nothing_leaked(void);
+int count_fds(void);
+int count_threads(void);
+/* Mappings of berth's shared memory. */
+int count_mappings(void);
+int64_t now_ns(void);
+/* Used by all of the process's threads. */
+int64_t cpu_ns(void);
+void sleep_ms(int ms);
+/* Whether the main thread of @pid is asleep in the kernel. */
+bool is_asleep(int pid);
+bool is_readable(int fd, int timeout_ms);
+/* Has SIGALRM run an empty handler every @ms, with SA_RESTART; 0 stops it. */
+void interrupt_every(int ms);
+/* A name that no other run has. It stays the same in forked children. */
+const char *unique_name(void);
+/* A new folder that is removed when the test ends. */
+const char *scratch_folder(void);
+void remove_scratch(void);
+__attribute__((format(printf, 3, 4))) bool write_file(const char *folder, const char *path,
+						      const char *format, ...);
+
+/* sandbox.c: each changes the calling process for good */
+
+bool become_user(int uid);
+/* Drops CAP_IPC_LOCK too. */
+bool limit_memlock(size_t bytes);
+bool limit_fds(int count);
+bool deny_syscall(const char *name, int error);
+bool deny_mempolicy(void);
+/* In a mount namespace of its own, /dev/shm is empty and read-only. */
+bool hide_dev_shm(void);
+/* Keeps the first @count of the allowed CPUs. */
+bool keep_cpus(int count);
+
+/* pattern.c */
+
+uint64_t next_random(uint64_t *state);
+/* Below @limit, and as likely to be in one power of two as in another. */
+size_t random_size(uint64_t *state, size_t limit);
+/* From BERTH_TEST_SEED, or fixed. */
+uint64_t test_seed(void);
+void fill_pattern(void *buffer, size_t bytes, uint64_t seed);
+bool has_pattern(const void *buffer, size_t bytes, uint64_t seed);
+
+/* reference.c: reductions written from the definitions, not for speed */
+
+/* Any bits at all, with infinities, NaNs, denormals and zeros among them. */
+void fill_elements(enum berth_type type, void *buffer, size_t count, uint64_t seed);
+void reference_reduce(enum berth_type type, enum berth_reduce_op op, void *target,
+		      const void *const *sources, int source_count, size_t count);
+
+#endif

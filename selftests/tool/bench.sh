@@ -1,0 +1,73 @@
+#!/bin/bash
+# SPDX-License-Identifier: MIT
+# berth bench.
+# shellcheck source=selftests/support/tap.sh
+source "$(dirname "$0")/../support/tap.sh"
+
+test_the_default_sweeps_are_checked_and_whole() {
+	for kind in sendrecv allreduce; do
+		berth bench $kind -i 1 >"$tmp/out"
+		grep -Eq '^# +size +count +type +time +algbw +busbw +wrong$' "$tmp/out"
+		same "22 8 16777216 0" "$(awk '!/^#/ { rows++; first = first ? first : $1; last = $1; wrong += $7 }
+			END { print rows, first, last, wrong }' "$tmp/out")"
+	done
+}
+
+test_every_type_and_op() {
+	need jq
+	for type in f32 f64 f16 bf16 i32 i64; do
+		for op in sum min max avg; do
+			same "[3,0]" "$(berth bench allreduce -n 3 -d $type -o $op -e 256K -f 32 -i 1 --json |
+				jq -c '[(.ranks | length), ([.rows[].wrong] | add)]')"
+		done
+	done
+}
+
+test_under_a_launcher_it_is_one_rank() {
+	gives 0 "5 ranks, window buffers" berth run -n 5 -- berth bench allreduce --window -e 64K -i 2
+	gives 0 "1 rank," berth bench sendrecv -n 1 -e 4M -i 2
+}
+
+test_wrong_results_are_counted() {
+	local status=0
+	cat >"$tmp/spoil.c" <<-'END'
+		int berth_recv(void *comm, int peer, char *buffer, unsigned long bytes, void *status, void *opts, long timeout)
+		{
+			int berth_irecv(), berth_request_wait();
+			void *request;
+			int ret = berth_irecv(comm, peer, buffer, bytes, opts, &request) ?: berth_request_wait(&request, status, timeout);
+			buffer[bytes - 1] ^= 1;
+			return ret;
+		}
+	END
+	cc -std=gnu11 -shared -fPIC "$tmp/spoil.c" -L"$BUILD/lib" -lberth -Wl,-rpath,"$BUILD/lib" -o "$tmp/spoil.so"
+	ASAN_OPTIONS=verify_asan_link_order=0 LD_PRELOAD=$tmp/spoil.so berth bench sendrecv -b 1K -e 1K >"$tmp/out" 2>&1 || status=$?
+	same 1 $status
+	grep -q "4 elements were wrong" "$tmp/out"
+}
+
+test_a_killed_rank_is_reported() {
+	local status=0
+	berth bench allreduce -i 2000000000 >"$tmp/out" 2>&1 &
+	eventually grep -q "rank 1: pid" "$tmp/out"
+	kill -9 "$(sed -n 's/.*rank 1: pid \([0-9]*\).*/\1/p' "$tmp/out")"
+	wait $! || status=$?
+	same 1 $status
+	grep -q "rank 1 was killed by signal 9" "$tmp/out"
+}
+
+test_ranks_in_separate_containers_meet_in_a_folder() {
+	local walls=(unshare --mount --pid --ipc --net --fork --mount-proc)
+	"${walls[@]}" true || skip "making namespaces takes root"
+	BERTH_SOCKET_DIR=$tmp gives 0 "rank 1: pid 1," berth run -n 2 -- "${walls[@]}" berth bench sendrecv -e 64K -i 2
+}
+
+test_bad_usage() {
+	gives 2 "one of sendrecv, allreduce" berth bench
+	gives 2 'not "8X"' berth bench sendrecv -b 8X
+	gives 2 "above --max" berth bench sendrecv -b 1M -e 1K
+	gives 2 'not "f8"' berth bench allreduce -d f8
+	BERTH_ISA=mmx gives 2 'BERTH_ISA="mmx"' berth bench allreduce
+}
+
+run_tests

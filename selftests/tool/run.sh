@@ -1,0 +1,75 @@
+#!/bin/bash
+# SPDX-License-Identifier: MIT
+# berth run. The quoted scripts are for the ranks' shells to expand.
+# shellcheck disable=SC2016
+# shellcheck source=selftests/support/tap.sh
+source "$(dirname "$0")/../support/tap.sh"
+
+is_gone() { [[ $(ps -o state= -p "$1") != [RSDT] ]]; }
+
+test_identity() {
+	berth run -n 3 -- sh -c 'echo $BERTH_RANK/$BERTH_RANKS $BERTH_JOB ${#BERTH_JOB_KEY}' | sort >"$tmp/out"
+	same "0/3 1/3 2/3" "$(cut -d' ' -f1 "$tmp/out" | xargs)"
+	same 1 "$(cut -d' ' -f2- "$tmp/out" | sort -u | grep -c ' 32$')"
+	if grep -q "$(berth run -n 1 printenv BERTH_JOB)" "$tmp/out"; then
+		fail "two jobs have one name"
+	fi
+	same "my-own-key-0123456" "$(BERTH_JOB_KEY=my-own-key-0123456 berth run -n 1 printenv BERTH_JOB_KEY)"
+}
+
+test_each_rank_has_its_own_cpus() {
+	(($(nproc) >= 2)) || skip "this needs two CPUs"
+	same 2 "$(berth run -n 2 grep Cpus_allowed_list /proc/self/status | sort -u | wc -l)"
+	same "$(nproc)" "$(berth run -n 2 nproc | awk '{ sum += $1 } END { print sum }')"
+	same "$(nproc)" "$(berth run -n 2 --no-bind nproc | sort -u)"
+	gives 0 "rank 1 runs on CPUs" berth run -v -n 2 true
+}
+
+test_only_rank_0_reads_the_input() {
+	same "0:text 1:" "$(echo text | berth run -n 2 sh -c '[ $BERTH_RANK = 1 ] || sleep 0.1; echo $BERTH_RANK:$(cat)' | sort | xargs)"
+}
+
+test_a_failure_stops_the_rest_and_gives_its_status() {
+	gives 7 "rank 1 exited with status 7" berth run -n 3 sh -c '[ $BERTH_RANK != 1 ] || exit 7; exec sleep 600'
+	gives 137 "rank 2 was killed by signal 9" berth run -n 3 sh -c '[ $BERTH_RANK != 2 ] || kill -9 $$; exec sleep 600'
+}
+
+test_ranks_that_ignore_sigterm_and_their_children_are_stopped_too() {
+	gives 3 "rank 0" berth run -n 2 sh -c '
+		if [ $BERTH_RANK = 0 ]; then until [ -s $0 ]; do sleep 0.01; done; exit 3; fi
+		trap "" TERM; (trap - TERM; exec sleep 600) & echo $! >$0; wait' "$tmp/pid"
+	is_gone "$(<"$tmp/pid")"
+}
+
+test_keep_going() {
+	gives 5 survived berth run -k -n 2 sh -c '[ $BERTH_RANK = 1 ] || exit 5; sleep 0.6; echo survived'
+}
+
+test_signals_are_forwarded() {
+	local status=0
+	berth run -n 2 sh -c 'trap "touch $0.usr$BERTH_RANK" USR1; touch $0.up$BERTH_RANK
+		while :; do sleep 0.02; done' "$tmp/r" &
+	eventually test -e "$tmp/r.up0" -a -e "$tmp/r.up1"
+	kill -USR1 $!
+	eventually test -e "$tmp/r.usr0" -a -e "$tmp/r.usr1"
+	kill -TERM $!
+	wait $! || status=$?
+	same 143 $status
+}
+
+test_ranks_die_with_the_launcher() {
+	berth run -n 1 sh -c 'echo $$ >$0; exec sleep 600' "$tmp/pid" &
+	eventually test -s "$tmp/pid"
+	kill -9 $!
+	eventually is_gone "$(<"$tmp/pid")"
+}
+
+test_bad_usage() {
+	gives 2 "-n is missing" berth run true
+	gives 2 "the command is missing" berth run -n 2
+	gives 2 'from 1 to 256, not "257"' berth run -n 257 true
+	gives 2 'not "2x"' berth run -n 2x true
+	gives 127 'cannot run "/no/such"' berth run -n 2 /no/such
+}
+
+run_tests
