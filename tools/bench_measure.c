@@ -51,7 +51,7 @@ static bool holds(enum berth_type type, const void *buffer, size_t index, double
 	if (type == BERTH_I64)
 		return ((const int64_t *)buffer)[index] == (int64_t)exact;
 
-	significand = rint(ldexp(frexp((float)exact, &exponent), fraction_bits + 1));
+	significand = rintf(ldexpf(frexpf((float)exact, &exponent), fraction_bits + 1));
 	half = ((exponent - 2 + bias) << fraction_bits) + (int)significand;
 	return ((const uint16_t *)buffer)[index] == half;
 }

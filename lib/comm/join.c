@@ -201,13 +201,15 @@ static int look_at_state(void *arg)
 }
 
 /* Names the ranks that never came or, failing that, those that came and gave up. */
-static int explain_absence(const struct join *join, int ret)
+static int explain_absence(struct join *join, int ret)
 {
 	const struct berth_comm *comm = join->comm;
-	bool all_seen = berth_set_count(&join->seen) == comm->ranks;
 	struct berth_set missing = { 0 };
 	char names[256];
+	bool all_seen;
 
+	watch_seats(join);
+	all_seen = berth_set_count(&join->seen) == comm->ranks;
 	for (int rank = 0; rank < comm->ranks; rank++)
 		if (all_seen ? !seat_is_taken(&comm->job.seats[rank])
 			     : !berth_set_has(&join->seen, rank))

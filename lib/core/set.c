@@ -17,9 +17,9 @@ static int grow(struct berth_set *set, size_t words)
 {
 	unsigned long *bits;
 
-	if (words <= set->words)
+	if (set->bits && words <= set->words)
 		return 0;
-	words = max_size(words, 2 * set->words);
+	words = max_size(words, 2 * set->words + 1);
 	bits = reallocarray(set->bits, words, sizeof(*bits));
 	if (!bits)
 		return fail_no_memory();

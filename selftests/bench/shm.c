@@ -139,7 +139,7 @@ static double measure(const char *name)
 			runs *= 2;
 		runs = (long)((double)runs * TURN_NS / elapsed) + 1;
 		elapsed = time_runs(kind, bytes, runs);
-		return peer_greatest(wrong) ? -1 : elapsed / (double)runs / kind->operations;
+		return peer_greatest(wrong) > 0 ? -1 : elapsed / (double)runs / kind->operations;
 	}
 	return -1;
 }

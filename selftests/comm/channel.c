@@ -2,9 +2,11 @@
 /* Channels. */
 #include "support/job.h"
 
+/* Readers are forked first, since ThreadSanitizer cannot follow a fork among threads. */
 enum {
+	CREATED,
 	READY,
-	DONE
+	LATECOMERS
 };
 
 #define OPTS(...) \
@@ -17,6 +19,7 @@ static struct berth_channel *create(TESTER, const struct berth_channel_opts *opt
 
 	OK(berth_channel_create(opts, &channel));
 	snprintf(shared->text, sizeof(shared->text), "%s", berth_channel_handle(channel));
+	announce(CREATED);
 	return channel;
 }
 
@@ -24,6 +27,7 @@ static struct berth_channel *attach(TESTER)
 {
 	struct berth_channel *channel;
 
+	AWAIT(CREATED);
 	OK(berth_channel_attach(shared->text, NULL, PATIENCE, &channel));
 	return channel;
 }
@@ -79,6 +83,8 @@ static void read_along(TESTER, int index)
 {
 	uint64_t random = test_seed() + index, number = 0;
 
+	if (index >= 2)
+		AWAIT(LATECOMERS);
 	while (number < MESSAGES) {
 		struct berth_channel *channel = attach(_metadata);
 		uint64_t start = channel_info(_metadata, channel).position;
@@ -93,15 +99,14 @@ static void read_along(TESTER, int index)
 
 TEST(every_reader_gets_every_message_from_where_it_attached)
 {
-	struct berth_channel *channel =
-		create(_metadata, OPTS(.queue_bytes = 100 * KIB, .max_readers = 5));
+	struct berth_channel *channel;
 	pid_t pids[5];
 
-	for (int i = 0; i < 5; i++) {
+	for (int i = 0; i < 5; i++)
 		pids[i] = spawn(_metadata, read_along, i);
-		if (i < 2)
-			OK(berth_channel_wait_readers(channel, i + 1, PATIENCE));
-	}
+	channel = create(_metadata, OPTS(.queue_bytes = 100 * KIB, .max_readers = 5));
+	OK(berth_channel_wait_readers(channel, 2, PATIENCE));
+	announce(LATECOMERS);
 	for (uint64_t number = 0; number < MESSAGES; number++)
 		OK(write_one(channel, number, PATIENCE));
 	for (int i = 0; i < 5; i++)
@@ -145,8 +150,8 @@ static void hold_a_message(TESTER, int index)
 
 TEST(a_slow_reader_holds_the_writer_back_and_a_dead_one_does_not)
 {
-	struct berth_channel *channel = create(_metadata, OPTS(.max_readers = 1)), *reader;
 	pid_t pid = spawn(_metadata, hold_a_message, 0);
+	struct berth_channel *channel = create(_metadata, OPTS(.max_readers = 1)), *reader;
 	uint64_t number = 0;
 	char name[32];
 
@@ -173,7 +178,6 @@ static void write_and_die(TESTER, int index)
 {
 	struct berth_channel *channel = create(_metadata, NULL);
 
-	announce(READY);
 	OK(berth_channel_wait_readers(channel, 1, PATIENCE));
 	OK(write_one(channel, 0, PATIENCE));
 	raise(SIGKILL);
@@ -182,10 +186,7 @@ static void write_and_die(TESTER, int index)
 TEST(a_dead_writer_is_reported_after_its_last_message)
 {
 	pid_t pid = spawn(_metadata, write_and_die, 0);
-	struct berth_channel *channel;
-
-	AWAIT(READY);
-	channel = attach(_metadata);
+	struct berth_channel *channel = attach(_metadata);
 	ASSERT_EQ(SIGKILL, wait_status(pid));
 	OK(read_one(_metadata, channel, 0, PATIENCE));
 	FAILS(ECONNRESET, "writer", read_one(_metadata, channel, 1, BERTH_FOREVER));
@@ -217,9 +218,9 @@ static void read_in_event_loop(TESTER, int index)
 
 TEST(both_ends_work_from_event_loops)
 {
+	pid_t first = spawn(_metadata, read_in_event_loop, 0);
+	pid_t second = spawn(_metadata, read_in_event_loop, 1);
 	struct berth_channel *channel = create(_metadata, OPTS(.queue_bytes = 1));
-	pid_t first = spawn(_metadata, read_in_event_loop, 0),
-	      second = spawn(_metadata, read_in_event_loop, 1);
 
 	while (berth_channel_wait_readers(channel, 2, 0))
 		await_fd(_metadata, channel);

@@ -56,8 +56,7 @@ static int wait_for_last(TESTER, struct berth_comm *comm, struct berth_window *w
 /* The child keeps whatever fork() gives it until the others have seen us go. */
 static void leave_child_and_go(TESTER, struct berth_comm *comm)
 {
-	EVENTUALLY(announced(WAITING) == WAYS)
-		;
+	EVENTUALLY(announced(WAITING) == WAYS);
 	if (!fork()) {
 		announce(CHILD_LIVES);
 		for (int64_t until = now_ns() + PATIENCE;
@@ -98,8 +97,7 @@ static void wait_in_every_way(RANK)
 	/* The other pairs go on. */
 	SEND((rank + 1) % WAYS + (rank == 0), 100, rank);
 	announce(DONE);
-	EVENTUALLY(announced(DONE) == WAYS)
-		;
+	EVENTUALLY(announced(DONE) == WAYS);
 	if (rank == 2)
 		RECV(0, 100, 0);
 	free(buffer);
@@ -142,8 +140,7 @@ TEST_JOB_WITH_VICTIM(what_it_finished_sending_still_arrives, 2, 1)
 		OK(berth_isend(comm, 0, buffer, LONG, NULL, &request));
 		raise(SIGKILL);
 	}
-	EVENTUALLY(peer_state(_metadata, comm, 1) == BERTH_PEER_DEAD)
-		;
+	EVENTUALLY(peer_state(_metadata, comm, 1) == BERTH_PEER_DEAD);
 	RECV(1, 1000, 1);
 	RECV(1, LONG, 2);
 	FAILS(ECONNRESET, "rank 1",
@@ -158,8 +155,7 @@ TEST_JOB_WITH_VICTIM(waits_for_any_peer_hear_of_each_once_and_go_on, 3, 1)
 	struct berth_window *window = new_window(_metadata, comm, 0, &own);
 
 	if (rank == 1) {
-		EVENTUALLY(announced(WAITING) == 2)
-			;
+		EVENTUALLY(announced(WAITING) == 2);
 		raise(SIGKILL);
 	}
 	announce(WAITING);
@@ -246,15 +242,13 @@ TEST(a_hundred_kills_at_random_points_leave_nothing)
 		snprintf(shared->text, sizeof(shared->text), "rank %d ", victim);
 		for (int rank = 0; rank < 3; rank++)
 			pids[rank] = spawn(_metadata, exchange_until_failure, rank);
-		EVENTUALLY(announced(WAITING) == 3 * (round + 1))
-			;
+		EVENTUALLY(announced(WAITING) == 3 * (round + 1));
 		usleep(random_size(&random, 30000));
 		kill_and_reap(_metadata, pids[victim]);
 		reap(_metadata, pids[(victim + 1) % 3]);
 		reap(_metadata, pids[(victim + 2) % 3]);
 	}
-	EVENTUALLY(shmem_kib() < before + 100 * KIB)
-		;
+	EVENTUALLY(shmem_kib() < before + 100 * KIB);
 }
 
 static struct berth_comm *inherited;

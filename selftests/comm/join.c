@@ -40,8 +40,7 @@ static struct job_header *await_joined(TESTER, int count)
 {
 	struct job_header *header;
 
-	EVENTUALLY(have_joined(count, &header))
-		;
+	EVENTUALLY(have_joined(count, &header));
 	return header;
 }
 
@@ -84,9 +83,7 @@ TEST(ranks_can_be_threads_and_leave_nothing)
 	run_job_in_threads(_metadata, 1, sum_ranks);
 	run_job_in_threads(_metadata, 7, sum_ranks);
 	CHECK(count_fds() == fds && !count_mappings());
-	/* ThreadSanitizer has one of its own. */
-	EVENTUALLY(count_threads() <= 1 + SANITIZED)
-		;
+	EVENTUALLY(!count_threads());
 }
 
 static void join_again_and_again(TESTER, int rank)
@@ -138,8 +135,7 @@ TEST(ranks_that_never_join_are_named)
 
 	await_joined(_metadata, 1);
 	wait_for_absentees(_metadata, 2);
-	EVENTUALLY(!kill(first, SIGALRM) && waitpid(first, &status, WNOHANG))
-		;
+	EVENTUALLY(!kill(first, SIGALRM) && waitpid(first, &status, WNOHANG));
 	ASSERT_EQ(0, status);
 	FAILS(ETIMEDOUT, "rank 1 of 2", try_join(job_opts(0, 2), 0));
 }
@@ -159,8 +155,7 @@ TEST(giving_up_does_not_fail_the_others)
 	pid_t first = spawn(_metadata, give_up_and_return, 0),
 	      second = spawn(_metadata, give_up_and_return, 1);
 
-	EVENTUALLY(announced(READY) > 30)
-		;
+	EVENTUALLY(announced(READY) > 30);
 	OK(try_join(job_opts(2, 3), PATIENCE));
 	reap(_metadata, first);
 	reap(_metadata, second);

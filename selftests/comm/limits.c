@@ -61,6 +61,8 @@ TEST_JOB(memory_grows_with_the_pairs_in_use_and_fds_do_not, 32)
 	size_t idle = comm_info(_metadata, comm).shared_bytes, one_each;
 	int fds, mappings = count_mappings();
 
+	CHECK(mappings && count_threads());
+
 	ASSERT_LT(idle, 64 * KIB);
 	FAILS(ETIMEDOUT, "any", berth_recv(comm, BERTH_ANY_PEER, NULL, 0, NULL, NULL, 0));
 	BARRIER();

@@ -234,12 +234,10 @@ TEST_JOB(polling_alone_moves_a_long_message, 2)
 
 	for (int i = 0; i < 4; i++) {
 		if (rank) {
-			EVENTUALLY(!berth_recv(comm, 0, buffer, LONG, NULL, NULL, 0))
-				;
+			EVENTUALLY(!berth_recv(comm, 0, buffer, LONG, NULL, NULL, 0));
 			CHECK(has_pattern(buffer, LONG, 0));
 		} else {
-			EVENTUALLY(!berth_send(comm, 1, buffer, LONG, NULL, 0))
-				;
+			EVENTUALLY(!berth_send(comm, 1, buffer, LONG, NULL, 0));
 		}
 	}
 	free(buffer);

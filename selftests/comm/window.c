@@ -125,8 +125,7 @@ TEST_JOB(if_one_rank_cannot_have_it_none_does, 3)
 	BARRIER();
 	ASSERT_EQ(before, comm_info(_metadata, comm).shared_bytes);
 	BARRIER();
-	EVENTUALLY(!berth_window_create(comm, 100, NULL, 0, &window))
-		;
+	EVENTUALLY(!berth_window_create(comm, 100, NULL, 0, &window));
 }
 
 TEST_HARNESS_MAIN

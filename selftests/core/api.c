@@ -54,8 +54,7 @@ static void fail_in_own_words(TESTER, int index)
 
 	FAILS(EINVAL, "bad list", berth_set_create(list, &set));
 	announce(0);
-	EVENTUALLY(announced(0) == 2)
-		;
+	EVENTUALLY(announced(0) == 2);
 	CHECK_TEXT(berth_last_error(), index ? "\"b\"" : "\"a\"");
 }
 

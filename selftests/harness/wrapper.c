@@ -35,8 +35,7 @@ static volatile int number = INT_MAX;
 static void race(TESTER, int index)
 {
 	announce(0);
-	EVENTUALLY(announced(0) == 2)
-		;
+	EVENTUALLY(announced(0) == 2);
 	for (int i = 0; i < 1000; i++)
 		number = index;
 }

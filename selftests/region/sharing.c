@@ -135,8 +135,7 @@ static void contend(TESTER, int index)
 	}
 	CHECK(has_pattern(berth_region_data(region), BYTES, 1));
 	announce(DONE);
-	EVENTUALLY(announced(DONE) == CONTENDERS)
-		;
+	EVENTUALLY(announced(DONE) == CONTENDERS);
 	berth_region_close(region);
 }
 

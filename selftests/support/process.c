@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: MIT
 /* Looking at the test's own process. */
-#include <dirent.h>
 #include <ftw.h>
+#include <glob.h>
 #include <limits.h>
 #include <poll.h>
 #include <signal.h>
@@ -43,41 +43,43 @@ bool nothing_leaked(void)
 #endif
 }
 
-static int count_entries(const char *path)
-{
-	DIR *folder = opendir(path);
-	int count = -2;
-
-	if (!folder)
-		abort();
-	while (readdir(folder))
-		count++;
-	closedir(folder);
-	return count;
-}
-
 int count_fds(void)
 {
-	return count_entries("/proc/self/fd") - 1;
+	glob_t found = { 0 };
+	size_t count = glob("/proc/self/fd/*", 0, NULL, &found) ? 0 : found.gl_pathc;
+
+	globfree(&found);
+	return (int)count;
+}
+
+static int count_lines_with(const char *path, const char *text)
+{
+	FILE *file = fopen(path, "re");
+	char line[512];
+	int count = 0;
+
+	while (file && fgets(line, sizeof(line), file))
+		count += strstr(line, text) != NULL;
+	if (file)
+		fclose(file);
+	return count;
 }
 
 int count_threads(void)
 {
-	return count_entries("/proc/self/task");
+	glob_t found = { 0 };
+	int count = 0;
+
+	glob("/proc/self/task/*/comm", 0, NULL, &found);
+	for (size_t i = 0; i < found.gl_pathc; i++)
+		count += count_lines_with(found.gl_pathv[i], "berth-");
+	globfree(&found);
+	return count;
 }
 
 int count_mappings(void)
 {
-	FILE *maps = fopen("/proc/self/maps", "re");
-	char line[512];
-	int count = 0;
-
-	if (!maps)
-		abort();
-	while (fgets(line, sizeof(line), maps))
-		count += strstr(line, "memfd:berth") != NULL;
-	fclose(maps);
-	return count;
+	return count_lines_with("/proc/self/maps", "memfd:berth");
 }
 
 static int64_t read_clock(clockid_t clock)
@@ -101,21 +103,6 @@ int64_t cpu_ns(void)
 void sleep_ms(int ms)
 {
 	usleep(ms * 1000);
-}
-
-bool is_asleep(int pid)
-{
-	char text[512] = "";
-	FILE *file;
-
-	snprintf(text, sizeof(text), "/proc/%d/stat", pid);
-	file = fopen(text, "re");
-	if (!file)
-		return false;
-	if (!fgets(text, sizeof(text), file))
-		*text = '\0';
-	fclose(file);
-	return strstr(text, ") S ");
 }
 
 bool is_readable(int fd, int timeout_ms)

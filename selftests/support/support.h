@@ -20,15 +20,13 @@
 /* False if LeakSanitizer is there and finds a leak. */
 bool nothing_leaked(void);
 int count_fds(void);
+/* These two count only berth's. */
 int count_threads(void);
-/* Mappings of berth's shared memory. */
 int count_mappings(void);
 int64_t now_ns(void);
 /* Used by all of the process's threads. */
 int64_t cpu_ns(void);
 void sleep_ms(int ms);
-/* Whether the main thread of @pid is asleep in the kernel. */
-bool is_asleep(int pid);
 bool is_readable(int fd, int timeout_ms);
 /* Has SIGALRM run an empty handler every @ms, with SA_RESTART; 0 stops it. */
 void interrupt_every(int ms);

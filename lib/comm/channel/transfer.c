@@ -56,7 +56,7 @@ static int look_at_readers(void *arg)
 
 int berth_channel_wait_readers(struct berth_channel *channel, int readers, int64_t timeout_ns)
 {
-	int ret = check_use(channel, true, channel && channel->busy);
+	int ret = channel ? check_use(channel, true, channel->busy) : fail_null();
 
 	if (ret)
 		return ret;
