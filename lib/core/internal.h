@@ -335,6 +335,7 @@ struct waiter {
 	int64_t spin_ns;
 	bool adaptive;
 	enum crowding crowding;
+	int64_t no_yield_until;
 	uint32_t stopped;
 };
 

@@ -24,6 +24,13 @@
 
 #define LOOKS_PER_CLOCK 16
 
+/*
+ * A yield that takes this long has handed a whole time slice to some busy thread.
+ * A sleeper is woken ahead of such a thread, so sleep instead for a while.
+ */
+#define SLOW_YIELD_NS BERTH_MSEC
+#define NO_YIELD_FACTOR 16
+
 int64_t berth_now_ns(void)
 {
 	struct timespec now;
@@ -121,7 +128,14 @@ static int spin(struct wait *wait)
 	if (wait->now - wait->watched_at >= WATCH_TICK_NS || load_relaxed(&wait->waiter->stopped))
 		return look_carefully(wait);
 	if (wait->waiter->crowding) {
+		int64_t took;
+
 		sched_yield();
+		took = berth_now_ns() - wait->now;
+		if (took > SLOW_YIELD_NS)
+			wait->waiter->no_yield_until =
+				wait->now +
+				NO_YIELD_FACTOR * (int64_t)min_size(took, WATCH_TICK_NS);
 		return wait->look(wait->arg);
 	}
 	for (int i = 0; i < LOOKS_PER_CLOCK && ret == LOOK_IDLE; i++) {
@@ -149,9 +163,13 @@ static int sleep_once(struct wait *wait, uint32_t events)
 	return wait->look(wait->arg);
 }
 
-static int64_t spin_limit(const struct waiter *waiter)
+static int64_t spin_limit(const struct wait *wait)
 {
-	return waiter->crowding == CROWDING_QUOTA ? 0 : waiter->spin_ns;
+	const struct waiter *waiter = wait->waiter;
+
+	return waiter->crowding == CROWDING_QUOTA || wait->now < waiter->no_yield_until
+		       ? 0
+		       : waiter->spin_ns;
 }
 
 int berth_wait_slowly(struct waiter *waiter, uint32_t events, int64_t timeout_ns, look_fn look,
@@ -175,7 +193,7 @@ int berth_wait_slowly(struct waiter *waiter, uint32_t events, int64_t timeout_ns
 		if (wait.now >= wait.deadline && idle_ns >= STALL_NS) {
 			ret = look_carefully(&wait);
 			ret = ret == LOOK_IDLE ? -ETIMEDOUT : ret;
-		} else if (idle_ns < spin_limit(waiter)) {
+		} else if (idle_ns < spin_limit(&wait)) {
 			ret = spin(&wait);
 		} else {
 			ret = sleep_once(&wait, events);

@@ -44,6 +44,7 @@ run_tests() {
 		number=$((number + 1))
 		(
 			set -e
+			trap 'jobs -p | xargs -r kill 2>/dev/null || true' EXIT
 			"$name"
 		) >"$tmp/.log" 2>&1
 		status=$?
