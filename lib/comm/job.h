@@ -63,7 +63,7 @@ struct board {
 #define QUEUE_HEADER_BYTES (2 * (size_t)CACHE_LINE)
 
 /* Staging has two halves, used in turn. Each holds a chunk and half as much again. */
-#define CHUNK_BYTES (128 * KIB)
+#define CHUNK_BYTES (256 * KIB)
 #define STAGE_BYTES (CHUNK_BYTES + CHUNK_BYTES / 2)
 
 struct job {

@@ -2,8 +2,11 @@
 /* The collectives' public calls: checking arguments, and choosing algorithms. */
 #include "round.h"
 
-/* Up to this much from all ranks together, each reduces the whole in one round. */
-#define MAX_WHOLE_BYTES (64 * KIB)
+/* Slicing takes one more round, but spares each rank most of the reading. */
+static __hot_inline bool is_worth_slicing(int ranks, size_t bytes)
+{
+	return ranks == 2 ? bytes > 128 * KIB : ranks > 2 && bytes > 64 * KIB / ranks;
+}
 
 /* @in_place is the one way in which the buffers may overlap: send less recv, in bytes. */
 static __hot_inline int check_buffers(const struct call *call, bool may_share, ptrdiff_t in_place)
@@ -123,7 +126,7 @@ int berth_allreduce(struct berth_comm *comm, const void *send, void *recv, size_
 		return ret;
 	if (bytes <= INLINE_BYTES)
 		call.staged = &berth_allreduce_inline;
-	else if (comm->ranks <= 2 || saturating_product(bytes, comm->ranks) <= MAX_WHOLE_BYTES)
+	else if (!is_worth_slicing(comm->ranks, bytes))
 		call.staged = &berth_allreduce_whole;
 	ret = check_reduction(type, op);
 	return run(comm, &call, ret ? ret : check_buffers(&call, true, 0), opts, timeout_ns);

@@ -88,7 +88,7 @@ const struct algorithm berth_allreduce_whole = {
 
 /*
  * Sliced: each rank reduces its slice of a chunk, and leaves the result behind
- * the next round's chunk for the others to copy. It needs three ranks or more,
+ * the next round's chunk for the others to copy. It needs two ranks or more,
  * for a slice to fit there.
  */
 
