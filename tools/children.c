@@ -37,7 +37,27 @@ static bool proc_is_ours(void)
 	       strtol(link, NULL, 10) == getpid();
 }
 
-int signal_children(int signal)
+static long spared[64];
+static size_t spared_count;
+
+static bool spare(long pid, int unused)
+{
+	(void)unused;
+	if (spared_count < ARRAY_SIZE(spared))
+		spared[spared_count++] = pid;
+	return true;
+}
+
+/* A child's number cannot be reused until we have reaped it. */
+static bool signal_unless_spared(long pid, int signal)
+{
+	for (size_t i = 0; i < spared_count; i++)
+		if (spared[i] == pid)
+			return false;
+	return !kill((pid_t)pid, signal);
+}
+
+static int visit_children(bool (*visit)(long pid, int signal), int signal)
 {
 	DIR *proc = proc_is_ours() ? opendir("/proc") : NULL;
 	const struct dirent *entry;
@@ -46,11 +66,20 @@ int signal_children(int signal)
 	while (proc && (entry = readdir(proc))) {
 		long pid = strtol(entry->d_name, NULL, 10);
 
-		/* Its number cannot be reused until we have reaped it. */
 		if (pid > 0 && parent_of(pid) == getpid())
-			count += !kill((pid_t)pid, signal);
+			count += visit(pid, signal);
 	}
 	if (proc)
 		closedir(proc);
 	return count;
+}
+
+void spare_children(void)
+{
+	visit_children(spare, 0);
+}
+
+int signal_children(int signal)
+{
+	return visit_children(signal_unless_spared, signal);
 }

@@ -256,6 +256,7 @@ int launch(const struct launch *job)
 	for (size_t i = 0; i < ARRAY_SIZE(handled); i++)
 		sigaddset(&supervisor.signals, handled[i]);
 	sigprocmask(SIG_BLOCK, &supervisor.signals, &supervisor.old_mask);
+	spare_children();
 	prctl(PR_SET_CHILD_SUBREAPER, 1);
 	fflush(stdout);
 

@@ -65,7 +65,9 @@ int launch(const struct launch *job);
 
 /* children.c */
 
-/* Signals every child of this process, adopted ones too. Returns how many there are. */
+/* Spares the children that this process has now, such as a shell's ">(tee log)". */
+void spare_children(void);
+/* Signals all others, adopted ones too. Returns how many there are. */
 int signal_children(int signal);
 
 #endif

@@ -50,7 +50,9 @@ static int use_job_key(struct meeting *meeting)
 	text = berth_file_read("%s", path);
 	if (!text)
 		return fail_errno("cannot read BERTH_JOB_KEY_FILE=%s", path);
-	ret = hash_key(meeting, text, "the key in BERTH_JOB_KEY_FILE");
+	/* Some editors start a file with a byte-order mark. */
+	ret = hash_key(meeting, text + (strncmp(text, "\xef\xbb\xbf", 3) ? 0 : 3),
+		       "the key in BERTH_JOB_KEY_FILE");
 	explicit_bzero(text, strlen(text));
 	free(text);
 	return ret;

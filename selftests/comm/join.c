@@ -289,6 +289,18 @@ TEST(another_key_cannot_join)
 	check_kept_out(_metadata, join_with_wrong_key);
 }
 
+TEST(a_key_file_may_have_a_byte_order_mark_and_line_ends)
+{
+	struct meeting from_file, given;
+
+	CHECK(write_file(scratch_folder(), "key", "\xef\xbb\xbfthe-key-in-a-file \r\n\r\n"));
+	snprintf(shared->text, sizeof(shared->text), "%s/key", scratch_folder());
+	setenv("BERTH_JOB_KEY_FILE", shared->text, 1);
+	OK(berth_meeting_init(&from_file, "job", "x", NULL, NULL, NULL));
+	OK(berth_meeting_init(&given, "job", "x", NULL, "the-key-in-a-file", NULL));
+	CHECK(!memcmp(from_file.key, given.key, KEY_BYTES));
+}
+
 TEST(a_missing_or_impossible_identity_is_explained)
 {
 	struct berth_comm *comm;

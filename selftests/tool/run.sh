@@ -41,6 +41,12 @@ test_ranks_that_ignore_sigterm_and_their_children_are_stopped_too() {
 	is_gone "$(<"$tmp/pid")"
 }
 
+test_children_from_before_the_job_are_spared() {
+	sh -c '(until [ -e $0.go ]; do sleep 0.02; done; touch $0.lived) & exec berth run -n 1 false' "$tmp/r" || true
+	touch "$tmp/r.go"
+	eventually test -e "$tmp/r.lived"
+}
+
 test_keep_going() {
 	gives 5 survived berth run -k -n 2 sh -c '[ $BERTH_RANK = 1 ] || exit 5; sleep 0.6; echo survived'
 }
