@@ -3,8 +3,9 @@
  * Channels: one writer and many readers on one host. Each message is written
  * once, and every reader reads it in place, in order.
  *
- * The writer waits when the slowest live reader is a full queue behind. A reader
- * that closes or dies stops counting. A call that times out has done nothing.
+ * The writer waits when the slowest live reader is a full queue behind, or two
+ * messages that each exceed a quarter of it. Room comes back a quarter at a time. A
+ * reader that closes or dies stops counting. A call that times out has done nothing.
  *
  * One thread at a time uses a handle; only berth_channel_stop() may be called
  * beside it. A forked child may close the handle, or attach anew; other calls

@@ -10,7 +10,8 @@
  * another collective gives -EBUSY.
  *
  * Buffers must not overlap, except in the in-place forms named below. Where
- * every rank's buffers lie in the same window, data moves without staging.
+ * every rank's buffers lie in the same window, data moves without staging; a
+ * failure then waits for any peer that is at work in this rank's buffers.
  */
 #ifndef BERTH_COLLECTIVE_H
 #define BERTH_COLLECTIVE_H

@@ -10,8 +10,11 @@
  *           unknown flags give -EINVAL and a non-zero unknown tail -E2BIG. In
  *           results, fields that this library does not know come back zero.
  * Timeouts  In nanoseconds: 0 polls and a negative value waits for ever. A wait
- *           that runs out gives -ETIMEDOUT. One that a handled signal wakes
- *           gives -EINTR, with or without SA_RESTART, and leaves the same state.
+ *           that runs out gives -ETIMEDOUT. A handled signal that finds it asleep
+ *           gives -EINTR, with or without SA_RESTART, and leaves the same state;
+ *           one that comes while it spins does not end it. Joining and attaching
+ *           allow the process that holds the name a second to answer, whatever
+ *           the timeout.
  * Handles   Closing never waits for a peer and accepts NULL. Strings and sets in
  *           a result belong to the handle. Every fd is close-on-exec.
  */

@@ -37,7 +37,7 @@ BERTH_API int berth_send(struct berth_comm *comm, int peer, const void *buffer, 
 
 /*
  * A message longer than @capacity gives -EMSGSIZE, with its length in @status,
- * and stays queued.
+ * and stays queued. All of @buffer may be written, whatever the message's length.
  *
  * With BERTH_ANY_PEER the senders take turns. Each peer that is gone fails one
  * such receive, after its last message; when all are gone, every one fails.
@@ -72,7 +72,8 @@ BERTH_API int berth_request_cancel(struct berth_request **request);
 /*
  * Sending in place: reserve space in shared memory, write there, then commit
  * at most as many bytes, or discard. The space is aligned to 64 bytes. While it
- * is reserved, other sends to @peer give -EBUSY.
+ * is reserved, other sends to @peer give -EBUSY. Of reservations that are long for
+ * the pair's queue (over 256 KiB up to 4 ranks, less with more), two can be unread.
  */
 BERTH_API int berth_send_reserve(struct berth_comm *comm, int peer, size_t bytes, void **space,
 				 const struct berth_op_opts *opts, int64_t timeout_ns);
@@ -83,7 +84,7 @@ BERTH_API int berth_send_discard(struct berth_comm *comm, int peer);
  * Receiving in place: *@message is valid, and aligned to 16 bytes, until it is
  * released. Meanwhile other receives from that peer give -EBUSY, and those from
  * any peer pass it over. A long message that was not sent in place is put
- * together in private memory first.
+ * together in private memory first. BERTH_ANY_PEER takes a @status.
  */
 BERTH_API int berth_recv_acquire(struct berth_comm *comm, int peer, const void **message,
 				 struct berth_status *status, const struct berth_op_opts *opts,

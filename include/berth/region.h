@@ -41,7 +41,10 @@ enum berth_pages {
 #define BERTH_REGION_NO_PIN (1U << 3)
 /* When attaching: map it read-only. */
 #define BERTH_REGION_READ_ONLY (1U << 4)
-/* When creating: only the creator's mapping can ever write. The kernel enforces it. */
+/*
+ * When creating: the kernel lets only the creator's mapping write, and its copies
+ * in forked children. Those who lose a create-or-attach get it read-only.
+ */
 #define BERTH_REGION_SINGLE_WRITER (1U << 5)
 
 struct berth_region_opts {

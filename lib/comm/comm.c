@@ -77,6 +77,8 @@ void berth_link_note_gone(struct link *link)
 		return;
 	link->error = seat_error(&comm->job.seats[link->peer]);
 	comm->gone++;
+	if (!link->reserved)
+		link->transport->abandon(link);
 	if (link->error == -ECONNRESET)
 		compare_exchange(&comm->job.header->first_dead, &none, link->peer + 1);
 }
@@ -88,6 +90,8 @@ void berth_comm_watch(void *arg)
 	for (int peer = 0; peer < comm->ranks; peer++)
 		if (seat_is_abandoned(&comm->job.seats[peer]))
 			berth_link_note_gone(&comm->links[peer]);
+	if (comm->posted_any)
+		berth_receives_unstick(comm);
 }
 
 int berth_link_explain(const struct link *link)
@@ -95,6 +99,7 @@ int berth_link_explain(const struct link *link)
 	const struct job *job = &link->comm->job;
 	uint32_t first = load_relaxed(&job->header->first_dead);
 
+	berth_launcher_note_loss();
 	berth_error_set("rank %d (pid %d) %s", link->peer, job->seats[link->peer].pid,
 			link->error == -EPIPE ? "has closed its communicator"
 					      : "died, or exited without closing");

@@ -29,6 +29,8 @@ struct transport {
 	int (*peek)(struct link *link, struct fragment *fragment);
 	void (*consume)(struct link *link);
 	bool (*skip_withdrawn)(struct link *link, size_t total);
+	/* The peer is gone, and nothing more will be sent. */
+	void (*abandon)(struct link *link);
 	void (*close)(struct link *link, bool inherited);
 };
 
@@ -39,6 +41,7 @@ struct berth_request {
 	char *buffer; /* for a receive in place, the result */
 	size_t capacity;
 	size_t total, done;
+	size_t done_when_watched;
 	int wanted; /* the peer, or BERTH_ANY_PEER */
 	int peer; /* that it was matched with */
 	bool sending, whole, in_place;
@@ -119,6 +122,7 @@ struct collective {
 	const struct algorithm *algorithm; /* NULL if none is in progress */
 	uint32_t round; /* how many have ended */
 	bool posted; /* in the current one */
+	bool skipped_work; /* of a direct algorithm, so it must not say that it has finished */
 	bool has_staging;
 	int awaited; /* all ranks below this have posted */
 	size_t step, steps;
@@ -244,6 +248,8 @@ bool berth_sends_advance(struct link *link);
 bool berth_receives_advance(struct link *link);
 /* Fails the receives from any peer if none is left to send. */
 void berth_receives_check_deserted(struct berth_comm *comm);
+/* Frees a receive from any peer whose sender has stalled, if another has something. */
+void berth_receives_unstick(struct berth_comm *comm);
 /* Keeps the part of a message that @request has, for the next receive. */
 void berth_receive_give_back(struct berth_request *request);
 bool berth_link_has_message(struct link *link);

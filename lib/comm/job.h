@@ -44,6 +44,7 @@ struct job_header {
 	struct bell bell;
 	uint64_t arena_end;
 	uint32_t first_dead; /* the rank plus one */
+	uint32_t buffers_recalled; /* a rank has failed out of a direct collective */
 };
 
 /* A rank's word in one round of a collective. */
@@ -56,6 +57,7 @@ struct post {
 
 struct board {
 	struct post posts[2];
+	uint32_t in_peers_buffers __cacheline_aligned; /* in a direct collective */
 	uint64_t senders[BERTH_MAX_RANKS / 64] __cacheline_aligned; /* whose queues exist */
 };
 

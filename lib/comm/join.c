@@ -102,6 +102,7 @@ static int explain_fault(const struct join *join, union join_state state, int ra
 	case JOIN_HOST_LEFT:
 		return -EAGAIN;
 	case JOIN_RANK_DIED:
+		berth_launcher_note_loss();
 		return fail(-ECONNRESET, "rank %d died while %s was forming", state.rank, title);
 	case JOIN_DUPLICATE:
 		return fail(
@@ -137,6 +138,19 @@ static int host_job(struct join *join)
 	return ret;
 }
 
+/* Whether a rank has left a job of another size. Survivors join again with fewer. */
+static bool is_breaking_up(struct arena *arena, uint32_t ranks)
+{
+	if (ranks > BERTH_MAX_RANKS ||
+	    berth_arena_map_fixed(arena,
+				  align_up((ranks + 1) * sizeof(struct seat), berth_page_bytes())))
+		return false;
+	for (uint32_t rank = 0; rank < ranks; rank++)
+		if (seat_is_abandoned((struct seat *)arena->fixed.data + 1 + rank))
+			return true;
+	return false;
+}
+
 static int visit_job(struct join *join)
 {
 	struct berth_comm *comm = join->comm;
@@ -151,9 +165,12 @@ static int visit_job(struct join *join)
 	state = read_state(header);
 	if (state.fault)
 		return -EAGAIN;
-	if (header->ranks != (uint32_t)comm->ranks)
-		return refuse(join, header, JOIN_OTHER_SIZE, comm->ranks);
-	return map_job(comm, false);
+	if (header->ranks == (uint32_t)comm->ranks)
+		return map_job(comm, false);
+	ret = refuse(join, header, JOIN_OTHER_SIZE, comm->ranks);
+	join->old_job_in_the_way = state.joined == header->ranks &&
+				   is_breaking_up(&comm->endpoint.arena, state.joined);
+	return join->old_job_in_the_way ? -EAGAIN : ret;
 }
 
 static int take_seat(struct join *join)
@@ -278,9 +295,8 @@ static int join_job(struct berth_comm *comm, const struct berth_comm_opts *opts,
 	while (!ret && (ret = try_joining(&join)) == -EAGAIN) {
 		ret = berth_meeting_pause(join.deadline, &pause_ns);
 		if (ret && join.old_job_in_the_way)
-			berth_wait_explain(
-				ret, "an earlier %s to end, in which rank %d has been and gone",
-				join.meeting.title, comm->rank);
+			berth_wait_explain(ret, "the rest of an earlier %s to close it",
+					   join.meeting.title);
 		else if (ret == -ETIMEDOUT && berth_now_ns() - join.deadline < BERTH_SEC)
 			ret = 0; /* once more, to name those who are missing */
 		else

@@ -192,7 +192,15 @@ bool berth_link_has_message(struct link *link)
 	       link->transport->peek(link, &fragment) != LOOK_IDLE;
 }
 
-/* The oldest receive that the link has something for. */
+static bool has_news_for_any(struct link *link)
+{
+	return !link->held && (berth_link_has_message(link) || (link->error && !link->reported));
+}
+
+/*
+ * The oldest receive that the link has something for. One from any peer that is
+ * bound elsewhere may yet come free, so nothing overtakes it.
+ */
 static struct berth_request *match(struct link *link)
 {
 	struct berth_request *request;
@@ -200,16 +208,34 @@ static struct berth_request *match(struct link *link)
 
 	if (link->receiving)
 		return link->receiving;
-	if (link->held)
-		return NULL;
-	for_any = berth_link_has_message(link) || (link->error && !link->reported);
+	for_any = has_news_for_any(link);
 	if (!for_any && !(link->error && link->posted))
 		return NULL;
-	TAILQ_FOREACH(request, &link->comm->receives, in_queue)
-		if (request->wanted == link->peer ||
-		    (for_any && request->wanted == BERTH_ANY_PEER && !request->bound))
+	TAILQ_FOREACH(request, &link->comm->receives, in_queue) {
+		if (request->wanted == link->peer)
 			return request;
+		if (for_any && request->wanted == BERTH_ANY_PEER)
+			return request->bound ? NULL : request;
+	}
 	return NULL;
+}
+
+void berth_receives_unstick(struct berth_comm *comm)
+{
+	struct berth_request *request;
+
+	TAILQ_FOREACH(request, &comm->receives, in_queue)
+		if (request->wanted == BERTH_ANY_PEER)
+			break;
+	if (!request || !request->bound)
+		return;
+	for (int peer = 0;
+	     request->bound && request->done == request->done_when_watched && peer < comm->ranks;
+	     peer++)
+		if (peer != request->peer && !comm->links[peer].receiving &&
+		    has_news_for_any(&comm->links[peer]))
+			berth_receive_give_back(request);
+	request->done_when_watched = request->done;
 }
 
 bool berth_receives_advance(struct link *link)
@@ -228,7 +254,8 @@ bool berth_receives_advance(struct link *link)
 			continue;
 		berth_request_end(request, ret);
 		if (request->wanted == BERTH_ANY_PEER) {
-			comm->next_turn = (link->peer + 1) % comm->ranks;
+			/* One who comes back with a larger buffer expects the same message. */
+			comm->next_turn = (link->peer + (ret != -EMSGSIZE)) % comm->ranks;
 			break;
 		}
 	}
@@ -328,6 +355,9 @@ int berth_recv_acquire(struct berth_comm *comm, int peer, const void **message,
 	struct berth_request request = describe(comm, peer, NULL, 0);
 	int ret;
 
+	if (unlikely(peer == BERTH_ANY_PEER && !status))
+		return fail(-EINVAL,
+			    "acquiring from any peer takes a status, to know which to release");
 	request.in_place = true;
 	ret = message ? receive(&request, status, opts, timeout_ns) : fail_null();
 	if (likely(!ret))

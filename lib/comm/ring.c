@@ -25,6 +25,12 @@ void berth_ring_writer_close(struct ring_writer *writer, bool inherited)
 	free(writer->ends);
 }
 
+void berth_ring_free_bulk(struct ring_writer *writer)
+{
+	berth_extent_free(&writer->endpoint->arena, &writer->bulk[0].extent);
+	berth_extent_free(&writer->endpoint->arena, &writer->bulk[1].extent);
+}
+
 bool berth_ring_refresh(struct ring_writer *writer)
 {
 	uint64_t consumed = writer->consumed(writer);

@@ -110,6 +110,8 @@ struct fragment {
 /* The first four fields are the caller's to set. */
 int berth_ring_writer_init(struct ring_writer *writer);
 void berth_ring_writer_close(struct ring_writer *writer, bool inherited);
+/* For when nobody will read them. */
+void berth_ring_free_bulk(struct ring_writer *writer);
 /* Asks the readers how far they are. Returns whether that freed anything. */
 bool berth_ring_refresh(struct ring_writer *writer);
 

@@ -223,6 +223,7 @@ enum setting {
 	SETTING_JOB_KEY,
 	SETTING_JOB_KEY_FILE,
 	SETTING_SOCKET_DIR,
+	SETTING_RUN_SOCKET,
 	SETTING_SPIN_US,
 	SETTING_ISA,
 	SETTING_PCI_NODES,
@@ -249,7 +250,15 @@ struct cgroup_limits {
 
 void berth_cgroup_limits(const char *root, struct cgroup_limits *limits);
 
+/* launcher.c */
+
+/* Tells "berth run", if it started us, that a peer's going has failed a call. */
+__cold void berth_launcher_note_loss(void);
+
 /* process.c */
+
+/* Moves a new fd off 0 to 2, where a stray printf() would write into it. Passes -1 on. */
+int berth_fd_lift(int fd);
 
 /* Starts a named thread that blocks all asynchronous signals. */
 int berth_thread_start(pthread_t *thread, const char *name, void *(*fn)(void *), void *arg);

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: MIT
 /* Being a good guest in someone else's process: threads, and fork(). */
+#include <fcntl.h>
 #include <signal.h>
 #include <unistd.h>
 
@@ -69,8 +70,20 @@ void berth_private_fd_begin(void)
 	take_lock();
 }
 
+int berth_fd_lift(int fd)
+{
+	int lifted;
+
+	if (fd < 0 || fd > STDERR_FILENO)
+		return fd;
+	lifted = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+	close(fd);
+	return lifted;
+}
+
 int berth_private_fd_end(int fd)
 {
+	fd = berth_fd_lift(fd);
 	if (fd >= 0 && berth_set_add(&private_fds, fd)) {
 		close(fd);
 		errno = ENOMEM;

@@ -24,6 +24,8 @@ static const struct definition table[SETTING_COUNT] = {
 				   .help = "a file that holds the job's key" },
 	[SETTING_SOCKET_DIR] = { .name = "BERTH_SOCKET_DIR",
 				 .help = "a folder in which containers meet" },
+	[SETTING_RUN_SOCKET] = { .name = "BERTH_RUN_SOCKET",
+				 .help = "where berth run hears which ranks lost a peer" },
 	[SETTING_SPIN_US] = { .name = "BERTH_SPIN_US",
 			      .help = "microseconds to spin before sleeping; -1 never sleeps",
 			      .min = -1,

@@ -111,7 +111,9 @@ int berth_meeting_init(struct meeting *meeting, const char *kind, const char *na
 		group = "";
 	if (!folder)
 		folder = berth_setting_text(SETTING_SOCKET_DIR);
-	if (!name || !*name || strlen(name) > BERTH_NAME_MAX || strlen(group) > BERTH_NAME_MAX)
+	if (strlen(group) > BERTH_NAME_MAX)
+		return fail(-EINVAL, "a group's name has at most %d bytes", BERTH_NAME_MAX);
+	if (!name || !*name || strlen(name) > BERTH_NAME_MAX)
 		return fail(-EINVAL, "a %s's name must have 1 to %d bytes", kind, BERTH_NAME_MAX);
 
 	*meeting = (struct meeting){ .in_folder = folder };

@@ -118,7 +118,7 @@ static int allocate(struct berth_region *region, size_t bytes, enum berth_pages 
 	int ret;
 
 	region->hugetlb = pages == BERTH_PAGES_HUGETLB;
-	region->fd = berth_memfd("berth-region", region->hugetlb);
+	region->fd = berth_fd_lift(berth_memfd("berth-region", region->hugetlb));
 	if (region->fd < 0 || fstat(region->fd, &status))
 		return fail_errno("cannot create shared memory");
 	if (region->hugetlb)
@@ -268,7 +268,7 @@ static int adopt(struct berth_region *region, int fd, bool read_only)
 			-EACCES,
 			"the region cannot be written from here; attach with BERTH_REGION_READ_ONLY");
 
-	region->fd = copy_fd(fd, read_only);
+	region->fd = berth_fd_lift(copy_fd(fd, read_only));
 	if (region->fd < 0)
 		return fail_errno("cannot attach to fd %d", fd);
 	region->hugetlb = filesystem.f_type == HUGETLBFS_MAGIC;
@@ -327,6 +327,8 @@ static int open_named(const char *name, size_t bytes, const struct berth_region_
 		*created = host != NULL;
 	if (host)
 		return create(host, bytes, &opts, region);
+	if (created && (opts.flags & BERTH_REGION_SINGLE_WRITER))
+		opts.flags |= BERTH_REGION_READ_ONLY;
 	ret = attach(fd, bytes, &opts, region);
 	berth_private_fd_close(fd);
 	return ret;

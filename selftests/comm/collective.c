@@ -94,6 +94,32 @@ TEST_JOB(a_timeout_names_the_missing_and_the_call_can_be_repeated, 3)
 	ASSERT_EQ(3, sum);
 }
 
+#define PIECE (256 * KIB)
+
+static char *slow_buffer;
+
+static void open_piece_slowly(int signal, siginfo_t *info, void *context)
+{
+	sleep_ms(10);
+	mprotect(slow_buffer + ((char *)info->si_addr - slow_buffer) / PIECE * PIECE, PIECE,
+		 PROT_READ | PROT_WRITE);
+}
+
+/* Each of rank 1's rounds is well within rank 0's timeout, but together they are not. */
+TEST_JOB(a_timeout_covers_all_rounds, 2)
+{
+	slow_buffer = mmap(NULL, 64 * PIECE, rank ? PROT_NONE : PROT_READ,
+			   MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	sigaction(SIGSEGV,
+		  &(struct sigaction){ .sa_sigaction = open_piece_slowly, .sa_flags = SA_SIGINFO },
+		  NULL);
+	BARRIER();
+	if (!rank)
+		FAILS(ETIMEDOUT, "rank 1 in broadcast",
+		      berth_broadcast(comm, slow_buffer, 64 * PIECE, 0, NULL, 5 * BRIEFLY));
+	OK(berth_broadcast(comm, slow_buffer, 64 * PIECE, 0, NULL, PATIENCE));
+}
+
 TEST_JOB(window_memory_needs_no_staging, 4)
 {
 	size_t bytes = 64 * KIB, before;

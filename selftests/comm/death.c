@@ -183,6 +183,50 @@ TEST_JOB_WITH_VICTIM(waits_for_any_peer_hear_of_each_once_and_go_on, 3, 1)
 	      berth_window_wait(window, BERTH_ANY_PEER, 0, 2, NULL, NULL, BERTH_FOREVER));
 }
 
+/* Rank 1 has made its offer and is away while rank 2 dies and rank 0 takes its buffer back. */
+TEST_JOB_WITH_VICTIM(nobody_uses_the_window_buffer_of_a_rank_that_has_failed, 3, 2)
+{
+	char *own;
+
+	new_window(_metadata, comm, MIB, &own);
+	fill_pattern(own, MIB, rank);
+	if (rank != 1)
+		AWAIT(WAITING);
+	if (rank)
+		FAILS(ETIMEDOUT, "all-reduce",
+		      berth_allreduce(comm, own, own, MIB / 4, BERTH_I32, BERTH_SUM, NULL, 0));
+	announce(WAITING);
+
+	if (rank == 2) {
+		for (int i = 0; i < 50; i++)
+			berth_allreduce(comm, own, own, MIB / 4, BERTH_I32, BERTH_SUM, NULL,
+					BERTH_MSEC);
+		raise(SIGKILL);
+	}
+	if (rank == 1)
+		AWAIT(DONE);
+	FAILS(ECONNRESET, "rank 2",
+	      berth_allreduce(comm, own, own, MIB / 4, BERTH_I32, BERTH_SUM, NULL, PATIENCE));
+	fill_pattern(own, MIB, 9);
+	announce(DONE);
+	EVENTUALLY(announced(DONE) == 2);
+	CHECK(has_pattern(own, MIB, 9));
+}
+
+TEST_JOB(long_messages_to_one_that_has_gone_are_freed, 2)
+{
+	char *buffer = new_pattern(_metadata, LONG, 0);
+
+	if (!rank)
+		OK(berth_send(comm, 1, buffer, LONG, NULL, 0));
+	free(buffer);
+	BARRIER();
+	if (rank)
+		return;
+	FAILS(EPIPE, "rank 1", berth_recv(comm, 1, NULL, 0, NULL, NULL, PATIENCE));
+	ASSERT_LT(comm_info(_metadata, comm).shared_bytes, LONG);
+}
+
 static void exchange_until_failure(TESTER, int rank)
 {
 	struct berth_comm *comm = join(rank, 3);

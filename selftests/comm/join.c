@@ -97,6 +97,53 @@ TEST(a_name_can_be_used_again_at_once)
 	run_processes(_metadata, 3, join_again_and_again);
 }
 
+static void go_on_without_rank_2(TESTER, int rank)
+{
+	struct berth_comm *comm = join(rank, 3);
+
+	if (rank == 2)
+		raise(SIGKILL);
+	FAILS(ECONNRESET, "rank 2", berth_recv(comm, 2, NULL, 0, NULL, NULL, PATIENCE));
+	sleep_ms(rank ? 0 : 100);
+	berth_comm_close(comm);
+	OK(try_join(job_opts(rank, 2), PATIENCE));
+}
+
+TEST(survivors_join_again_with_fewer_ranks)
+{
+	pid_t pids[3];
+
+	for (int rank = 0; rank < 3; rank++) {
+		pids[rank] = spawn(_metadata, go_on_without_rank_2, rank);
+		if (!rank)
+			await_joined(_metadata, 1);
+	}
+	ASSERT_EQ(SIGKILL, wait_status(pids[2]));
+	reap(_metadata, pids[0]);
+	reap(_metadata, pids[1]);
+}
+
+TEST(memory_of_another_kind_is_not_taken_for_a_jobs)
+{
+	struct berth_region *region;
+	struct meeting meeting;
+	int fds[2];
+
+	OK(berth_region_create(NULL, MIB, NULL, &region));
+	OK(berth_meeting_init(&meeting, "job", unique_name(), NULL, NULL, NULL));
+	fds[0] = berth_region_fd(region);
+	fds[1] = memfd_create("empty", MFD_CLOEXEC);
+	for (int i = 0; i < 2; i++) {
+		struct host *host;
+
+		OK(berth_host_reserve(&meeting, &host));
+		OK(berth_host_publish(host, fds[i]));
+		FAILS(EPROTO, i ? "not sealed" : "not berth's", try_join(job_opts(1, 2), PATIENCE));
+		berth_host_close(host);
+	}
+	berth_region_close(region);
+}
+
 TEST_JOB(a_rank_can_be_in_several_communicators, 4)
 {
 	struct berth_comm_opts opts = job_opts(rank / 2, 2);

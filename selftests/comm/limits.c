@@ -178,6 +178,30 @@ TEST_JOB(a_rank_without_the_memory_for_a_queue_or_staging_says_so, 2)
 	use_everything(_metadata, comm, rank, ranks);
 }
 
+static void join_without_standard_streams(TESTER, int rank)
+{
+	struct berth_region *region, *attached;
+	struct berth_comm *comm;
+
+	close(STDIN_FILENO);
+	close(STDOUT_FILENO);
+	comm = join(rank, 2);
+	CHECK(berth_comm_fd(comm) >= 0);
+	OK(berth_region_create(NULL, 1, NULL, &region));
+	OK(berth_region_attach_fd(berth_region_fd(region), NULL, &attached));
+	CHECK(berth_comm_fd(comm) > STDERR_FILENO && berth_region_fd(region) > STDERR_FILENO);
+	CHECK(berth_region_fd(attached) > STDERR_FILENO && write(STDOUT_FILENO, "stray", 5) < 0);
+	berth_region_close(attached);
+	berth_region_close(region);
+	use_everything(_metadata, comm, rank, 2);
+	berth_comm_close(comm);
+}
+
+TEST(a_stray_printf_cannot_reach_shared_memory)
+{
+	run_processes(_metadata, 2, join_without_standard_streams);
+}
+
 static bool lock_all_memory(void)
 {
 	return !SANITIZED && !geteuid() && !mlockall(MCL_FUTURE);

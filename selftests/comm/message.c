@@ -146,6 +146,51 @@ TEST_JOB(senders_take_turns, 4)
 	BARRIER();
 }
 
+TEST_JOB(asking_any_peer_for_the_size_first_gets_that_message, 3)
+{
+	if (rank)
+		SEND(0, 100 * rank, 1);
+	BARRIER();
+	for (int i = 0; !rank && i < 2; i++) {
+		FAILS(EMSGSIZE, "queued",
+		      berth_recv(comm, BERTH_ANY_PEER, NULL, 0, &status, NULL, 0));
+		RECV(BERTH_ANY_PEER, status.bytes, 1);
+	}
+	BARRIER();
+}
+
+TEST_JOB(a_stalled_sender_does_not_hold_up_or_reorder_the_others, 3)
+{
+	char *buffers[] = { new_pattern(_metadata, LONG, rank), new_pattern(_metadata, LONG, 0) };
+	struct berth_request *requests[2];
+
+	if (rank == 1) {
+		OK(berth_isend(comm, 0, buffers[0], LONG, NULL, requests));
+		announce(FIRST);
+		AWAIT(THIRD);
+		OK(berth_request_wait(requests, NULL, PATIENCE));
+	} else if (rank == 2) {
+		AWAIT(SECOND);
+		SEND(0, 10, 0);
+		SEND(0, 11, 0);
+	} else {
+		AWAIT(FIRST);
+		for (int i = 0; i < 2; i++)
+			OK(berth_irecv(comm, BERTH_ANY_PEER, buffers[i], LONG, NULL, &requests[i]));
+		FAILS(ETIMEDOUT, "any", berth_request_wait(requests, NULL, 0));
+		announce(SECOND);
+		for (int i = 1; i >= 0; i--) {
+			OK(berth_request_wait(&requests[i], &status, PATIENCE / 2));
+			CHECK(status.peer == 2 && status.bytes == 10U + i);
+		}
+		announce(THIRD);
+		RECV(BERTH_ANY_PEER, LONG, 1);
+	}
+	BARRIER();
+	free(buffers[0]);
+	free(buffers[1]);
+}
+
 TEST_JOB(a_full_queue_holds_the_sender_back, 2)
 {
 	uint64_t sent = 0;

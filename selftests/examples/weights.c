@@ -9,11 +9,8 @@
 
 static int share_weights(struct berth_region **region)
 {
-	struct berth_region_opts opts = {
-		.size = sizeof(opts),
-		/* The first is for the creator, the second for the others. */
-		.flags = BERTH_REGION_SINGLE_WRITER | BERTH_REGION_READ_ONLY,
-	};
+	struct berth_region_opts opts = { .size = sizeof(opts),
+					  .flags = BERTH_REGION_SINGLE_WRITER };
 	int created;
 	int ret = berth_region_create_or_attach(getenv("BERTH_JOB"), COUNT * sizeof(float), &opts,
 						30 * BERTH_SEC, region, &created);

@@ -138,11 +138,8 @@ static int direct_drain(struct berth_comm *comm)
 {
 	const struct call *call = &comm->collective.call;
 	size_t offset = 0;
-	int ret;
+	int ret = check_counts(comm);
 
-	if (comm->collective.step)
-		return 0;
-	ret = check_counts(comm);
 	for (int rank = 0; !ret && rank < comm->ranks; offset += call->recv_parts[rank++]) {
 		size_t at = load_relaxed(&table_of(comm, rank)->rows[comm->rank].offset);
 		const char *source = berth_offered(comm, rank, false, at, call->recv_parts[rank]);

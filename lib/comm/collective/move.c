@@ -91,8 +91,7 @@ static const char *direct_source(const struct berth_comm *comm, int rank)
 
 static int direct_drain(struct berth_comm *comm)
 {
-	return comm->collective.step ? 0
-				     : take(comm, 0, comm->collective.call.count, direct_source);
+	return take(comm, 0, comm->collective.call.count, direct_source);
 }
 
 const struct algorithm berth_move_direct = { .steps = berth_direct_steps, .drain = direct_drain };

@@ -172,7 +172,7 @@ static int direct_drain(struct berth_comm *comm)
 	size_t bytes = piece_bytes(total, slice, comm->rank);
 	void *sources[BERTH_MAX_RANKS], *targets[BERTH_MAX_RANKS];
 
-	if (comm->collective.step || !bytes)
+	if (!bytes)
 		return 0;
 	if (find_offered(comm, false, comm->rank * slice, bytes, sources) ||
 	    find_offered(comm, true, comm->rank * slice, bytes, targets))
@@ -227,8 +227,6 @@ static int scatter_direct_drain(struct berth_comm *comm)
 	const struct call *call = &comm->collective.call;
 	void *sources[BERTH_MAX_RANKS];
 
-	if (comm->collective.step)
-		return 0;
 	if (find_offered(comm, false, comm->rank * call->recv_bytes, call->recv_bytes, sources))
 		return -EPROTO;
 	reduce(comm, (void *[]){ call->recv }, 1, (const void *const *)sources, call->recv_bytes);

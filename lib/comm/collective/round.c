@@ -87,13 +87,54 @@ static __cold int explain_gone(const struct berth_comm *comm)
 	return surely_negative(blamed ? berth_link_explain(blamed) : 0);
 }
 
+/*
+ * Our buffers are the caller's again once we fail, so no peer may be in them then
+ * or enter later. The barrier pairs with the one in drain_direct(): either we see
+ * that peer or it sees the recall.
+ */
+static __cold bool recall_buffers(const struct berth_comm *comm)
+{
+	const struct collective *collective = &comm->collective;
+
+	if (!collective->algorithm || collective->algorithm != collective->call.direct)
+		return true;
+	store_relaxed(&comm->job.header->buffers_recalled, 1);
+	full_barrier();
+	for (int rank = 0; rank < comm->ranks; rank++)
+		if (!comm->links[rank].error &&
+		    load_acquire(&comm->job.boards[rank].in_peers_buffers))
+			return false;
+	return true;
+}
+
+static int drain_direct(struct berth_comm *comm)
+{
+	uint32_t *inside = &comm->job.boards[comm->rank].in_peers_buffers;
+	bool recalled;
+	int ret;
+
+	store_relaxed(inside, 1);
+	full_barrier();
+	recalled = load_acquire(&comm->job.header->buffers_recalled);
+	ret = recalled ? 0 : comm->collective.algorithm->drain(comm);
+	store_release(inside, 0);
+	if (likely(!recalled))
+		return ret;
+	/* Others may have entered our buffers before the recall: the next round fails us safely. */
+	comm->collective.skipped_work = true;
+	berth_comm_watch(comm);
+	return 0;
+}
+
 static __hot_inline int look_at_posts(void *arg)
 {
 	struct berth_comm *comm = arg;
 
-	if (all_have_posted(comm))
+	if (all_have_posted(comm) && likely(!comm->collective.skipped_work))
 		return 0;
-	return unlikely(comm->gone) ? explain_gone(comm) : keep_requests_moving(comm);
+	if (unlikely(comm->gone) && recall_buffers(comm))
+		return explain_gone(comm);
+	return keep_requests_moving(comm);
 }
 
 static __cold int explain_wait(const struct berth_comm *comm, int ret)
@@ -264,7 +305,7 @@ static __hot_inline int run_round(struct berth_comm *comm, int64_t timeout_ns)
 	uint32_t signature = signature_of(&collective->call) | (direct ? SIGNATURE_DIRECT : 0);
 	int ret;
 
-	if (likely(!collective->posted)) {
+	if (likely(!collective->posted && !collective->skipped_work)) {
 		if (direct && !collective->step)
 			make_offer(comm);
 		if (algorithm->fill)
@@ -277,7 +318,9 @@ static __hot_inline int run_round(struct berth_comm *comm, int64_t timeout_ns)
 
 	if (!collective->step)
 		ret = compare_posts(comm, signature);
-	if (likely(!ret) && algorithm->drain)
+	if (likely(!ret) && direct)
+		ret = collective->step ? 0 : drain_direct(comm);
+	else if (likely(!ret) && algorithm->drain)
 		ret = algorithm->drain(comm);
 	end_round(collective);
 	collective->step++;
@@ -327,14 +370,21 @@ int berth_collective_run(struct berth_comm *comm, const struct call *call, int r
 			 int64_t timeout_ns)
 {
 	struct collective *collective = &comm->collective;
+	int64_t deadline;
 	int ret = collective->algorithm ? resume(comm, call, refusal)
 					: start(comm, call, refusal, timeout_ns);
 
 	if (unlikely(ret))
 		return ret;
-	do
-		ret = run_round(comm, timeout_ns);
-	while (!ret && collective->step < collective->steps);
+	/* One deadline for all rounds. The shortest calls are spared the clock. */
+	deadline = timeout_ns > 0 && (collective->steps > 1 || collective->algorithm->uses_stage)
+			   ? berth_deadline(timeout_ns)
+			   : 0;
+	while (!(ret = run_round(comm, timeout_ns)) && collective->step < collective->steps) {
+		int64_t left = deadline ? deadline - berth_now_ns() : timeout_ns;
+
+		timeout_ns = deadline && left < 1 ? 1 : left;
+	}
 	if (!wait_was_cut(ret))
 		collective->algorithm = NULL;
 	return ret;

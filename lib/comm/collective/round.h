@@ -73,7 +73,7 @@ static inline void stage_bytes(const struct berth_comm *comm, size_t offset, con
 
 /*
  * A direct algorithm opens with an offer, which says where the rank's buffers
- * lie. It works in its first drain; its second round says that all have finished.
+ * lie. It is drained only then; a second round says that all have finished.
  */
 struct offer {
 	uint64_t send_window, send_offset;

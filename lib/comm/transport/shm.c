@@ -99,6 +99,12 @@ static bool shm_skip_withdrawn(struct link *link, size_t total)
 	return berth_ring_skip_withdrawn(&link->shm.reader, total);
 }
 
+static void shm_abandon(struct link *link)
+{
+	if (link->connected)
+		berth_ring_free_bulk(&link->shm.writer);
+}
+
 static void shm_close(struct link *link, bool inherited)
 {
 	berth_ring_writer_close(&link->shm.writer, inherited);
@@ -119,5 +125,6 @@ const struct transport berth_transport_shm = {
 	.peek = shm_peek,
 	.consume = shm_consume,
 	.skip_withdrawn = shm_skip_withdrawn,
+	.abandon = shm_abandon,
 	.close = shm_close,
 };
