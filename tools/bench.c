@@ -149,8 +149,6 @@ static int sweep(const struct bench *bench, const struct berth_window *window)
 	     bytes *= bench->factor) {
 		struct measurement row;
 
-		if (bytes < element)
-			continue;
 		ret = bench_measure(bench, bytes / element, &row);
 		wrong += row.wrong;
 		if (!ret && !bench->rank)
@@ -168,17 +166,39 @@ static int sweep(const struct bench *bench, const struct berth_window *window)
 		       : EXIT_DONE;
 }
 
-static int be_a_rank(struct bench *bench)
+/* Ranks that were started with different sweeps would wait for each other in vain. */
+static int check_agreement(const struct bench *bench, long ranks)
+{
+	int64_t own[] = { bench->kind,
+			  bench->type,
+			  bench->op,
+			  (int64_t)bench->min_bytes,
+			  (int64_t)bench->max_bytes,
+			  bench->factor,
+			  bench->iterations,
+			  bench->in_window };
+	int64_t least[ARRAY_SIZE(own)], greatest[ARRAY_SIZE(own)];
+
+	if (ranks && ranks != bench->ranks)
+		return complain(EXIT_USAGE, "--ranks is %ld, but the launcher started %d", ranks,
+				bench->ranks);
+	if (berth_allreduce(bench->comm, own, least, ARRAY_SIZE(own), BERTH_I64, BERTH_MIN, NULL,
+			    BERTH_FOREVER) ||
+	    berth_allreduce(bench->comm, own, greatest, ARRAY_SIZE(own), BERTH_I64, BERTH_MAX, NULL,
+			    BERTH_FOREVER))
+		return complain(EXIT_FAILED, "rank %d: %s", bench->rank, berth_last_error());
+	return memcmp(least, greatest, sizeof(own))
+		       ? complain(EXIT_USAGE, "the ranks were given different arguments")
+		       : EXIT_DONE;
+}
+
+static int sweep_in_new_buffers(struct bench *bench)
 {
 	size_t span = (bench->max_bytes + 4095) & -(size_t)4096;
 	struct berth_window *window = NULL;
 	void *memory = NULL;
-	int ret = berth_comm_join(NULL, JOIN_NS, &bench->comm);
+	int ret = 0;
 
-	if (ret)
-		return complain_of_library(ret);
-	bench->rank = berth_comm_rank(bench->comm);
-	bench->ranks = berth_comm_ranks(bench->comm);
 	if (bench->in_window) {
 		ret = berth_window_create(bench->comm, 2 * span, NULL, BERTH_FOREVER, &window)
 			      ?: berth_window_part(window, bench->rank, &memory, NULL);
@@ -195,6 +215,19 @@ static int be_a_rank(struct bench *bench)
 	}
 	if (!bench->in_window)
 		free(memory);
+	return ret;
+}
+
+/* @ranks is 0 unless it was given. */
+static int be_a_rank(struct bench *bench, long ranks)
+{
+	int ret = berth_comm_join(NULL, JOIN_NS, &bench->comm);
+
+	if (ret)
+		return complain_of_library(ret);
+	bench->rank = berth_comm_rank(bench->comm);
+	bench->ranks = berth_comm_ranks(bench->comm);
+	ret = check_agreement(bench, ranks) ?: sweep_in_new_buffers(bench);
 	berth_comm_close(bench->comm);
 	return ret;
 }
@@ -270,7 +303,7 @@ int command_bench(int argc, char **argv)
 			       .factor = 2 };
 	const char *rank = getenv("BERTH_RANK");
 	int option, kind;
-	long ranks = 2;
+	long ranks = 0;
 
 	while ((option = next_option(argc, argv, ":n:b:e:f:i:d:o:wh", options)) != -1)
 		if (!take_option(&bench, option, &ranks))
@@ -283,8 +316,11 @@ int command_bench(int argc, char **argv)
 	if (bench.min_bytes > bench.max_bytes)
 		return complain(EXIT_USAGE, "--min is %zu, above --max of %zu", bench.min_bytes,
 				bench.max_bytes);
-	if (bench.max_bytes < berth_type_size(bench.type))
-		return complain(EXIT_USAGE, "--max is less than one %s", types[bench.type]);
+	while (bench.min_bytes < berth_type_size(bench.type))
+		bench.min_bytes *= bench.factor;
+	if (bench.min_bytes > bench.max_bytes)
+		return complain(EXIT_USAGE, "no size in the sweep holds one %s", types[bench.type]);
 	bench.kind = kind;
-	return rank && *rank ? be_a_rank(&bench) : start_ranks((int)ranks, argc, argv);
+	return rank && *rank ? be_a_rank(&bench, ranks)
+			     : start_ranks(ranks ? (int)ranks : 2, argc, argv);
 }

@@ -27,6 +27,7 @@ struct supervisor {
 	pid_t pids[BERTH_MAX_RANKS];
 	int running;
 	int failed_rank, failed_status; /* as wait() gives it; 0 if none has */
+	bool found_cause; /* that rank did not fail for want of a peer */
 	bool interrupted;
 	int next_signal; /* to send at @deadline_ms, if not 0 */
 	bool signalled; /* ranks that end now do so at our word */
@@ -71,6 +72,7 @@ static bool is_set(const char *name)
 static bool name_job(int ranks)
 {
 	return set_number("BERTH_RANKS", ranks) && set_random("BERTH_JOB", "run-", 1) &&
+	       blame_listen(getenv("BERTH_JOB")) &&
 	       (is_set("BERTH_JOB_KEY") || is_set("BERTH_JOB_KEY_FILE") ||
 		set_random("BERTH_JOB_KEY", "", 2));
 }
@@ -149,27 +151,33 @@ static void schedule(struct supervisor *supervisor, int signal, int64_t delay_ms
 	supervisor->deadline_ms = now_ms() + delay_ms;
 }
 
+static bool is_our_doing(const struct supervisor *supervisor, int status)
+{
+	int signal = WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status) - 128;
+
+	return supervisor->signalled &&
+	       (signal == SIGTERM || (signal == SIGKILL && !supervisor->next_signal));
+}
+
 static void note_end(struct supervisor *supervisor, int rank, int status)
 {
-	int first = supervisor->failed_status;
+	bool is_cause;
 
 	supervisor->pids[rank] = 0;
 	supervisor->running--;
-	if (!status)
+	if (!status || supervisor->found_cause)
 		return;
-	if (!first && !supervisor->job->keep_going)
-		schedule(supervisor, SIGTERM, supervisor->interrupted ? GRACE_MS : NOTICE_MS);
+	is_cause = !is_our_doing(supervisor, status) && !blame_is_elsewhere(rank);
+	if (supervisor->failed_status && !is_cause)
+		return;
 
-	/*
-	 * Peers learn of a death at once, but we only when its memory is torn down.
-	 * So a rank that a signal not ours killed came before those that then gave up.
-	 */
-	if (!first || (WIFEXITED(first) && WIFSIGNALED(status) &&
-		       !(supervisor->signalled && WTERMSIG(status) == SIGTERM) &&
-		       !(supervisor->signalled && !supervisor->next_signal))) {
-		supervisor->failed_rank = rank;
-		supervisor->failed_status = status;
-	}
+	supervisor->failed_rank = rank;
+	supervisor->failed_status = status;
+	supervisor->found_cause = is_cause;
+	/* The rank that went first may still be on its way out, with the status that matters. */
+	if (!supervisor->job->keep_going && !supervisor->signalled)
+		schedule(supervisor, SIGTERM,
+			 is_cause && !supervisor->interrupted ? NOTICE_MS : GRACE_MS);
 }
 
 static void reap(struct supervisor *supervisor)

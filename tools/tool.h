@@ -63,6 +63,13 @@ struct launch {
 /* Runs the ranks to their end, and returns the job's exit status. */
 int launch(const struct launch *job);
 
+/* blame.c */
+
+/* Sets the variable by which ranks find us. */
+bool blame_listen(const char *job);
+/* Whether @rank, which has ended, had been told that a peer was gone. */
+bool blame_is_elsewhere(int rank);
+
 /* children.c */
 
 /* Spares the children that this process has now, such as a shell's ">(tee log)". */

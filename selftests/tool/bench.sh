@@ -66,6 +66,10 @@ test_bad_usage() {
 	gives 2 "one of sendrecv, allreduce" berth bench
 	gives 2 'not "8X"' berth bench sendrecv -b 8X
 	gives 2 "above --max" berth bench sendrecv -b 1M -e 1K
+	gives 2 "no size in the sweep" berth bench allreduce -b 3 -e 5
+	gives 2 "the launcher started 2" berth run -n 2 berth bench allreduce -n 4
+	# shellcheck disable=SC2016
+	gives 2 "different arguments" berth run -n 2 sh -c 'exec berth bench sendrecv -i $((BERTH_RANK + 1))'
 	gives 2 'not "f8"' berth bench allreduce -d f8
 	BERTH_ISA=mmx gives 2 'BERTH_ISA="mmx"' berth bench allreduce
 }

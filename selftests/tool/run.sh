@@ -47,6 +47,13 @@ test_children_from_before_the_job_are_spared() {
 	eventually test -e "$tmp/r.lived"
 }
 
+# Rank 1 leaves the job and ends later than rank 0, which fails for want of it.
+test_the_status_is_that_of_the_cause() {
+	gives 3 "rank 1 exited with status 3" berth run -n 2 sh -c '
+		[ $BERTH_RANK = 1 ] || exec berth bench allreduce
+		$0; sleep 0.5; exit 3' "$BUILD/examples/event_loop"
+}
+
 test_keep_going() {
 	gives 5 survived berth run -k -n 2 sh -c '[ $BERTH_RANK = 1 ] || exit 5; sleep 0.6; echo survived'
 }
