@@ -2,7 +2,7 @@
 # Tests, examples, benchmarks and lint.
 
 HARNESS ?= build/kselftest
-PARTS := harness core topo region comm
+PARTS := harness core topo policy region pool cache comm
 TEST_SOURCES := $(sort $(wildcard $(PARTS:%=selftests/%/*.c)))
 SUPPORT_OBJECTS := $(patsubst %.c,$(O)/obj/%.o,$(wildcard selftests/support/*.c))
 TEST_PROGRAMS := $(TEST_SOURCES:selftests/%.c=$(O)/tests/%)
@@ -65,6 +65,9 @@ $(O)/bench/faults: $(O)/obj/selftests/bench/faults.o $(O)/lib/libberth.so
 	$(call say,LD) $(LINK) $< $(USE_SHARED) -o $@
 
 benches: all $(O)/bench/faults $(addprefix $(O)/bench/shm-,berth $(MPIS))
+
+# A part's own rules: its benchmark, and whatever else its tests need.
+include $(wildcard selftests/*/rules.mk)
 
 B ?= shm
 bench:

@@ -40,6 +40,7 @@ struct berth_topo_info {
 	const char *model; /* of the CPU; "" if unknown */
 	const struct berth_set *allowed_cpus; /* affinity, within the cpuset */
 	const struct berth_set *allowed_nodes; /* nodes with memory, within the cpuset */
+	uint64_t generation; /* the module's, which hotplug changes; 0 if the module was not used */
 };
 
 struct berth_cpu_info {
@@ -82,6 +83,20 @@ enum berth_pci_kind {
 	BERTH_PCI_STORAGE = 4,
 };
 
+/* What the IOMMU does with a device's DMA. */
+enum berth_iommu_mode {
+	BERTH_IOMMU_NONE = 0, /* there is none in front of it */
+	BERTH_IOMMU_PASSTHROUGH = 1,
+	BERTH_IOMMU_TRANSLATED = 2,
+	BERTH_IOMMU_BLOCKED = 3,
+	BERTH_IOMMU_UNKNOWN = 4,
+};
+
+/* ACS controls are readable through the module, or else by root alone. */
+#define BERTH_ACS_UNKNOWN (-1)
+/* The controls that keep peer-to-peer traffic from turning round at a bridge. */
+#define BERTH_ACS_REDIRECTS 0x2c
+
 /* Devices are listed depth first, so a parent comes before its children. */
 struct berth_pci_info {
 	uint32_t size;
@@ -97,6 +112,8 @@ struct berth_pci_info {
 	uint32_t link_width;
 	uint32_t max_link_mts;
 	uint32_t max_link_width;
+	int32_t acs_control; /* the register; 0 for a device without ACS; or BERTH_ACS_UNKNOWN */
+	uint32_t iommu; /* enum berth_iommu_mode */
 };
 
 BERTH_API int berth_topo_info(const struct berth_topo *topo, struct berth_topo_info *info);

@@ -46,6 +46,9 @@ int berth_topo_node_of_cpus(const struct berth_topo *topo, const struct berth_se
 /* The one of @among that is nearest to node @id, or BERTH_NO_NODE. */
 int berth_topo_nearest(const struct berth_topo *topo, int id, const struct berth_set *among);
 
+/* Fills in a zeroed model: the nodes and what is allowed, and if @whole the rest. */
+int berth_topo_read_host(struct berth_topo *topo, const char *root, bool whole);
+
 /* The sysfs source, in the order of use. @root is "" for the live host. */
 int berth_sysfs_read_nodes(struct berth_topo *topo, const char *root);
 int berth_sysfs_read_cpus(struct berth_topo *topo, const char *root);

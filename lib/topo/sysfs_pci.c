@@ -1,8 +1,12 @@
 // SPDX-License-Identifier: MIT
 /* The PCI tree. */
+#include <fcntl.h>
 #include <glob.h>
 #include <limits.h>
+#include <linux/pci_regs.h>
 #include <stdio.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include "internal.h"
 
@@ -58,6 +62,63 @@ static uint32_t read_width(const char *path, const char *name)
 	int64_t width = read_number(path, name, 0);
 
 	return width > 0 && width <= 32 ? width : 0;
+}
+
+static int find_acs_control(int config)
+{
+	off_t at = PCI_CFG_SPACE_SIZE;
+	struct stat status;
+	uint16_t control;
+	uint32_t header;
+
+	if (!fstat(config, &status) && status.st_size == PCI_CFG_SPACE_SIZE)
+		return 0;
+	/* The count ends a list that loops. */
+	for (int left = PCI_CFG_SPACE_EXP_SIZE / 8; left && at >= PCI_CFG_SPACE_SIZE; left--) {
+		if (pread(config, &header, sizeof(header), at) != sizeof(header))
+			return BERTH_ACS_UNKNOWN;
+		if (PCI_EXT_CAP_ID(header) != PCI_EXT_CAP_ID_ACS)
+			at = PCI_EXT_CAP_NEXT(header);
+		else if (pread(config, &control, sizeof(control), at + PCI_ACS_CTRL) ==
+			 sizeof(control))
+			return control;
+	}
+	return 0;
+}
+
+/* All but root get the first 64 bytes of the configuration space alone. */
+static int read_acs_control(const char *path)
+{
+	char name[PATH_MAX];
+	int config, control;
+
+	snprintf(name, sizeof(name), "%s/config", path);
+	config = open(name, O_RDONLY | O_CLOEXEC);
+	if (config < 0)
+		return BERTH_ACS_UNKNOWN;
+	control = find_acs_control(config);
+	close(config);
+	return control;
+}
+
+static enum berth_iommu_mode read_iommu(const char *path)
+{
+	char *type = berth_file_read("%s/iommu_group/type", path);
+	enum berth_iommu_mode mode = BERTH_IOMMU_UNKNOWN;
+	char group[PATH_MAX];
+	struct stat status;
+
+	snprintf(group, sizeof(group), "%s/iommu_group", path);
+	if (!type)
+		return lstat(group, &status) ? BERTH_IOMMU_NONE : BERTH_IOMMU_UNKNOWN;
+	if (!strcmp(type, "identity"))
+		mode = BERTH_IOMMU_PASSTHROUGH;
+	else if (!strncmp(type, "DMA", 3) || !strcmp(type, "unmanaged"))
+		mode = BERTH_IOMMU_TRANSLATED;
+	else if (!strcmp(type, "blocked"))
+		mode = BERTH_IOMMU_BLOCKED;
+	free(type);
+	return mode;
 }
 
 /* Matches @pattern under @folder, whose own name may hold wildcards. */
@@ -124,6 +185,8 @@ static int read_device(struct berth_topo *topo, int index)
 	info->link_width = read_width(path, "current_link_width");
 	info->max_link_mts = read_speed(path, "max_link_speed");
 	info->max_link_width = read_width(path, "max_link_width");
+	info->acs_control = read_acs_control(path);
+	info->iommu = read_iommu(path);
 	info->names = device->names = info->kind == BERTH_PCI_NIC ? read_names(path) : strdup("");
 	return device->names ? 0 : fail_no_memory();
 }

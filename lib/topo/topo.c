@@ -14,11 +14,7 @@ static int open_model(const char *root, bool whole, struct berth_topo **out)
 		return fail_no_memory();
 	if (!strcmp(root, "/"))
 		root = "";
-	ret = berth_sysfs_read_nodes(topo, root);
-	if (!ret && whole)
-		ret = berth_sysfs_read_cpus(topo, root);
-	if (!ret && whole)
-		ret = berth_sysfs_read_pci(topo, root);
+	ret = berth_topo_read_host(topo, root, whole);
 	if (ret) {
 		berth_topo_close(topo);
 		return ret;
@@ -80,7 +76,7 @@ int berth_topo_info(const struct berth_topo *topo, struct berth_topo_info *info)
 {
 	if (!topo)
 		return fail_null();
-	return result_write(berth_topo_info, allowed_nodes, info, &topo->info);
+	return result_write(berth_topo_info, generation, info, &topo->info);
 }
 
 static int check_index(int index, int count, const char *what)
@@ -117,8 +113,7 @@ int berth_topo_pci(const struct berth_topo *topo, int index, struct berth_pci_in
 {
 	int ret = topo ? check_index(index, topo->info.devices, "PCI devices") : fail_null();
 
-	return ret ? ret
-		   : result_write(berth_pci_info, max_link_width, info, &topo->devices[index].info);
+	return ret ? ret : result_write(berth_pci_info, iommu, info, &topo->devices[index].info);
 }
 
 const struct topo_node *berth_topo_find_node(const struct berth_topo *topo, int id)
