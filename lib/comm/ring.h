@@ -132,13 +132,23 @@ int berth_ring_peek_bulk(struct ring_reader *reader, const struct slot *slot, ui
 bool berth_ring_skip_withdrawn(struct ring_reader *reader, size_t total);
 void berth_ring_report(struct ring_reader *reader);
 
+static __hot_inline const struct slot *ring_next_slot(const struct ring_reader *reader)
+{
+	return &reader->ring.slots[reader->next & (reader->ring.slot_count - 1)];
+}
+
+static __hot_inline bool ring_has_next(const struct ring_reader *reader)
+{
+	return load_acquire(&ring_next_slot(reader)->sequence) == (uint32_t)(reader->next + 1);
+}
+
 /* Each field of a slot is read once and checked: its writer may be faulty. */
 static __hot_inline int ring_peek(struct ring_reader *reader, struct fragment *fragment)
 {
-	const struct slot *slot = &reader->ring.slots[reader->next & (reader->ring.slot_count - 1)];
+	const struct slot *slot = ring_next_slot(reader);
 	uint32_t kind;
 
-	if (load_acquire(&slot->sequence) != (uint32_t)(reader->next + 1))
+	if (!ring_has_next(reader))
 		return LOOK_IDLE;
 	kind = load_relaxed(&slot->kind);
 	fragment->total = fragment->bytes = load_relaxed(&slot->total);

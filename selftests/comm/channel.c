@@ -2,6 +2,8 @@
 /* Channels. */
 #include "support/job.h"
 
+#include "support/internals.h"
+
 /* Readers are forked first, since ThreadSanitizer cannot follow a fork among threads. */
 enum {
 	CREATED,
@@ -111,6 +113,21 @@ TEST(every_reader_gets_every_message_from_where_it_attached)
 		OK(write_one(channel, number, PATIENCE));
 	for (int i = 0; i < 5; i++)
 		reap(_metadata, pids[i]);
+	berth_channel_close(channel);
+}
+
+TEST(a_reader_that_attaches_again_does_not_get_its_last_message_twice)
+{
+	struct berth_channel *channel = create(_metadata, NULL), *reader = attach(_metadata);
+
+	OK(write_one(channel, 0, PATIENCE));
+	/* As if the writer had lost its CPU between the slot and the head. */
+	channel->header->head--;
+	OK(read_one(_metadata, reader, 0, PATIENCE));
+	berth_channel_close(reader);
+	reader = attach(_metadata);
+	ASSERT_EQ(1, channel_info(_metadata, reader).position);
+	berth_channel_close(reader);
 	berth_channel_close(channel);
 }
 

@@ -162,6 +162,8 @@ static void choose_start(struct berth_channel *channel)
 	if (fetch_add(&channel->header->tickets, 1) >= channel->first_readers) {
 		full_barrier();
 		reader->next = load_acquire(&channel->header->head);
+		/* The head follows the slot, so others may have read one more already. */
+		reader->next += ring_has_next(reader);
 	}
 	berth_ring_report(reader);
 	store_release(&position->settled, load_relaxed(&seat->life));
