@@ -29,7 +29,7 @@ TOOL_SOURCES := $(sort $(wildcard tools/*.c))
 LIB_OBJECTS := $(LIB_SOURCES:%.c=$(O)/obj/%.o)
 TOOL_OBJECTS := $(TOOL_SOURCES:%.c=$(O)/obj/%.o)
 
-.PHONY: all deps deps-test run clean
+.PHONY: all module deps deps-test run clean
 .DELETE_ON_ERROR:
 .SECONDARY:
 
@@ -59,6 +59,17 @@ $(O)/lib/libberth.so: $(O)/lib/$(SONAME)
 
 $(O)/bin/berth: $(TOOL_OBJECTS) $(O)/lib/libberth.so
 	$(call say,LD) $(LINK) $(TOOL_OBJECTS) $(USE_SHARED) -ljansson -lm -o $@
+
+# kbuild writes beside its sources, so it is given a folder of links to them.
+KDIR ?= /lib/modules/$(shell uname -r)/build
+MODULE_DIR ?= $(O)/module
+
+module:
+	@test -f $(KDIR)/Makefile || { echo "$(KDIR) has no kernel headers; install them, or set KDIR" >&2; exit 2; }
+	@mkdir -p $(MODULE_DIR)/kmod
+	@ln -sfn $(abspath Kbuild include) $(MODULE_DIR)
+	@ln -sf $(abspath $(wildcard kmod/*.[ch])) $(MODULE_DIR)/kmod
+	@env -u MAKEFLAGS -u O -u CFLAGS make -s $(JOBS) -C $(KDIR) M=$(abspath $(MODULE_DIR)) $(KFLAGS) modules
 
 deps:
 	@.ci/deps.sh build
