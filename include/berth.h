@@ -9,6 +9,7 @@
 #include <berth/comm.h>
 #include <berth/core.h>
 #include <berth/message.h>
+#include <berth/module.h>
 #include <berth/policy.h>
 #include <berth/region.h>
 #include <berth/set.h>

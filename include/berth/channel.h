@@ -98,6 +98,7 @@ BERTH_API int berth_channel_arm(struct berth_channel *channel);
 
 #define BERTH_CHANNEL_IS_PINNED (1U << 0)
 #define BERTH_CHANNEL_IS_NODE_ENFORCED (1U << 1)
+#define BERTH_CHANNEL_IS_ADOPTED (1U << 2) /* by the module, whose pin also stops migration */
 
 struct berth_channel_info {
 	uint32_t size;

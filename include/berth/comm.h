@@ -86,6 +86,7 @@ BERTH_API int berth_comm_arm(struct berth_comm *comm);
 #define BERTH_COMM_IS_PINNED (1U << 0)
 #define BERTH_COMM_IS_NODE_ENFORCED (1U << 1)
 #define BERTH_COMM_IS_CROWDED (1U << 2) /* more ranks than CPUs or quota: waits do not spin */
+#define BERTH_COMM_IS_ADOPTED (1U << 3) /* by the module, whose pin also stops migration */
 
 struct berth_comm_info {
 	uint32_t size;

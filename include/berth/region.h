@@ -8,7 +8,8 @@
  * A named region is reserved by its creator and opens to others once published.
  * The name lasts until the creator closes it or dies; those who attached keep
  * the memory. It is seen by the same user in the same IPC and network
- * namespaces or, through a socket folder, by whoever has the folder and key.
+ * namespaces. With a key it is also seen by whoever has that key and the kernel
+ * module, or the socket folder if one is given.
  *
  * All calls but berth_region_close() are thread-safe. A forked child keeps the
  * memory and the handle, but not the name, which stays with the parent.
@@ -37,7 +38,7 @@ enum berth_pages {
 #define BERTH_REGION_NODE (1U << 1)
 /* Spread over @nodes, or over all allowed nodes that have CPUs. */
 #define BERTH_REGION_INTERLEAVE (1U << 2)
-/* Do not lock the memory. */
+/* Do not pin the memory. */
 #define BERTH_REGION_NO_PIN (1U << 3)
 /* When attaching: map it read-only. */
 #define BERTH_REGION_READ_ONLY (1U << 4)
@@ -46,6 +47,11 @@ enum berth_pages {
  * in forked children. Those who lose a create-or-attach get it read-only.
  */
 #define BERTH_REGION_SINGLE_WRITER (1U << 5)
+/*
+ * When creating: once published, the module keeps the name and the memory for a
+ * successor, until some minutes after the last holder goes. It needs @key.
+ */
+#define BERTH_REGION_PERSISTENT (1U << 6)
 
 struct berth_region_opts {
 	uint32_t size;
@@ -88,16 +94,24 @@ BERTH_API int berth_region_create_or_attach(const char *name, size_t bytes,
 
 BERTH_API void berth_region_close(struct berth_region *region);
 
+/*
+ * Frees a published name that the module has, as a persistent region's successor
+ * does before it loads other contents. Holders keep the memory.
+ */
+BERTH_API int berth_region_remove(const char *name, const struct berth_region_opts *opts);
+
 BERTH_API void *berth_region_data(const struct berth_region *region);
 BERTH_API size_t berth_region_bytes(const struct berth_region *region);
 
-/* An fd to pass to another process. The region owns it. */
+/* An fd to mmap() or pass on, with no more access than this handle. The region owns it. */
 BERTH_API int berth_region_fd(const struct berth_region *region);
 
 #define BERTH_REGION_IS_PINNED (1U << 0)
 #define BERTH_REGION_IS_NODE_ENFORCED (1U << 1) /* known to the creator only */
 #define BERTH_REGION_IS_READ_ONLY (1U << 2)
-#define BERTH_REGION_IS_SEALED (1U << 3) /* without it, read-only is advisory */
+#define BERTH_REGION_IS_SEALED (1U << 3) /* only the creator's mapping can write */
+#define BERTH_REGION_IS_ADOPTED (1U << 4) /* by the module, whose pin also stops migration */
+#define BERTH_REGION_IS_PERSISTENT (1U << 5)
 
 struct berth_region_info {
 	uint32_t size;
@@ -112,6 +126,30 @@ BERTH_API int berth_region_info(const struct berth_region *region, struct berth_
 
 /* Asks the kernel how many of the region's bytes lie on @node now. */
 BERTH_API int berth_region_placement(const struct berth_region *region, int node, size_t *bytes);
+
+/*
+ * Events. They need the module: on a region that it has not adopted, these give
+ * -EOPNOTSUPP. A forked child may ring, but must attach anew to wait.
+ */
+
+/* What the other holders have done since the last wait, or since attaching. */
+struct berth_region_events {
+	uint32_t size;
+	uint32_t flags;
+	uint64_t rings;
+	uint64_t departures; /* they closed it */
+	uint64_t deaths; /* they exited or called exec without that */
+};
+
+/* Wakes every other holder. What was written before is visible to them. */
+BERTH_API int berth_region_ring(struct berth_region *region);
+
+/* Waits for any event, and takes all there are. A timeout takes none. */
+BERTH_API int berth_region_wait(struct berth_region *region, struct berth_region_events *events,
+				int64_t timeout_ns);
+
+/* An fd that is readable while there are events to take. The region owns it. */
+BERTH_API int berth_region_event_fd(const struct berth_region *region);
 
 #ifdef __cplusplus
 }

@@ -10,7 +10,7 @@ int berth_endpoint_init(struct endpoint *endpoint, bool strict, const int64_t *s
 
 	berth_fork_watch();
 	*endpoint = (struct endpoint){
-		.arena.fd = -1,
+		.arena.access = NO_ACCESS,
 		.service.fd = -1,
 		.pinned = true,
 		.fallbacks.strict = strict,
@@ -76,14 +76,39 @@ int berth_endpoint_sit(struct endpoint *endpoint, struct seat *seats, int count,
 	return 0;
 }
 
-int berth_endpoint_pin(struct endpoint *endpoint, void *data, size_t bytes)
+int berth_endpoint_adopt(struct endpoint *endpoint, enum meeting_kind kind)
+{
+	struct access *access = &endpoint->arena.access;
+
+	return berth_hold_adopt(endpoint->host, kind, access->memfd, NULL, &endpoint->fallbacks,
+				&access->holder);
+}
+
+static int pin_by(typeof(berth_hold_pin) pin, struct endpoint *endpoint, void *data, size_t bytes)
 {
 	bool pinned;
-	int ret = berth_memory_pin(data, bytes, &pinned, &endpoint->fallbacks);
+	int ret = pin(endpoint->arena.access.holder, data, bytes, &pinned, &endpoint->fallbacks);
 
 	if (!ret && !pinned)
 		endpoint->pinned = false;
 	return ret;
+}
+
+int berth_endpoint_pin(struct endpoint *endpoint, void *data, size_t bytes)
+{
+	return pin_by(berth_hold_pin, endpoint, data, bytes);
+}
+
+int berth_endpoint_pin_once(struct endpoint *endpoint, void *data, size_t bytes)
+{
+	return pin_by(berth_hold_pin_once, endpoint, data, bytes);
+}
+
+int berth_endpoint_commit(struct endpoint *endpoint, void *data, size_t bytes)
+{
+	int ret = berth_arena_commit(&endpoint->arena, data, bytes);
+
+	return ret || !endpoint_is_adopted(endpoint) ? ret : berth_endpoint_pin(endpoint, data, bytes);
 }
 
 static bool share_a_cpu(const struct seat *a, const struct seat *b)

@@ -131,7 +131,18 @@ int berth_endpoint_check_stamp(struct endpoint *endpoint, const struct arena_sta
 /* Takes a seat, as berth_service_start() does, and describes the caller there. */
 int berth_endpoint_sit(struct endpoint *endpoint, struct seat *seats, int count,
 		       bool reuse_abandoned);
+/* Gives the module the arena that we have made. */
+int berth_endpoint_adopt(struct endpoint *endpoint, enum meeting_kind kind);
+/* As berth_hold_pin() and berth_hold_pin_once(). */
 int berth_endpoint_pin(struct endpoint *endpoint, void *data, size_t bytes);
+int berth_endpoint_pin_once(struct endpoint *endpoint, void *data, size_t bytes);
+/* Allocates a range of the fixed part. The module pins it now; a lock was taken ahead. */
+int berth_endpoint_commit(struct endpoint *endpoint, void *data, size_t bytes);
+
+static inline bool endpoint_is_adopted(const struct endpoint *endpoint)
+{
+	return endpoint->arena.access.holder >= 0;
+}
 /* Decides whether waits may spin, from the CPUs and quota of those in @seats. */
 void berth_endpoint_judge_crowding(struct endpoint *endpoint, const struct seat *seats, int count);
 void berth_endpoint_stop(struct endpoint *endpoint);

@@ -133,9 +133,10 @@ static int host_job(struct join *join)
 	struct berth_comm *comm = join->comm;
 	int ret = map_job(comm, true);
 
-	if (!ret)
-		*comm->job.header = (struct job_header){ .stamp = stamp, .ranks = comm->ranks };
-	return ret;
+	if (ret)
+		return ret;
+	*comm->job.header = (struct job_header){ .stamp = stamp, .ranks = comm->ranks };
+	return berth_endpoint_adopt(&comm->endpoint, MEETING_JOB);
 }
 
 /* Whether a rank has left a job of another size. Survivors join again with fewer. */
@@ -191,7 +192,13 @@ static int take_seat(struct join *join)
 	if (!ret)
 		ret = berth_placement_apply(&endpoint->placement, area, comm->job.area_bytes,
 					    &endpoint->fallbacks);
-	return ret ? ret : berth_endpoint_pin(endpoint, area, comm->job.area_bytes);
+	if (ret)
+		return ret;
+	/* A lock waits for pages to come, but the module's pin would allocate them all. */
+	if (!endpoint_is_adopted(endpoint))
+		return berth_endpoint_pin(endpoint, area, comm->job.area_bytes);
+	return berth_endpoint_pin_once(endpoint, comm->job.header,
+				       comm->job.areas - (char *)comm->job.header);
 }
 
 static void watch_seats(void *arg)
@@ -232,8 +239,9 @@ static int explain_absence(struct join *join, int ret)
 			     : !berth_set_has(&join->seen, rank))
 			berth_set_add(&missing, rank);
 	berth_name_ranks(&missing, names, sizeof(names));
-	return berth_wait_explain(ret, "%s of %d to join %s", names, comm->ranks,
-				  join->meeting.title);
+	berth_wait_explain(ret, "%s of %d to join %s", names, comm->ranks, join->meeting.title);
+	berth_meeting_explain_walls(&join->meeting);
+	return ret;
 }
 
 static int await_others(struct join *join)
@@ -247,7 +255,7 @@ static int await_others(struct join *join)
 
 	change_state(header, (union join_state){ .joined = 1 });
 	/* Only now, or a visitor could take the host's own seat. */
-	ret = comm->endpoint.host ? berth_host_publish(comm->endpoint.host, comm->endpoint.arena.fd)
+	ret = comm->endpoint.host ? berth_host_publish(comm->endpoint.host, comm->endpoint.arena.access.memfd)
 				  : 0;
 	if (!ret)
 		ret = wait_for(&waiter, EVENT_ARRIVAL, left < 0 ? 0 : left, look_at_state, join);
@@ -267,7 +275,7 @@ static int await_others(struct join *join)
 static int try_joining(struct join *join)
 {
 	struct endpoint *endpoint = &join->comm->endpoint;
-	int ret = berth_meet(&join->meeting, join->deadline, &endpoint->host, &endpoint->arena.fd);
+	int ret = berth_meet(&join->meeting, join->deadline, &endpoint->host, &endpoint->arena.access);
 
 	join->old_job_in_the_way = false;
 	if (!ret)
@@ -288,7 +296,7 @@ static int try_joining(struct join *join)
 static int join_job(struct berth_comm *comm, const struct berth_comm_opts *opts, int64_t timeout_ns)
 {
 	struct join join = { .comm = comm, .deadline = berth_deadline(timeout_ns) };
-	int ret = berth_meeting_init(&join.meeting, "job", opts->job, opts->group, opts->key,
+	int ret = berth_meeting_init(&join.meeting, MEETING_JOB, opts->job, opts->group, opts->key,
 				     opts->socket_dir);
 	int64_t pause_ns = 0;
 

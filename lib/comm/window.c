@@ -20,7 +20,7 @@ void berth_window_destroy(struct berth_window *window)
 	if (!window)
 		return;
 	if (window->comm->generation == berth_fork_generation)
-		berth_extent_unmap(&window->memory);
+		berth_extent_leave(&window->comm->endpoint.arena, &window->memory);
 	berth_set_clear(&window->reported);
 	free(window);
 }

@@ -9,8 +9,8 @@
 
 static int map_range(int fd, uint64_t offset, size_t bytes, struct extent *extent)
 {
+	struct extent mapped = { .offset = offset };
 	struct stat status;
-	void *data;
 	int ret;
 
 	/* Touching a mapping past the end would raise SIGBUS. The end never moves back. */
@@ -18,25 +18,25 @@ static int map_range(int fd, uint64_t offset, size_t bytes, struct extent *exten
 	    !range_fits(offset, bytes, status.st_size))
 		return fail(-EPROTO, "shared memory is damaged: %zu bytes at %llu lie outside it",
 			    bytes, (unsigned long long)offset);
-	ret = berth_memory_map(fd, offset, bytes, true, &data);
+	ret = berth_memory_map(fd, &mapped, bytes, true);
 	if (ret)
 		return ret;
-	madvise(data, bytes, MADV_DONTFORK);
+	madvise(mapped.data, bytes, MADV_DONTFORK);
 	/* A core dump would allocate the holes. */
-	madvise(data, bytes, MADV_DONTDUMP);
-	*extent = (struct extent){ .data = data, .offset = offset, .bytes = bytes };
+	madvise(mapped.data, bytes, MADV_DONTDUMP);
+	*extent = mapped;
 	return 0;
 }
 
 int berth_arena_map_fixed(struct arena *arena, size_t fixed_bytes)
 {
-	int seals = fcntl(arena->fd, F_GET_SEALS);
+	int seals = fcntl(arena->access.memfd, F_GET_SEALS);
 	int ret;
 
 	if (seals < 0 || !(seals & F_SEAL_SHRINK))
 		return fail(-EPROTO, "a peer passed an fd that is not sealed shared memory");
 	berth_extent_unmap(&arena->fixed);
-	ret = map_range(arena->fd, 0, fixed_bytes, &arena->fixed);
+	ret = map_range(arena->access.memfd, 0, fixed_bytes, &arena->fixed);
 	if (!ret)
 		madvise(arena->fixed.data, fixed_bytes, MADV_NOHUGEPAGE);
 	return ret;
@@ -46,10 +46,11 @@ int berth_arena_create(struct arena *arena, const char *label, size_t fixed_byte
 {
 	int ret;
 
-	*arena = (struct arena){ .fd = private_fd(berth_memfd(label, false)) };
-	if (arena->fd < 0 || fcntl(arena->fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL))
+	*arena = (struct arena){ .access = NO_ACCESS };
+	arena->access.memfd = private_fd(berth_memfd(label, false));
+	if (arena->access.memfd < 0 || fcntl(arena->access.memfd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL))
 		return fail_errno("cannot create shared memory");
-	ret = berth_memfd_extend(arena->fd, fixed_bytes);
+	ret = berth_memfd_extend(arena->access.memfd, fixed_bytes);
 	if (!ret)
 		ret = berth_arena_map_fixed(arena, fixed_bytes);
 	return ret ? ret : berth_arena_commit(arena, arena->fixed.data, committed);
@@ -58,8 +59,8 @@ int berth_arena_create(struct arena *arena, const char *label, size_t fixed_byte
 void berth_arena_close(struct arena *arena)
 {
 	berth_extent_unmap(&arena->fixed);
-	berth_private_fd_close(arena->fd);
-	arena->fd = -1;
+	berth_dev_leave(arena->access.holder);
+	berth_access_close(&arena->access);
 }
 
 int berth_arena_commit(struct arena *arena, void *data, size_t bytes)
@@ -69,7 +70,7 @@ int berth_arena_commit(struct arena *arena, void *data, size_t bytes)
 
 	if (ret || !TEMP_FAILURE_RETRY(madvise(data, bytes, MADV_POPULATE_WRITE)))
 		return ret;
-	if (TEMP_FAILURE_RETRY(fallocate(arena->fd, 0, offset, (off_t)bytes)))
+	if (TEMP_FAILURE_RETRY(fallocate(arena->access.memfd, 0, offset, (off_t)bytes)))
 		return fail(-ENOMEM, "cannot allocate %zu bytes of shared memory: %m", bytes);
 	return 0;
 }
@@ -78,7 +79,7 @@ size_t berth_arena_allocated(const struct arena *arena)
 {
 	struct stat status;
 
-	return fstat(arena->fd, &status) ? 0 : (size_t)status.st_blocks * 512;
+	return fstat(arena->access.memfd, &status) ? 0 : (size_t)status.st_blocks * 512;
 }
 
 int berth_arena_claim(struct arena *arena, size_t bytes, uint64_t *offset)
@@ -93,7 +94,7 @@ int berth_arena_claim(struct arena *arena, size_t bytes, uint64_t *offset)
 		return fail(-EPROTO, "shared memory is damaged: its end is at %llu",
 			    (unsigned long long)used);
 	*offset = align_up(arena->fixed.bytes, huge) + used;
-	return berth_memfd_extend(arena->fd, *offset + bytes);
+	return berth_memfd_extend(arena->access.memfd, *offset + bytes);
 }
 
 int berth_extent_map(struct arena *arena, uint64_t offset, size_t bytes, struct extent *extent)
@@ -102,7 +103,7 @@ int berth_extent_map(struct arena *arena, uint64_t offset, size_t bytes, struct 
 		return fail(-EPROTO,
 			    "shared memory is damaged: an extent at %llu overlaps its header",
 			    (unsigned long long)offset);
-	return map_range(arena->fd, offset, bytes, extent);
+	return map_range(arena->access.memfd, offset, bytes, extent);
 }
 
 void berth_extent_unmap(struct extent *extent)
@@ -112,12 +113,19 @@ void berth_extent_unmap(struct extent *extent)
 	*extent = (struct extent){ 0 };
 }
 
+void berth_extent_leave(struct arena *arena, struct extent *extent)
+{
+	if (extent->data && arena->access.holder >= 0)
+		berth_dev_unpin(arena->access.holder, extent->data, extent->bytes);
+	berth_extent_unmap(extent);
+}
+
 void berth_extent_free(struct arena *arena, struct extent *extent)
 {
 	struct extent old = *extent;
 
-	berth_extent_unmap(extent);
+	berth_extent_leave(arena, extent);
 	if (old.data)
-		fallocate(arena->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)old.offset,
+		fallocate(arena->access.memfd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)old.offset,
 			  (off_t)align_up(old.bytes, berth_huge_page_bytes()));
 }

@@ -26,6 +26,8 @@ struct visitor {
 struct host {
 	struct meeting meeting;
 	unsigned int generation;
+	int holder; /* in the module, this is what holds the name */
+	char refusal[256];
 	int listener;
 	int lock; /* in a folder, this is what holds the name */
 	char lock_path[sizeof(struct sockaddr_un) + 8];
@@ -175,7 +177,7 @@ static int lock_name(struct host *host)
 	return 0;
 }
 
-static int take_name(struct host *host)
+static int take_socket(struct host *host)
 {
 	const struct meeting *meeting = &host->meeting;
 	int ret = meeting->in_folder ? lock_name(host) : 0;
@@ -196,6 +198,36 @@ static int take_name(struct host *host)
 	return 0;
 }
 
+/*
+ * The socket comes first even with the module: its name may be there, taken while
+ * the module was absent or would have no more.
+ */
+static int take_name(struct host *host)
+{
+	int ret = take_socket(host);
+
+	if (ret || !host->meeting.in_module)
+		return ret;
+	ret = berth_dev_create(&host->meeting.name, &host->holder);
+	if (ret == -EDQUOT)
+		snprintf(host->refusal, sizeof(host->refusal), "%s", berth_last_error());
+	if (!ret) {
+		berth_private_fd_close(host->listener);
+		host->listener = -1;
+	}
+	return ret == NO_MODULE || ret == -EDQUOT ? 0 : ret;
+}
+
+int berth_host_holder(const struct host *host)
+{
+	return host->holder;
+}
+
+const char *berth_host_refusal(const struct host *host)
+{
+	return host->refusal;
+}
+
 int berth_host_reserve(const struct meeting *meeting, struct host **out)
 {
 	struct host *host = malloc(sizeof(*host));
@@ -206,6 +238,7 @@ int berth_host_reserve(const struct meeting *meeting, struct host **out)
 	*host = (struct host){
 		.meeting = *meeting,
 		.generation = berth_fork_generation,
+		.holder = -1,
 		.listener = -1,
 		.lock = -1,
 	};
@@ -225,6 +258,8 @@ int berth_host_publish(struct host *host, int fd)
 	if (host->generation != berth_fork_generation)
 		return fail(-EBADF, "the name of %s stays with the process that created it",
 			    host->meeting.title);
+	if (host->holder >= 0)
+		return berth_dev_publish(host->holder);
 	if (host->serving)
 		return 0;
 	host->offered = fd;
@@ -246,6 +281,8 @@ void berth_host_close(struct host *host)
 			unlink(host->meeting.address.sun_path);
 			unlink(host->lock_path);
 		}
+		berth_dev_leave(host->holder);
+		berth_private_fd_close(host->holder);
 		berth_private_fd_close(host->listener);
 		berth_private_fd_close(host->lock);
 	}

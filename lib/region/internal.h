@@ -9,6 +9,7 @@
 
 #include <berth/region.h>
 
+#include "../dev/internal.h"
 #include "../topo/internal.h"
 
 /* Newer than some C libraries. */
@@ -22,6 +23,12 @@
 
 /* memory.c: files in memory, and mappings of them */
 
+struct extent {
+	char *data;
+	uint64_t offset; /* in the file */
+	size_t bytes;
+};
+
 size_t berth_page_bytes(void);
 /* Of a transparent huge page. */
 size_t berth_huge_page_bytes(void);
@@ -30,12 +37,15 @@ size_t berth_huge_page_bytes(void);
 int berth_memfd(const char *label, bool hugetlb);
 /* Makes the file at least @bytes long. */
 int berth_memfd_extend(int fd, uint64_t bytes);
-/* Maps at a huge page boundary, and faults nothing in. */
-int berth_memory_map(int fd, uint64_t offset, size_t bytes, bool writable, void **data);
+/* Maps from @extent->offset, at a huge page boundary, and faults nothing in. */
+int berth_memory_map(int fd, struct extent *extent, size_t bytes, bool writable);
+/* For an fd that does not show its own page size. */
+int berth_memory_map_aligned(int fd, struct extent *extent, size_t bytes, bool writable,
+			     size_t page_bytes);
 /* Fails if allocating @bytes would bring the OOM killer. */
 int berth_memory_check_room(size_t bytes);
 /* Locks the pages as they are touched, and sets *@pinned; or falls back. */
-int berth_memory_pin(void *data, size_t bytes, bool *pinned, struct fallbacks *fallbacks);
+int berth_memory_lock(void *data, size_t bytes, bool *pinned, struct fallbacks *fallbacks);
 /* How much of the range this process maps with huge pages. */
 size_t berth_memory_huge_bytes(const void *data, size_t bytes);
 
@@ -64,15 +74,45 @@ int berth_placement_apply(struct placement *placement, void *data, size_t bytes,
 
 /* populate.c */
 
-struct extent {
-	char *data;
-	uint64_t offset; /* in the file */
-	size_t bytes;
-};
-
 /* Checks for room, applies @placement and allocates every page of a mapped extent. */
 int berth_populate(int fd, const struct extent *extent, enum berth_pages pages,
 		   struct placement *placement, struct fallbacks *fallbacks);
+
+/* hold.c: memory and the module. Where there is no module, a holder is -1. */
+
+/* Private fds, or -1. One who may only read gets no memfd from the module. */
+struct access {
+	int memfd;
+	int holder;
+};
+
+#define NO_ACCESS ((struct access){ .memfd = -1, .holder = -1 })
+
+void berth_access_close(struct access *access);
+/* Becomes a holder, if the module has adopted the memfd. */
+int berth_access_find_holder(struct access *access, bool read_only);
+
+/* The low byte of a name's tag in the module. */
+enum meeting_kind {
+	MEETING_REGION = 0,
+	MEETING_JOB = 1,
+	MEETING_CHANNEL = 2,
+};
+
+struct host;
+
+/*
+ * Gives the module a new memfd, under @host's name if the module has that. @host
+ * and @persistent may be NULL; the latter is cleared if it cannot be had. Close
+ * *@holder even if this fails.
+ */
+int berth_hold_adopt(const struct host *host, enum meeting_kind kind, int memfd, bool *persistent,
+		     struct fallbacks *fallbacks, int *holder);
+/* Pins allocated pages for this holder, or locks them, and sets *@pinned; or falls back. */
+int berth_hold_pin(int holder, void *data, size_t bytes, bool *pinned, struct fallbacks *fallbacks);
+/* As that, for a range that all map: the creator's pin serves them all. */
+int berth_hold_pin_once(int holder, void *data, size_t bytes, bool *pinned,
+			struct fallbacks *fallbacks);
 
 /*
  * arena.c: a sparse memfd that a group of processes allocates from. It has a
@@ -82,7 +122,7 @@ int berth_populate(int fd, const struct extent *extent, enum berth_pages pages,
  */
 
 struct arena {
-	int fd;
+	struct access access;
 	struct extent fixed;
 	uint64_t *end; /* shared, in the fixed part: where the next extent goes */
 };
@@ -90,7 +130,7 @@ struct arena {
 /* Creates and maps it, with the first @committed bytes allocated. */
 int berth_arena_create(struct arena *arena, const char *label, size_t fixed_bytes,
 		       size_t committed);
-/* Maps, or maps again, the first @fixed_bytes of @arena->fd. */
+/* Maps, or maps again, the first @fixed_bytes of the memfd. */
 int berth_arena_map_fixed(struct arena *arena, size_t fixed_bytes);
 void berth_arena_close(struct arena *arena);
 /* Allocates a range of the fixed part. */
@@ -102,25 +142,51 @@ int berth_arena_claim(struct arena *arena, size_t bytes, uint64_t *offset);
 /* @offset and @bytes may come from a peer: they are checked. */
 int berth_extent_map(struct arena *arena, uint64_t offset, size_t bytes, struct extent *extent);
 void berth_extent_unmap(struct extent *extent);
-/* Frees the memory for everyone, and unmaps it. */
+/* Drops our pins on it, and unmaps it. */
+void berth_extent_leave(struct arena *arena, struct extent *extent);
+/* As that, and frees the memory for everyone. */
 void berth_extent_free(struct arena *arena, struct extent *extent);
 
-/* meeting.c, host.c, visit.c: passing one fd to whoever knows a name */
+/* key.c */
 
 #define KEY_BYTES 32
+
+struct key {
+	unsigned char bytes[KEY_BYTES]; /* zero if it is not set */
+	bool is_set;
+};
+
+/* @given may be NULL. */
+int berth_key_read(struct key *key, const char *given, bool or_the_jobs);
+/* Writes the module's form of it, and returns the flag that goes with that. */
+uint32_t berth_key_for_module(const struct key *key, uint8_t *bytes);
+
+/*
+ * meeting.c, host.c, visit.c: passing memory to whoever knows a name. The name is
+ * in the module if it can be, and else on a socket; visitors look in both.
+ */
+
 #define NONCE_BYTES 16
 
 struct meeting {
 	struct sockaddr_un address;
 	socklen_t address_length;
 	bool in_folder; /* then the key admits; otherwise the uid does too */
-	unsigned char key[KEY_BYTES];
+	bool in_module;
+	bool read_only; /* all that a visitor wants */
+	struct key key;
+	struct dev_name name;
 	char title[2 * BERTH_NAME_MAX + 32]; /* for messages */
 };
 
 /* @key and @folder may be NULL. Jobs, and anything in a folder, default to the job's key. */
-int berth_meeting_init(struct meeting *meeting, const char *kind, const char *name,
+int berth_meeting_init(struct meeting *meeting, enum meeting_kind kind, const char *name,
 		       const char *group, const char *key, const char *folder);
+const char *berth_meeting_kind_name(uint32_t tag);
+/* After a wait in vain, adds to the sentence if the others may be out of sight. */
+void berth_meeting_explain_walls(const struct meeting *meeting);
+/* Returns 0, -ETIMEDOUT or -EINTR without a sentence, or another error. */
+int berth_await_readable(int fd, int64_t deadline);
 
 /*
  * The host sends a greeting, the visitor a request, and the host a reply that
@@ -156,26 +222,29 @@ int berth_meeting_socket(void);
 /* Sleeps between tries, a little longer each time. *@pause_ns starts at 0. */
 int berth_meeting_pause(int64_t deadline, int64_t *pause_ns);
 
-struct host;
-
 /* Takes the name, or gives -EEXIST. Nobody can connect yet. */
 int berth_host_reserve(const struct meeting *meeting, struct host **host);
-/* Starts handing out @fd, which stays the caller's and must outlive the host. */
+/* The creator's holder if the name is in the module, or -1. */
+int berth_host_holder(const struct host *host);
+/* Why the module would not take the name, or "". */
+const char *berth_host_refusal(const struct host *host);
+/* Starts handing out @fd, which stays the caller's, has been adopted and outlives the host. */
 int berth_host_publish(struct host *host, int fd);
 void berth_host_close(struct host *host);
 
 /*
- * Gets the host's fd, as a private one. Gives, without a sentence, -ENOENT if
+ * Gets the host's memory. Gives, without a sentence, -ENOENT if
  * nobody hands it out and -EAGAIN if the host is busy or hung up. A host that is
  * there gets a second to answer, whatever the deadline.
  */
-int berth_visit(const struct meeting *meeting, int64_t deadline, int *fd);
+int berth_visit(const struct meeting *meeting, int64_t deadline, struct access *access);
 
-/* Waits for either *@fd from a host or, if @host is not NULL, the name itself. */
-int berth_meet(const struct meeting *meeting, int64_t deadline, struct host **host, int *fd);
+/* Waits for either @access from a host or, if @host is not NULL, the name itself. */
+int berth_meet(const struct meeting *meeting, int64_t deadline, struct host **host,
+	       struct access *access);
 
-/* Gets *@fd from a host that must be there already, or gives -ENOENT. */
-int berth_meet_existing(const struct meeting *meeting, int64_t deadline, int *fd);
+/* Gets @access from a host that must be there already, or gives -ENOENT. */
+int berth_meet_existing(const struct meeting *meeting, int64_t deadline, struct access *access);
 
 /* heap.c: which parts of a pool are in use. The caller locks. */
 

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: MIT
 /* Meeting places: their addresses, and who may come in. */
+#include <poll.h>
 #include <sodium.h>
 #include <stdio.h>
 #include <sys/random.h>
@@ -10,52 +11,20 @@
 
 #include "internal.h"
 
-#define MIN_KEY_LENGTH 16
+_Static_assert(2 * BERTH_NAME_MAX + 2 <= BERTH_IOC_NAME_BYTES, "a name, a slash and a group fit");
 
-_Static_assert(KEY_BYTES == crypto_auth_hmacsha256_KEYBYTES, "keys and proofs are one hash long");
+const char *berth_meeting_kind_name(uint32_t tag)
+{
+	static const char *const names[] = { "region", "job", "channel" };
+
+	return (tag & 0xff) < ARRAY_SIZE(names) ? names[tag & 0xff] : "other";
+}
 
 int berth_random_bytes(void *bytes, size_t count)
 {
 	if (TEMP_FAILURE_RETRY(getrandom(bytes, count, 0)) != (ssize_t)count)
 		return fail_errno("cannot get random bytes");
 	return 0;
-}
-
-static int hash_key(struct meeting *meeting, const char *key, const char *source)
-{
-	if (strlen(key) < MIN_KEY_LENGTH)
-		return fail(
-			-EINVAL,
-			"%s is shorter than %d characters; \"openssl rand -hex 16\" makes a good one",
-			source, MIN_KEY_LENGTH);
-	crypto_hash_sha256(meeting->key, (const unsigned char *)key, strlen(key));
-	return 0;
-}
-
-static int use_job_key(struct meeting *meeting)
-{
-	const char *key = berth_setting_text(SETTING_JOB_KEY);
-	const char *path = berth_setting_text(SETTING_JOB_KEY_FILE);
-	char *text;
-	int ret;
-
-	if (key)
-		return hash_key(meeting, key, "BERTH_JOB_KEY");
-	if (!path && meeting->in_folder)
-		return fail(
-			-ENOKEY,
-			"meeting in a socket folder takes a key; set BERTH_JOB_KEY or BERTH_JOB_KEY_FILE");
-	if (!path)
-		return 0;
-	text = berth_file_read("%s", path);
-	if (!text)
-		return fail_errno("cannot read BERTH_JOB_KEY_FILE=%s", path);
-	/* Some editors start a file with a byte-order mark. */
-	ret = hash_key(meeting, text + (strncmp(text, "\xef\xbb\xbf", 3) ? 0 : 3),
-		       "the key in BERTH_JOB_KEY_FILE");
-	explicit_bzero(text, strlen(text));
-	free(text);
-	return ret;
 }
 
 /* Root in two containers on the host's network is not one tenant. */
@@ -102,9 +71,23 @@ static int check_folder(const char *folder)
 	return 0;
 }
 
-int berth_meeting_init(struct meeting *meeting, const char *kind, const char *name,
+/* The tag says where the group starts, or job "a/b" would meet group "b" of job "a". */
+static void set_name(struct meeting *meeting, enum meeting_kind kind, const char *name,
+		     const char *group)
+{
+	struct berth_ioc_name *in_module = &meeting->name.name;
+
+	snprintf(in_module->text, sizeof(in_module->text), "%s%s%s", name, *group ? "/" : "", group);
+	in_module->tag = kind | strlen(group) << 8;
+	meeting->name.flags = berth_key_for_module(&meeting->key, in_module->key);
+	snprintf(meeting->title, sizeof(meeting->title), "%s \"%s\"", berth_meeting_kind_name(kind),
+		 in_module->text);
+}
+
+int berth_meeting_init(struct meeting *meeting, enum meeting_kind kind, const char *name,
 		       const char *group, const char *key, const char *folder)
 {
+	const char *kind_name = berth_meeting_kind_name(kind);
 	int ret;
 
 	if (!group)
@@ -114,19 +97,47 @@ int berth_meeting_init(struct meeting *meeting, const char *kind, const char *na
 	if (strlen(group) > BERTH_NAME_MAX)
 		return fail(-EINVAL, "a group's name has at most %d bytes", BERTH_NAME_MAX);
 	if (!name || !*name || strlen(name) > BERTH_NAME_MAX)
-		return fail(-EINVAL, "a %s's name must have 1 to %d bytes", kind, BERTH_NAME_MAX);
+		return fail(-EINVAL, "a %s's name must have 1 to %d bytes", kind_name, BERTH_NAME_MAX);
 
 	*meeting = (struct meeting){ .in_folder = folder };
-	snprintf(meeting->title, sizeof(meeting->title), "%s \"%s%s%s\"", kind, name,
-		 *group ? "/" : "", group);
 	ret = folder ? check_folder(folder) : 0;
 	if (!ret)
-		ret = set_address(meeting, kind, name, group, folder);
-	if (!ret && key)
-		ret = hash_key(meeting, key, "the key");
-	if (!ret && !key && (folder || !strcmp(kind, "job")))
-		ret = use_job_key(meeting);
-	return ret;
+		ret = set_address(meeting, kind_name, name, group, folder);
+	if (!ret)
+		ret = berth_key_read(&meeting->key, key, folder || kind == MEETING_JOB);
+	if (ret)
+		return ret;
+	if (folder && !meeting->key.is_set)
+		return fail(
+			-ENOKEY,
+			"meeting in a socket folder takes a key; set BERTH_JOB_KEY or BERTH_JOB_KEY_FILE");
+	set_name(meeting, kind, name, group);
+	ret = berth_dev_probe();
+	meeting->in_module = !ret && !folder;
+	return ret == NO_MODULE ? 0 : ret;
+}
+
+void berth_meeting_explain_walls(const struct meeting *meeting)
+{
+	if (!meeting->in_module && !meeting->in_folder && berth_dev_is_loaded())
+		berth_error_append(
+			"; this process does not use the kernel module, so it cannot see those that do");
+}
+
+int berth_await_readable(int fd, int64_t deadline)
+{
+	struct pollfd poller = { .fd = fd, .events = POLLIN };
+	int64_t left = deadline - berth_now_ns();
+	struct timespec timeout = { 0 };
+	int ready;
+
+	if (left > 0)
+		timeout = (struct timespec){ .tv_sec = left / BERTH_SEC,
+					     .tv_nsec = left % BERTH_SEC };
+	ready = ppoll(&poller, 1, &timeout, NULL);
+	if (ready < 0)
+		return errno == EINTR ? -EINTR : fail_errno("cannot poll");
+	return ready ? 0 : -ETIMEDOUT;
 }
 
 void berth_meeting_prove(const struct meeting *meeting, enum meeting_role role,
@@ -137,7 +148,7 @@ void berth_meeting_prove(const struct meeting *meeting, enum meeting_role role,
 
 	memcpy(text + 1, host_nonce, NONCE_BYTES);
 	memcpy(text + 1 + NONCE_BYTES, visitor_nonce, NONCE_BYTES);
-	crypto_auth_hmacsha256(proof, text, sizeof(text), meeting->key);
+	crypto_auth_hmacsha256(proof, text, sizeof(text), meeting->key.bytes);
 }
 
 bool berth_meeting_trusts(const struct meeting *meeting, int socket, unsigned int *uid)
@@ -169,13 +180,13 @@ int berth_meeting_pause(int64_t deadline, int64_t *pause_ns)
 											  : 0;
 }
 
-int berth_meet(const struct meeting *meeting, int64_t deadline, struct host **host, int *fd)
+int berth_meet(const struct meeting *meeting, int64_t deadline, struct host **host, struct access *access)
 {
 	int64_t pause_ns = 0;
 	int ret;
 
 	do {
-		ret = berth_visit(meeting, deadline, fd);
+		ret = berth_visit(meeting, deadline, access);
 		if (ret != -ENOENT && ret != -EAGAIN)
 			return ret;
 		ret = host ? berth_host_reserve(meeting, host) : -EEXIST;
@@ -183,23 +194,26 @@ int berth_meet(const struct meeting *meeting, int64_t deadline, struct host **ho
 			return ret;
 		ret = berth_meeting_pause(deadline, &pause_ns);
 	} while (!ret);
-	return berth_wait_explain(ret, "%s to be published", meeting->title);
+	berth_wait_explain(ret, "%s to be published", meeting->title);
+	berth_meeting_explain_walls(meeting);
+	return ret;
 }
 
-int berth_meet_existing(const struct meeting *meeting, int64_t deadline, int *fd)
+int berth_meet_existing(const struct meeting *meeting, int64_t deadline, struct access *access)
 {
 	int64_t pause_ns = 0;
 	int ret;
 
-	while ((ret = berth_visit(meeting, deadline, fd)) == -EAGAIN) {
+	while ((ret = berth_visit(meeting, deadline, access)) == -EAGAIN) {
 		ret = berth_meeting_pause(deadline, &pause_ns);
 		if (ret)
 			return berth_wait_explain(ret, "%s to answer", meeting->title);
 	}
-	if (ret == -ENOENT)
-		return fail(
-			ret,
+	if (ret == -ENOENT) {
+		berth_error_set(
 			"there is no %s: its creator is gone, or is another user or in another container",
 			meeting->title);
+		berth_meeting_explain_walls(meeting);
+	}
 	return ret;
 }

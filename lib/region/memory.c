@@ -56,17 +56,13 @@ int berth_memfd_extend(int fd, uint64_t bytes)
 	return 0;
 }
 
-int berth_memory_map(int fd, uint64_t offset, size_t bytes, bool writable, void **data)
+int berth_memory_map_aligned(int fd, struct extent *extent, size_t used_bytes, bool writable,
+			     size_t page_bytes)
 {
-	size_t align = berth_huge_page_bytes(), span;
-	struct stat status;
+	size_t align = max_size(berth_huge_page_bytes(), page_bytes);
+	size_t bytes = align_up(used_bytes, berth_page_bytes()), span = bytes + align;
 	char *room, *start;
 	int ret;
-
-	if (!fstat(fd, &status))
-		align = max_size(align, status.st_blksize);
-	bytes = align_up(bytes, berth_page_bytes());
-	span = bytes + align;
 	room = mmap(NULL, span, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 	if (room == MAP_FAILED)
 		return fail(
@@ -76,7 +72,7 @@ int berth_memory_map(int fd, uint64_t offset, size_t bytes, bool writable, void 
 	start = room + (-(uintptr_t)room & (align - 1));
 
 	/* Under mlockall() an accessible mapping would be filled at once, holes and all. */
-	if (mmap(start, bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, fd, (off_t)offset) == MAP_FAILED)
+	if (mmap(start, bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, fd, (off_t)extent->offset) == MAP_FAILED)
 		goto fail;
 	syscall(SYS_munlock, start, bytes);
 	if (mprotect(start, bytes, writable ? PROT_READ | PROT_WRITE : PROT_READ))
@@ -85,7 +81,8 @@ int berth_memory_map(int fd, uint64_t offset, size_t bytes, bool writable, void 
 	if (start > room)
 		munmap(room, start - room);
 	munmap(start + bytes, room + span - (start + bytes));
-	*data = start;
+	extent->data = start;
+	extent->bytes = used_bytes;
 	return 0;
 fail:
 	if (errno == EAGAIN)
@@ -93,6 +90,14 @@ fail:
 	ret = fail_errno("cannot map %zu bytes of shared memory", bytes);
 	munmap(room, span);
 	return ret;
+}
+
+int berth_memory_map(int fd, struct extent *extent, size_t bytes, bool writable)
+{
+	struct stat status;
+
+	return berth_memory_map_aligned(fd, extent, bytes, writable,
+					fstat(fd, &status) ? 0 : status.st_blksize);
 }
 
 /*
@@ -139,7 +144,7 @@ int berth_memory_check_room(size_t bytes)
 	return 0;
 }
 
-int berth_memory_pin(void *data, size_t bytes, bool *pinned, struct fallbacks *fallbacks)
+int berth_memory_lock(void *data, size_t bytes, bool *pinned, struct fallbacks *fallbacks)
 {
 	struct rlimit limit;
 	int code;

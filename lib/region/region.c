@@ -1,34 +1,17 @@
 // SPDX-License-Identifier: MIT
-/* Creating, publishing and attaching to regions. */
+/* The calls on regions. */
 #include <fcntl.h>
-#include <linux/magic.h>
 #include <numaif.h>
-#include <stdio.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <sys/vfs.h>
 #include <unistd.h>
 
-#include "internal.h"
+#include "region.h"
 
 #define KNOWN_FLAGS                                                                                \
 	(BERTH_REGION_STRICT | BERTH_REGION_NODE | BERTH_REGION_INTERLEAVE | BERTH_REGION_NO_PIN | \
-	 BERTH_REGION_READ_ONLY | BERTH_REGION_SINGLE_WRITER)
+	 BERTH_REGION_READ_ONLY | BERTH_REGION_SINGLE_WRITER | BERTH_REGION_PERSISTENT)
 
 /* A process that has just died or forked may hold a name for a moment longer. */
 #define NAME_LINGER_NS (200 * BERTH_MSEC)
-
-struct berth_region {
-	int fd;
-	struct extent memory;
-	uint32_t flags; /* BERTH_REGION_IS_* */
-	bool hugetlb;
-	int node;
-	unsigned int generation; /* of the process that pinned it */
-	struct host *host;
-	pthread_mutex_t publishing;
-	struct fallbacks fallbacks;
-};
 
 static int read_opts(struct berth_region_opts *opts, const struct berth_region_opts *user)
 {
@@ -44,10 +27,13 @@ static int read_opts(struct berth_region_opts *opts, const struct berth_region_o
 	return ret ? ret : check_flagged(opts, nodes, BERTH_REGION_INTERLEAVE);
 }
 
-static int check_size(size_t bytes)
+static int check_creation(const char *name, size_t bytes, const struct berth_region_opts *opts)
 {
 	if (!bytes || bytes > MAX_BYTES)
 		return fail(bytes ? -ENOMEM : -EINVAL, "a region cannot have %zu bytes", bytes);
+	if ((opts->flags & BERTH_REGION_PERSISTENT) && (!name || !opts->key))
+		return fail(name ? -ENOKEY : -EINVAL,
+			    "a persistent region needs a name and a key, by which a successor finds it");
 	return 0;
 }
 
@@ -58,7 +44,7 @@ static struct berth_region *new_region(const struct berth_region_opts *opts)
 	if (!region)
 		return NULL;
 	berth_fork_watch();
-	region->fd = -1;
+	region->fd = region->holder = -1;
 	region->node = BERTH_NO_NODE;
 	region->generation = berth_fork_generation;
 	region->fallbacks.strict = opts->flags & BERTH_REGION_STRICT;
@@ -66,12 +52,27 @@ static struct berth_region *new_region(const struct berth_region_opts *opts)
 	return region;
 }
 
-static void drop_memory(struct berth_region *region)
+int berth_region_keep_holder(struct berth_region *region, int holder)
+{
+	if (holder < 0)
+		return 0;
+	region->holder = berth_fd_lift(fcntl(holder, F_DUPFD_CLOEXEC, 0));
+	if (region->holder < 0)
+		return fail_errno("cannot copy the region's fd");
+	region->flags |= BERTH_REGION_IS_ADOPTED;
+	return 0;
+}
+
+void berth_region_drop_memory(struct berth_region *region)
 {
 	berth_extent_unmap(&region->memory);
-	if (region->fd >= 0)
+	if (region->fd >= 0 && region->fd != region->holder)
 		close(region->fd);
-	region->fd = -1;
+	/* The module ignores this from a forked child. */
+	berth_dev_leave(region->holder);
+	if (region->holder >= 0)
+		close(region->holder);
+	region->fd = region->holder = -1;
 }
 
 void berth_region_close(struct berth_region *region)
@@ -79,29 +80,20 @@ void berth_region_close(struct berth_region *region)
 	if (!region)
 		return;
 	berth_host_close(region->host);
-	drop_memory(region);
+	berth_region_drop_memory(region);
 	free(region);
-}
-
-static int map(struct berth_region *region, size_t bytes, bool writable)
-{
-	void *data;
-	int ret = berth_memory_map(region->fd, 0, bytes, writable, &data);
-
-	if (!ret)
-		region->memory = (struct extent){ .data = data, .bytes = bytes };
-	return ret;
 }
 
 /* The last step of creating and attaching: pins and returns @region, or closes it. */
 static int finish(struct berth_region *region, const struct berth_region_opts *opts, int ret,
 		  struct berth_region **out)
 {
-	bool pinned = region->hugetlb;
+	/* Hugetlb pages never swap, but only the module keeps them from migrating. */
+	bool pinned = region->hugetlb && region->holder < 0;
 
 	if (!ret && !pinned && !(opts->flags & BERTH_REGION_NO_PIN))
-		ret = berth_memory_pin(region->memory.data, region->memory.bytes, &pinned,
-				       &region->fallbacks);
+		ret = berth_hold_pin_once(region->holder, region->memory.data, region->memory.bytes,
+					  &pinned, &region->fallbacks);
 	if (ret) {
 		berth_region_close(region);
 		return ret;
@@ -111,96 +103,30 @@ static int finish(struct berth_region *region, const struct berth_region_opts *o
 	return 0;
 }
 
-static int allocate(struct berth_region *region, size_t bytes, enum berth_pages pages,
-		    struct placement *placement)
-{
-	struct stat status;
-	int ret;
-
-	region->hugetlb = pages == BERTH_PAGES_HUGETLB;
-	region->fd = berth_fd_lift(berth_memfd("berth-region", region->hugetlb));
-	if (region->fd < 0 || fstat(region->fd, &status))
-		return fail_errno("cannot create shared memory");
-	if (region->hugetlb)
-		bytes = align_up(bytes, status.st_blksize);
-	ret = berth_memfd_extend(region->fd, bytes);
-	if (!ret)
-		ret = map(region, bytes, true);
-	return ret ? ret
-		   : berth_populate(region->fd, &region->memory, pages, placement,
-				    &region->fallbacks);
-}
-
-static int allocate_pages(struct berth_region *region, size_t bytes, enum berth_pages pages,
-			  struct placement *placement)
-{
-	size_t possible = bytes / berth_huge_page_bytes() * berth_huge_page_bytes(), huge;
-	int ret = allocate(region, bytes, pages, placement);
-
-	if (ret && pages == BERTH_PAGES_HUGETLB) {
-		drop_memory(region);
-		ret = berth_fall_back(
-			&region->fallbacks, ret,
-			"no hugetlb pages: %s; reserve some with sysctl vm.nr_hugepages",
-			berth_last_error());
-		return ret ? ret : allocate(region, bytes, BERTH_PAGES_AUTO, placement);
-	}
-	if (ret || pages != BERTH_PAGES_TRANSPARENT)
-		return ret;
-
-	huge = berth_memory_huge_bytes(region->memory.data, bytes);
-	if (possible && huge >= possible)
-		return 0;
-	return berth_fall_back(
-		&region->fallbacks, -ENOMEM,
-		"only %zu of %zu bytes are on transparent huge pages: %s", huge, bytes,
-		possible ? "memory is fragmented, or this kernel or process has them off"
-			 : "the region is smaller than one");
-}
-
-static int seal(struct berth_region *region, bool single_writer)
-{
-	int seals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL |
-		    (single_writer ? F_SEAL_FUTURE_WRITE : 0);
-
-	if (fcntl(region->fd, F_ADD_SEALS, seals))
-		return fail_errno("cannot seal the region");
-	region->flags |= single_writer ? BERTH_REGION_IS_SEALED : 0;
-	return 0;
-}
-
 /* Takes @host, which may be NULL. */
 static int create(struct host *host, size_t bytes, const struct berth_region_opts *opts,
 		  struct berth_region **out)
 {
 	struct berth_region *region = new_region(opts);
-	struct placement placement = { 0 };
-	int ret = 0;
-
 	if (!region) {
 		berth_host_close(host);
 		return fail_no_memory();
 	}
 	region->host = host;
-	if (opts->flags & BERTH_REGION_NODE)
-		ret = berth_placement_on_node(&placement, opts->node, &region->fallbacks);
-	if (opts->flags & BERTH_REGION_INTERLEAVE)
-		ret = berth_placement_interleave(&placement, opts->nodes, &region->fallbacks);
-	if (!ret)
-		ret = allocate_pages(region, bytes, opts->pages, &placement);
-	if (!ret)
-		ret = seal(region, opts->flags & BERTH_REGION_SINGLE_WRITER);
-	region->node = berth_placement_node(&placement);
-	region->flags |= placement.enforced ? BERTH_REGION_IS_NODE_ENFORCED : 0;
-	berth_placement_clear(&placement);
-	return finish(region, opts, ret, out);
+	return finish(region, opts, berth_region_allocate(region, bytes, opts), out);
+}
+
+static int find_meeting(struct meeting *meeting, const char *name,
+			const struct berth_region_opts *opts)
+{
+	return berth_meeting_init(meeting, MEETING_REGION, name, NULL, opts->key, opts->socket_dir);
 }
 
 static int reserve_name(const char *name, const struct berth_region_opts *opts, struct host **host)
 {
 	int64_t deadline = berth_deadline(NAME_LINGER_NS), pause_ns = 0;
 	struct meeting meeting;
-	int ret = berth_meeting_init(&meeting, "region", name, NULL, opts->key, opts->socket_dir);
+	int ret = find_meeting(&meeting, name, opts);
 
 	if (ret)
 		return ret;
@@ -218,7 +144,7 @@ int berth_region_create(const char *name, size_t bytes, const struct berth_regio
 	int ret = region ? read_opts(&opts, user_opts) : fail_null();
 
 	if (!ret)
-		ret = check_size(bytes);
+		ret = check_creation(name, bytes, &opts);
 	if (!ret && name)
 		ret = reserve_name(name, &opts, &host);
 	return ret ? ret : create(host, bytes, &opts, region);
@@ -238,74 +164,47 @@ int berth_region_publish(struct berth_region *region)
 	return ret;
 }
 
-/* A read-only fd of its own keeps mprotect() from making the mapping writable. */
-static int copy_fd(int fd, bool read_only)
-{
-	char path[32];
-	int copy;
-
-	snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
-	copy = read_only ? open(path, O_RDONLY | O_CLOEXEC) : -1;
-	return copy >= 0 ? copy : fcntl(fd, F_DUPFD_CLOEXEC, 0);
-}
-
-static int adopt(struct berth_region *region, int fd, bool read_only)
-{
-	int seals = fcntl(fd, F_GET_SEALS);
-	bool sealed = seals & (F_SEAL_WRITE | F_SEAL_FUTURE_WRITE);
-	struct statfs filesystem;
-	struct stat status;
-	int ret;
-
-	if (fstat(fd, &status) || fstatfs(fd, &filesystem))
-		return fail_errno("cannot attach to fd %d", fd);
-	if (seals < 0 || !(seals & F_SEAL_SHRINK) || !status.st_size ||
-	    status.st_size > (off_t)MAX_BYTES)
-		return fail(-EINVAL,
-			    "fd %d is not a region, which is a memfd sealed against shrinking", fd);
-	if (!read_only && (sealed || (fcntl(fd, F_GETFL) & O_ACCMODE) != O_RDWR))
-		return fail(
-			-EACCES,
-			"the region cannot be written from here; attach with BERTH_REGION_READ_ONLY");
-
-	region->fd = berth_fd_lift(copy_fd(fd, read_only));
-	if (region->fd < 0)
-		return fail_errno("cannot attach to fd %d", fd);
-	region->hugetlb = filesystem.f_type == HUGETLBFS_MAGIC;
-	region->flags =
-		(read_only ? BERTH_REGION_IS_READ_ONLY : 0) | (sealed ? BERTH_REGION_IS_SEALED : 0);
-	ret = map(region, status.st_size, !read_only);
-	if (!ret)
-		madvise(region->memory.data, region->memory.bytes, MADV_POPULATE_READ);
-	return ret;
-}
-
 /* @expected is the size that was asked for, or 0. */
-static int attach(int fd, size_t expected, const struct berth_region_opts *opts,
-		  struct berth_region **out)
+static int attach(const struct access *access, size_t expected,
+		  const struct berth_region_opts *opts, struct berth_region **out)
 {
 	struct berth_region *region = new_region(opts);
-	struct stat status;
-	int ret;
+	bool read_only = opts->flags & BERTH_REGION_READ_ONLY;
 
 	if (!region)
 		return fail_no_memory();
-	ret = adopt(region, fd, opts->flags & BERTH_REGION_READ_ONLY);
-	if (!ret && region->hugetlb && !fstat(fd, &status))
-		expected = align_up(expected, status.st_blksize);
-	if (!ret && expected && expected != region->memory.bytes)
-		ret = fail(-EINVAL, "the region exists with %zu bytes, not %zu",
-			   region->memory.bytes, expected);
-	return finish(region, opts, ret, out);
+	return finish(region, opts, berth_region_map_shared(region, access, expected, read_only), out);
+}
+
+/* @fd is a memfd, or another process's holder. */
+static int gain_access(int fd, bool read_only, struct access *access)
+{
+	int ret;
+
+	if (!berth_dev_is_holder(fd)) {
+		access->memfd = private_fd(fcntl(fd, F_DUPFD_CLOEXEC, 0));
+		return access->memfd < 0 ? fail_errno("cannot attach to fd %d", fd)
+					 : berth_access_find_holder(access, read_only);
+	}
+	ret = berth_dev_reopen(fd, read_only, &access->holder);
+	if (ret == -EACCES)
+		return fail_unwritable();
+	return ret || read_only ? ret : berth_dev_memfd(access->holder, &access->memfd);
 }
 
 int berth_region_attach_fd(int fd, const struct berth_region_opts *user_opts,
 			   struct berth_region **region)
 {
 	struct berth_region_opts opts;
+	struct access access = NO_ACCESS;
 	int ret = region ? read_opts(&opts, user_opts) : fail_null();
 
-	return ret ? ret : attach(fd, 0, &opts, region);
+	if (!ret)
+		ret = gain_access(fd, opts.flags & BERTH_REGION_READ_ONLY, &access);
+	if (!ret)
+		ret = attach(&access, 0, &opts, region);
+	berth_access_close(&access);
+	return ret;
 }
 
 /* Creates only if @created is not NULL. */
@@ -315,22 +214,25 @@ static int open_named(const char *name, size_t bytes, const struct berth_region_
 	struct berth_region_opts opts;
 	struct host *host = NULL;
 	struct meeting meeting;
-	int fd, ret = read_opts(&opts, user_opts);
+	struct access access;
+	int ret = read_opts(&opts, user_opts);
 
+	if (!ret && created)
+		ret = check_creation(name, bytes, &opts);
 	if (!ret)
-		ret = berth_meeting_init(&meeting, "region", name, NULL, opts.key, opts.socket_dir);
-	if (!ret)
-		ret = berth_meet(&meeting, berth_deadline(timeout_ns), created ? &host : NULL, &fd);
+		ret = find_meeting(&meeting, name, &opts);
+	if (ret)
+		return ret;
+	if (created && (opts.flags & BERTH_REGION_SINGLE_WRITER))
+		opts.flags |= BERTH_REGION_READ_ONLY;
+	meeting.read_only = opts.flags & BERTH_REGION_READ_ONLY;
+	ret = berth_meet(&meeting, berth_deadline(timeout_ns), created ? &host : NULL, &access);
 	if (ret)
 		return ret;
 	if (created)
 		*created = host != NULL;
-	if (host)
-		return create(host, bytes, &opts, region);
-	if (created && (opts.flags & BERTH_REGION_SINGLE_WRITER))
-		opts.flags |= BERTH_REGION_READ_ONLY;
-	ret = attach(fd, bytes, &opts, region);
-	berth_private_fd_close(fd);
+	ret = host ? create(host, bytes, &opts, region) : attach(&access, bytes, &opts, region);
+	berth_access_close(&access);
 	return ret;
 }
 
@@ -344,9 +246,28 @@ int berth_region_create_or_attach(const char *name, size_t bytes,
 				  const struct berth_region_opts *opts, int64_t timeout_ns,
 				  struct berth_region **region, int *created)
 {
-	int ret = region && created ? check_size(bytes) : fail_null();
+	return region && created ? open_named(name, bytes, opts, timeout_ns, region, created)
+				 : fail_null();
+}
 
-	return ret ? ret : open_named(name, bytes, opts, timeout_ns, region, created);
+int berth_region_remove(const char *name, const struct berth_region_opts *user_opts)
+{
+	struct berth_region_opts opts;
+	struct meeting meeting;
+	int holder = -1, ret = read_opts(&opts, user_opts);
+
+	if (!ret)
+		ret = find_meeting(&meeting, name, &opts);
+	if (ret)
+		return ret;
+	ret = meeting.in_module ? berth_dev_find(&meeting.name, false, &holder) : NO_MODULE;
+	if (!ret)
+		ret = berth_dev_remove(holder, NULL);
+	berth_private_fd_close(holder);
+	if (ret == NO_MODULE || ret == -ENOENT || ret == -EACCES)
+		return fail(-ENOENT, "the kernel module has no published %s with this key",
+			    meeting.title);
+	return ret;
 }
 
 void *berth_region_data(const struct berth_region *region)
@@ -379,10 +300,22 @@ int berth_region_info(const struct berth_region *region, struct berth_region_inf
 			berth_memory_huge_bytes(region->memory.data, region->memory.bytes);
 		result.pages = result.huge_bytes ? BERTH_PAGES_TRANSPARENT : BERTH_PAGES_SMALL;
 		/* A child does not inherit memory locks. */
-		if (region->generation != berth_fork_generation)
+		if (region->holder < 0 && region->generation != berth_fork_generation)
 			result.flags &= ~BERTH_REGION_IS_PINNED;
 	}
 	return result_write(berth_region_info, fallbacks, info, &result);
+}
+
+static int ask_module(const struct berth_region *region, int node, size_t *bytes)
+{
+	struct berth_ioc_node_usage *usage = calloc(node + 1, sizeof(*usage));
+	int ret = usage ? berth_dev_placement(region->holder, NULL, usage, node + 1)
+			: fail_no_memory();
+
+	if (!ret)
+		*bytes = usage[node].resident_bytes;
+	free(usage);
+	return ret;
 }
 
 int berth_region_placement(const struct berth_region *region, int node, size_t *bytes)
@@ -393,6 +326,8 @@ int berth_region_placement(const struct berth_region *region, int node, size_t *
 
 	if (!region || !bytes)
 		return fail_null();
+	if (region->holder >= 0 && node >= 0 && node <= UINT16_MAX)
+		return ask_module(region, node, bytes);
 	for (size_t at = 0; at < region->memory.bytes;) {
 		size_t count =
 			min_size(ARRAY_SIZE(pages), div_round_up(region->memory.bytes - at, page));

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT
 /* The side of a meeting that asks for the fd. */
-#include <poll.h>
+
 #include <sodium.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -16,24 +16,11 @@ struct visit {
 	int fd;
 };
 
-static int wait_readable(const struct visit *visit)
+static int explain_refusal(const struct meeting *meeting)
 {
-	struct pollfd poller = { .fd = visit->socket, .events = POLLIN };
-	int64_t left = visit->deadline - berth_now_ns();
-	struct timespec timeout = { 0 };
-	int ready;
-
-	if (left > 0)
-		timeout = (struct timespec){ .tv_sec = left / BERTH_SEC,
-					     .tv_nsec = left % BERTH_SEC };
-	ready = ppoll(&poller, 1, &timeout, NULL);
-	if (ready < 0 && errno != EINTR)
-		return fail_errno("cannot wait for %s", visit->meeting->title);
-	return berth_wait_explain(ready > 0 ? 0
-				  : ready   ? -EINTR
-					    : -ETIMEDOUT,
-				  "the process that holds %s to answer; is it stopped?",
-				  visit->meeting->title);
+	return fail(-EACCES,
+		    "%s refused this process; all must have the same user and the same key, or none",
+		    meeting->title);
 }
 
 /* Returns the packet's length, and keeps any fd that came with it. */
@@ -65,11 +52,12 @@ static ssize_t take_packet(struct visit *visit, struct meeting_packet *packet)
 static int receive(struct visit *visit, struct meeting_packet *packet)
 {
 	const char *title = visit->meeting->title;
-	int ret = wait_readable(visit);
+	int ret = berth_await_readable(visit->socket, visit->deadline);
 	ssize_t length;
 
 	if (ret)
-		return ret;
+		return berth_wait_explain(ret, "the process that holds %s to answer; is it stopped?",
+					  title);
 	*packet = (struct meeting_packet){ 0 };
 	length = take_packet(visit, packet);
 	if (length <= 0)
@@ -81,12 +69,7 @@ static int receive(struct visit *visit, struct meeting_packet *packet)
 			-EPROTONOSUPPORT,
 			"%s speaks version %u of the meeting protocol and this library version %u; use compatible builds of berth",
 			title, packet->version, MEETING_VERSION);
-	if (packet->error)
-		return fail(
-			-EACCES,
-			"%s refused this process; all must have the same user and the same key, or none",
-			title);
-	return 0;
+	return packet->error ? explain_refusal(visit->meeting) : 0;
 }
 
 static int converse(struct visit *visit)
@@ -124,7 +107,7 @@ static int converse(struct visit *visit)
 	return visit->fd < 0 ? fail_errno("cannot receive the memory of %s", meeting->title) : 0;
 }
 
-int berth_visit(const struct meeting *meeting, int64_t deadline, int *fd)
+static int visit_socket(const struct meeting *meeting, int64_t deadline, int *fd)
 {
 	struct visit visit = {
 		.meeting = meeting,
@@ -149,5 +132,32 @@ int berth_visit(const struct meeting *meeting, int64_t deadline, int *fd)
 		berth_private_fd_close(visit.fd);
 	else
 		*fd = visit.fd;
+	return ret;
+}
+
+static int visit_module(const struct meeting *meeting, struct access *access)
+{
+	int ret = berth_dev_find(&meeting->name, meeting->read_only, &access->holder);
+
+	if (ret == -EACCES)
+		return explain_refusal(meeting);
+	if (ret)
+		return ret == NO_MODULE ? -ENOENT : ret;
+	return meeting->read_only ? 0 : berth_dev_memfd(access->holder, &access->memfd);
+}
+
+int berth_visit(const struct meeting *meeting, int64_t deadline, struct access *access)
+{
+	int ret;
+
+	*access = NO_ACCESS;
+	ret = meeting->in_module ? visit_module(meeting, access) : -ENOENT;
+	if (ret == -ENOENT) {
+		ret = visit_socket(meeting, deadline, &access->memfd);
+		if (!ret)
+			ret = berth_access_find_holder(access, meeting->read_only);
+	}
+	if (ret)
+		berth_access_close(access);
 	return ret;
 }

@@ -1,14 +1,39 @@
 // SPDX-License-Identifier: MIT
 /* Where the model of a live host, or of a copy of its sysfs, comes from. */
-#include "internal.h"
+#include "source.h"
+
+static int read_sources(struct berth_topo *topo, const struct berth_table *table, const char *root,
+			bool whole)
+{
+	int ret = table ? berth_table_read_nodes(topo, table) : berth_sysfs_read_nodes(topo, root);
+
+	if (!ret)
+		ret = berth_sysfs_finish_nodes(topo, root);
+	if (ret || !whole)
+		return ret;
+
+	ret = table ? berth_table_read_cpus(topo, table) : berth_sysfs_read_cpus(topo, root);
+	if (!ret)
+		ret = berth_sysfs_finish_cpus(topo, root);
+	if (ret)
+		return ret;
+
+	if (table && !(table->flags & BERTH_TABLE_INCOMPLETE))
+		ret = berth_table_read_pci(topo, table);
+	else
+		ret = berth_sysfs_read_pci(topo, root);
+	return ret ? ret : berth_sysfs_finish_pci(topo);
+}
 
 int berth_topo_read_host(struct berth_topo *topo, const char *root, bool whole)
 {
-	int ret = berth_sysfs_read_nodes(topo, root);
+	struct berth_table *table = NULL;
+	int ret = *root ? 0 : berth_dev_read_table(whole, &table);
 
-	if (!ret && whole)
-		ret = berth_sysfs_read_cpus(topo, root);
-	if (!ret && whole)
-		ret = berth_sysfs_read_pci(topo, root);
+	if (ret < 0)
+		return ret;
+	topo->info.generation = table ? table->generation : 0;
+	ret = read_sources(topo, table, root, whole);
+	free(table);
 	return ret;
 }

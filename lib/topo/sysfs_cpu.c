@@ -3,7 +3,7 @@
 #include <limits.h>
 #include <stdio.h>
 
-#include "internal.h"
+#include "source.h"
 
 #define CPU "%s/sys/devices/system/cpu/cpu%d"
 
@@ -30,7 +30,6 @@ static int read_cpu(struct berth_topo *topo, int index, const char *root)
 {
 	struct berth_cpu_info *cpu = &topo->cpus[index];
 	const struct berth_cpu_info *elder;
-	int64_t khz = 0;
 	char *list;
 	int ret;
 
@@ -48,8 +47,6 @@ static int read_cpu(struct berth_topo *topo, int index, const char *root)
 	cpu->package = elder ? elder->package : topo->info.packages++;
 
 	cpu->node = berth_topo_node_of_cpu(topo, cpu->id);
-	berth_file_number(&khz, CPU "/cpufreq/cpuinfo_max_freq", root, cpu->id);
-	cpu->max_khz = (uint32_t)khz;
 	return ret;
 }
 
@@ -136,10 +133,23 @@ int berth_sysfs_read_cpus(struct berth_topo *topo, const char *root)
 
 		topo->cpus[index].id = id;
 		ret = read_cpu(topo, index, root);
-		if (!ret)
-			ret = read_caches(topo, id, root);
 		if (ret)
 			return ret;
+	}
+	return 0;
+}
+
+int berth_sysfs_finish_cpus(struct berth_topo *topo, const char *root)
+{
+	for (int i = 0; i < topo->info.cpus; i++) {
+		struct berth_cpu_info *cpu = &topo->cpus[i];
+		int ret = read_caches(topo, cpu->id, root);
+		int64_t khz = 0;
+
+		if (ret)
+			return ret;
+		berth_file_number(&khz, CPU "/cpufreq/cpuinfo_max_freq", root, cpu->id);
+		cpu->max_khz = (uint32_t)khz;
 	}
 	for (int i = 0; i < topo->info.caches; i++)
 		topo->caches[i].info.cpus = &topo->caches[i].cpus;

@@ -3,7 +3,7 @@
 #include <limits.h>
 #include <stdio.h>
 
-#include "internal.h"
+#include "source.h"
 
 #define NODES "%s/sys/devices/system/node"
 
@@ -35,9 +35,7 @@ static void take_meminfo(struct topo_node *node, char *text)
 {
 	node->info.memory_bytes = berth_text_number(text, "MemTotal:") * KIB;
 	node->info.free_bytes = berth_text_number(text, "MemFree:") * KIB;
-	node->cache_bytes = (berth_text_number(text, "Active(file):") +
-			     berth_text_number(text, "Inactive(file):")) *
-			    KIB;
+	
 	free(text);
 }
 
@@ -144,5 +142,18 @@ int berth_sysfs_read_nodes(struct berth_topo *topo, const char *root)
 	if (!ret)
 		ret = read_nodes(topo, &ids, root);
 	berth_set_clear(&ids);
-	return ret ? ret : read_allowed(topo, root);
+	return ret;
+}
+
+int berth_sysfs_finish_nodes(struct berth_topo *topo, const char *root)
+{
+	for (int i = 0; i < topo->info.nodes; i++) {
+		char *text = berth_file_read(NODES "/node%d/meminfo", root, topo->nodes[i].info.id);
+
+		topo->nodes[i].cache_bytes = (berth_text_number(text, "Active(file):") +
+					      berth_text_number(text, "Inactive(file):")) *
+					     KIB;
+		free(text);
+	}
+	return read_allowed(topo, root);
 }

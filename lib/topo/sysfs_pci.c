@@ -8,7 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "internal.h"
+#include "source.h"
 
 #define VENDOR_AMD 0x1002
 #define VENDOR_NVIDIA 0x10de
@@ -166,29 +166,26 @@ static int find_parent(const struct berth_topo *topo, int index)
 	return parent;
 }
 
-static int read_device(struct berth_topo *topo, int index)
+static void read_device(struct berth_topo *topo, int index)
 {
 	struct topo_device *device = &topo->devices[index];
 	struct berth_pci_info *info = &device->info;
 	const char *path = device->path;
 	int64_t node = read_number(path, "numa_node", BERTH_NO_NODE);
 
-	info->bus_id = strrchr(path, '/') + 1;
 	info->parent = find_parent(topo, index);
 	info->node = node == (int)node && berth_topo_find_node(topo, (int)node) ? (int)node
 										: BERTH_NO_NODE;
 	info->class_code = read_number(path, "class", 0);
 	info->vendor = read_number(path, "vendor", 0);
 	info->device = read_number(path, "device", 0);
-	info->kind = classify(info->class_code, info->vendor);
 	info->link_mts = read_speed(path, "current_link_speed");
 	info->link_width = read_width(path, "current_link_width");
 	info->max_link_mts = read_speed(path, "max_link_speed");
 	info->max_link_width = read_width(path, "max_link_width");
 	info->acs_control = read_acs_control(path);
 	info->iommu = read_iommu(path);
-	info->names = device->names = info->kind == BERTH_PCI_NIC ? read_names(path) : strdup("");
-	return device->names ? 0 : fail_no_memory();
+	
 }
 
 /* A node given for a bridge holds for all that is below it. */
@@ -246,7 +243,6 @@ static int compare_paths(const void *a, const void *b)
 int berth_sysfs_read_pci(struct berth_topo *topo, const char *root)
 {
 	glob_t found = { 0 };
-	int ret = 0;
 
 	glob_under(root, "sys/bus/pci/devices/*", 0, &found);
 	topo->devices = calloc(found.gl_pathc + 1, sizeof(*topo->devices));
@@ -262,7 +258,23 @@ int berth_sysfs_read_pci(struct berth_topo *topo, const char *root)
 		return fail_no_memory();
 
 	qsort(topo->devices, topo->info.devices, sizeof(*topo->devices), compare_paths);
-	for (int i = 0; !ret && i < topo->info.devices; i++)
-		ret = read_device(topo, i);
-	return ret ? ret : override_nodes(topo);
+	for (int i = 0; i < topo->info.devices; i++)
+		read_device(topo, i);
+	return 0;
+}
+
+int berth_sysfs_finish_pci(struct berth_topo *topo)
+{
+	for (int i = 0; i < topo->info.devices; i++) {
+		struct topo_device *device = &topo->devices[i];
+		struct berth_pci_info *info = &device->info;
+
+		info->bus_id = strrchr(device->path, '/') + 1;
+		info->kind = classify(info->class_code, info->vendor);
+		device->names = info->kind == BERTH_PCI_NIC ? read_names(device->path) : strdup("");
+		info->names = device->names;
+		if (!device->names)
+			return fail_no_memory();
+	}
+	return override_nodes(topo);
 }

@@ -42,10 +42,12 @@ static int map_channel(struct berth_channel *channel, size_t queue_bytes, struct
 				   : berth_arena_map_fixed(arena, bytes);
 
 	if (!ret && channel->writing)
-		ret = berth_populate(arena->fd, &arena->fixed, BERTH_PAGES_AUTO,
+		ret = berth_populate(arena->access.memfd, &arena->fixed, BERTH_PAGES_AUTO,
 				     &endpoint->placement, &endpoint->fallbacks);
+	if (!ret && channel->writing)
+		ret = berth_endpoint_adopt(endpoint, MEETING_CHANNEL);
 	if (!ret)
-		ret = berth_endpoint_pin(endpoint, arena->fixed.data, bytes);
+		ret = berth_endpoint_pin_once(endpoint, arena->fixed.data, bytes);
 	if (ret)
 		return ret;
 	channel->header = (struct channel_header *)arena->fixed.data;
@@ -79,12 +81,11 @@ static int check_sizes(uint64_t queue_bytes, uint32_t max_readers, uint32_t firs
 static int find_meeting(struct meeting *meeting, const char *handle,
 			const struct berth_channel_opts *opts)
 {
-	return berth_meeting_init(meeting, "channel", handle, NULL, opts->key, opts->socket_dir);
+	return berth_meeting_init(meeting, MEETING_CHANNEL, handle, NULL, opts->key, opts->socket_dir);
 }
 
-static int publish(struct berth_channel *channel, const struct berth_channel_opts *opts)
+static int take_name(struct berth_channel *channel, const struct berth_channel_opts *opts)
 {
-	struct endpoint *endpoint = &channel->endpoint;
 	unsigned char id[HANDLE_DIGITS / 2];
 	struct meeting meeting;
 	int ret = berth_random_bytes(id, sizeof(id));
@@ -93,9 +94,7 @@ static int publish(struct berth_channel *channel, const struct berth_channel_opt
 		return ret;
 	sodium_bin2hex(stpcpy(channel->handle, HANDLE_PREFIX), HANDLE_DIGITS + 1, id, sizeof(id));
 	ret = find_meeting(&meeting, channel->handle, opts);
-	if (!ret)
-		ret = berth_host_reserve(&meeting, &endpoint->host);
-	return ret ? ret : berth_host_publish(endpoint->host, endpoint->arena.fd);
+	return ret ? ret : berth_host_reserve(&meeting, &channel->endpoint.host);
 }
 
 static int become_writer(struct berth_channel *channel, const struct berth_channel_opts *opts)
@@ -116,6 +115,8 @@ static int become_writer(struct berth_channel *channel, const struct berth_chann
 
 	ret = berth_endpoint_place(endpoint, opts->flags & BERTH_CHANNEL_NODE ? &opts->node : NULL);
 	if (!ret)
+		ret = take_name(channel, opts);
+	if (!ret)
 		ret = map_channel(channel, queue_bytes, &channel->writer.ring);
 	if (ret)
 		return ret;
@@ -132,7 +133,7 @@ static int become_writer(struct berth_channel *channel, const struct berth_chann
 	ret = berth_ring_writer_init(&channel->writer);
 	if (!ret)
 		ret = berth_endpoint_sit(endpoint, channel->seats, 1, false);
-	return ret ? ret : publish(channel, opts);
+	return ret ? ret : berth_host_publish(endpoint->host, endpoint->arena.access.memfd);
 }
 
 static void announce_change(struct berth_channel *channel)
@@ -202,7 +203,7 @@ static int become_reader(struct berth_channel *channel, const char *handle,
 	ret = find_meeting(&meeting, handle, opts);
 	if (!ret)
 		ret = berth_meet_existing(&meeting, berth_deadline(timeout_ns),
-					  &endpoint->arena.fd);
+					  &endpoint->arena.access);
 	if (!ret)
 		ret = map_as_reader(channel, meeting.title);
 	if (!ret)
@@ -297,7 +298,8 @@ int berth_channel_info(const struct berth_channel *channel, struct berth_channel
 	if (ret)
 		return ret;
 	result.flags = (channel->endpoint.pinned ? BERTH_CHANNEL_IS_PINNED : 0) |
-		       (channel->endpoint.placement.enforced ? BERTH_CHANNEL_IS_NODE_ENFORCED : 0);
+		       (channel->endpoint.placement.enforced ? BERTH_CHANNEL_IS_NODE_ENFORCED : 0) |
+		       (endpoint_is_adopted(&channel->endpoint) ? BERTH_CHANNEL_IS_ADOPTED : 0);
 	result.position = channel->writing ? channel->writer.head : channel->reader.next;
 	result.fallbacks = channel->endpoint.fallbacks.text;
 	result.readers = berth_channel_count_readers(channel);

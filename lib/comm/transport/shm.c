@@ -14,7 +14,7 @@ static int shm_connect(struct link *link)
 	struct berth_comm *comm = link->comm;
 	const struct job *job = &comm->job;
 	char *queue = job_queue(job, comm->rank, link->peer);
-	int ret = berth_arena_commit(&comm->endpoint.arena, queue, job->queue_bytes);
+	int ret = berth_endpoint_commit(&comm->endpoint, queue, job->queue_bytes);
 
 	if (ret)
 		return ret;

@@ -1,0 +1,86 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * The kernel module. Nothing else in the library talks to it.
+ *
+ * The device is opened for each call, so a process that has no region never keeps
+ * the module from being unloaded. Every fd given out here is a private one.
+ */
+#ifndef BERTH_DEV_INTERNAL_H
+#define BERTH_DEV_INTERNAL_H
+
+#include <uapi/linux/berth.h>
+
+#include "../core/internal.h"
+
+/* device.c */
+
+/* The module is off or out of reach, and BERTH_MODULE allows that. The sentence says why. */
+#define NO_MODULE 1
+
+/* Returns 0, NO_MODULE or an error. */
+int berth_dev_open(uint64_t features, struct berth_ioc_info *info, int *device);
+/* As that, to find out whether regions can use it. */
+int berth_dev_probe(void);
+/*
+ * Records that a handle goes without the module, for the reason in the sentence,
+ * after a call gave @ret. Fails if the handle is strict or the module required.
+ */
+int berth_dev_do_without(int ret, const char *what, struct fallbacks *fallbacks);
+/* Whether the host has the module, even if this process cannot use it. */
+bool berth_dev_is_loaded(void);
+/* Returns as berth_dev_open() does. The caller frees *@table. */
+int berth_dev_read_table(bool with_pci, struct berth_table **table);
+
+static inline const void *table_record(const struct berth_table *table,
+				       const struct berth_table_array *array, size_t index)
+{
+	return (const char *)table + array->offset + index * array->stride;
+}
+
+/* Sets the size in @args. Returns what the ioctl does, or a negative errno with no sentence. */
+int berth_dev_ioctl(int fd, unsigned long command, void *args, uint32_t size);
+#define dev_ioctl(fd, command, args) berth_dev_ioctl(fd, command, args, sizeof(*(args)))
+
+/* holder.c. A limit gives -EDQUOT, with a sentence that names it. */
+
+struct dev_name {
+	struct berth_ioc_name name;
+	uint32_t flags; /* BERTH_IOC_KEYED or 0 */
+};
+
+/* These three may return NO_MODULE. */
+int berth_dev_create(const struct dev_name *name, int *holder);
+int berth_dev_find(const struct dev_name *name, bool read_only, int *holder);
+int berth_dev_find_memfd(int memfd, bool read_only, int *holder);
+
+bool berth_dev_is_holder(int fd);
+int berth_dev_reopen(int other, bool read_only, int *holder);
+int berth_dev_memfd(int holder, int *memfd);
+int berth_dev_adopt(int holder, int memfd, bool persistent);
+int berth_dev_publish(int holder);
+int berth_dev_pin(int holder, void *data, size_t bytes, bool lasting);
+void berth_dev_unpin(int holder, void *data, size_t bytes);
+int berth_dev_ring(int holder);
+int berth_dev_take_events(int holder, struct berth_ioc_events *events);
+/* Tells the others, whatever copies of the fd remain. Accepts -1. */
+void berth_dev_leave(int holder);
+
+/* query.c. Each takes a holder and NULL, or the device and a choice. */
+
+struct dev_choice {
+	struct berth_ioc_selector select;
+	uint32_t flags; /* BERTH_IOC_KEYED or 0 */
+};
+
+int berth_dev_describe(int fd, const struct dev_choice *choice, struct berth_ioc_region *region);
+/* The first region after the chosen id. */
+int berth_dev_next_region(int device, const struct dev_choice *choice,
+			  struct berth_ioc_region *region);
+/* The first holder after @holder->id, or -ESRCH. */
+int berth_dev_next_holder(int fd, const struct dev_choice *choice, struct berth_ioc_holder *holder);
+/* Fills in @usage for the node ids below @nodes. */
+int berth_dev_placement(int fd, const struct dev_choice *choice, struct berth_ioc_node_usage *usage,
+			uint32_t nodes);
+int berth_dev_remove(int fd, const struct dev_choice *choice);
+
+#endif

@@ -1,0 +1,92 @@
+// SPDX-License-Identifier: MIT
+/* Handing memory to the module where it is there, and pinning it with or without. */
+#include <fcntl.h>
+
+#include "internal.h"
+
+void berth_access_close(struct access *access)
+{
+	berth_private_fd_close(access->memfd);
+	berth_private_fd_close(access->holder);
+	*access = NO_ACCESS;
+}
+
+int berth_access_find_holder(struct access *access, bool read_only)
+{
+	int ret = berth_dev_find_memfd(access->memfd, read_only, &access->holder);
+
+	/* Whether the fd is fit for use is the caller's to say. */
+	return ret == NO_MODULE || ret == -ENOENT || ret == -EACCES || ret == -EBADF ? 0 : ret;
+}
+
+/* Memory whose name is elsewhere, or that has none, is a nameless region to the module. */
+static int find_creator(const struct host *host, enum meeting_kind kind, int *holder)
+{
+	if (host && berth_host_holder(host) >= 0) {
+		*holder = private_fd(fcntl(berth_host_holder(host), F_DUPFD_CLOEXEC, 0));
+		return *holder < 0 ? fail_errno("cannot copy an fd") : 0;
+	}
+	if (host && *berth_host_refusal(host))
+		return fail(-EDQUOT, "%s", berth_host_refusal(host));
+	return berth_dev_create(&(struct dev_name){ .name.tag = kind }, holder);
+}
+
+int berth_hold_adopt(const struct host *host, enum meeting_kind kind, int memfd, bool *persistent,
+		     struct fallbacks *fallbacks, int *holder)
+{
+	bool wanted = persistent && *persistent;
+	int ret = find_creator(host, kind, holder);
+
+	if (wanted && !ret) {
+		ret = berth_host_holder(host) >= 0
+			      ? berth_dev_adopt(*holder, memfd, true)
+			      : fail(-EDQUOT, "its name is in a socket folder, not in the module");
+		if (ret != -EDQUOT)
+			return ret;
+		*persistent = false;
+		ret = berth_fall_back(fallbacks, ret, "not persistent: %s", berth_last_error());
+	} else if (wanted && (ret == NO_MODULE || ret == -EDQUOT)) {
+		*persistent = false;
+		return berth_dev_do_without(ret, "not persistent", fallbacks);
+	} else if (ret == -EDQUOT) {
+		return berth_dev_do_without(ret, "not adopted", fallbacks);
+	}
+	if (ret)
+		return ret == NO_MODULE ? 0 : ret;
+	return berth_dev_adopt(*holder, memfd, false);
+}
+
+static int pin_in_module(int holder, void *data, size_t bytes, bool lasting, bool *pinned,
+			 struct fallbacks *fallbacks)
+{
+	int ret = berth_dev_pin(holder, data, align_up(bytes, berth_page_bytes()), lasting);
+
+	*pinned = !ret;
+	return ret ? berth_fall_back(fallbacks, ret, "not pinned: %s", berth_last_error()) : 0;
+}
+
+int berth_hold_pin(int holder, void *data, size_t bytes, bool *pinned, struct fallbacks *fallbacks)
+{
+	if (holder < 0)
+		return berth_memory_lock(data, bytes, pinned, fallbacks);
+	return pin_in_module(holder, data, bytes, false, pinned, fallbacks);
+}
+
+int berth_hold_pin_once(int holder, void *data, size_t bytes, bool *pinned,
+			struct fallbacks *fallbacks)
+{
+	struct berth_ioc_region region;
+	int ret;
+
+	if (holder < 0)
+		return berth_memory_lock(data, bytes, pinned, fallbacks);
+	ret = berth_dev_describe(holder, NULL, &region);
+	*pinned = !ret && region.lasting_bytes >= bytes;
+	if (ret || *pinned)
+		return ret;
+	if ((fcntl(holder, F_GETFL) & O_ACCMODE) == O_RDONLY)
+		return berth_fall_back(fallbacks, -EACCES,
+				       "not pinned: its creator did not pin it, and a reader cannot");
+	return pin_in_module(holder, data, bytes, region.own_holder == BERTH_CREATOR_ID, pinned,
+			     fallbacks);
+}

@@ -1,0 +1,36 @@
+/* SPDX-License-Identifier: MIT */
+/* A region's handle. */
+#ifndef BERTH_REGION_REGION_H
+#define BERTH_REGION_REGION_H
+
+#include "internal.h"
+
+struct berth_region {
+	int fd; /* the memfd or, for the module's readers, the holder */
+	int holder; /* or -1 without the module */
+	struct extent memory;
+	uint32_t flags; /* BERTH_REGION_IS_* */
+	bool hugetlb;
+	int node;
+	unsigned int generation; /* of the process that made the handle */
+	struct host *host;
+	pthread_mutex_t publishing;
+	struct fallbacks fallbacks;
+};
+
+#define fail_unwritable() \
+	fail(-EACCES, "the region cannot be written from here; attach with BERTH_REGION_READ_ONLY")
+
+/* Each fills in a new handle, all but its pin. The caller closes it on failure. */
+int berth_region_allocate(struct berth_region *region, size_t bytes,
+			  const struct berth_region_opts *opts);
+/* @expected is the size that was asked for, or 0. The caller keeps @access. */
+int berth_region_map_shared(struct berth_region *region, const struct access *access,
+			    size_t expected, bool read_only);
+
+/* Keeps a copy of a private holder, which a forked child gets along with the mapping. */
+int berth_region_keep_holder(struct berth_region *region, int holder);
+/* Closes the fds and the mapping. */
+void berth_region_drop_memory(struct berth_region *region);
+
+#endif

@@ -1,0 +1,21 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * The sources of a host's model. Nodes, CPUs and devices are each read from the
+ * module's table or from sysfs, and then finished with what only sysfs knows.
+ * @root is "" for the live host.
+ */
+#ifndef BERTH_TOPO_SOURCE_H
+#define BERTH_TOPO_SOURCE_H
+
+#include "../dev/internal.h"
+#include "internal.h"
+
+int berth_table_read_nodes(struct berth_topo *topo, const struct berth_table *table);
+int berth_table_read_cpus(struct berth_topo *topo, const struct berth_table *table);
+int berth_table_read_pci(struct berth_topo *topo, const struct berth_table *table);
+
+int berth_sysfs_finish_nodes(struct berth_topo *topo, const char *root);
+int berth_sysfs_finish_cpus(struct berth_topo *topo, const char *root);
+int berth_sysfs_finish_pci(struct berth_topo *topo);
+
+#endif
