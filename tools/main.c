@@ -13,6 +13,8 @@ static const struct command {
 	{ "topo", command_topo, "show this host's CPUs, memory and PCI devices" },
 	{ "run", command_run, "start ranks, each on its own cores" },
 	{ "bench", command_bench, "measure and check messages and collectives" },
+	{ "status", command_status, "show the kernel module's limits, memory and regions" },
+	{ "region", command_region, "list and remove the kernel module's regions" },
 };
 
 static void print_usage(FILE *stream)

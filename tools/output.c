@@ -32,7 +32,7 @@ int complain_of_library(int code)
 
 int print_json(json_t *json)
 {
-	int failed = !json || json_dumpf(json, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(6));
+	int failed = !json || json_dumpf(json, stdout, JSON_INDENT(2) | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(6));
 
 	json_decref(json);
 	putchar('\n');
@@ -77,6 +77,19 @@ const char *human_bytes(uint64_t bytes)
 		value /= 1024;
 	snprintf(text, 32, "%.*f %s", value == (double)(uint64_t)value ? 0 : 1, value, units[unit]);
 	return text;
+}
+
+const char *escaped(const char *text)
+{
+	char *start = next_buffer(4 * strlen(text) + 1), *end = start;
+
+	for (; *text; text++) {
+		unsigned char byte = *text;
+
+		end += sprintf(end, byte > ' ' && byte < 0x7f && !strchr("\\\"", byte) ? "%c" : "\\x%02x", byte);
+	}
+	*end = '\0';
+	return start;
 }
 
 const char *set_text(const struct berth_set *set)

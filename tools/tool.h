@@ -21,6 +21,8 @@ enum exit_status {
 int command_topo(int argc, char **argv);
 int command_run(int argc, char **argv);
 int command_bench(int argc, char **argv);
+int command_status(int argc, char **argv);
+int command_region(int argc, char **argv);
 
 /* arguments.c */
 
@@ -48,6 +50,8 @@ json_t *json_text(const char *text);
 /* These return one of a few buffers that are used in turn. */
 const char *human_bytes(uint64_t bytes);
 const char *set_text(const struct berth_set *set);
+/* One word of printable ASCII with no quotes: other bytes, and backslashes, become \xNN. */
+const char *escaped(const char *text);
 
 /* launch.c */
 
