@@ -11,7 +11,7 @@ TEST_FLAGS := -isystem $(HARNESS) -Iselftests -I. -DHOSTS='"$(abspath $(O))/host
 
 .PHONY: tests benches check check-sanitize lint format bench
 
-$(HARNESS)/kselftest_harness.h:
+$(HARNESS)/kselftest_harness.h $(HARNESS)/checkpatch.pl &:
 	@selftests/fetch-harness.sh $(HARNESS)
 
 $(O)/obj/selftests/bench/%.o: selftests/bench/%.c Makefile
@@ -41,7 +41,9 @@ BUILD_TESTS := $(sort $(wildcard selftests/build/*.sh))
 
 check:
 	@$(MAKE) $(JOBS) tests
-	@HARNESS=$(HARNESS) selftests/run.sh $(TEST_PROGRAMS) $(addprefix $(O):,$(TOOL_TESTS) $(BUILD_TESTS))
+	@$(MAKE) $(JOBS) $(VM_RESULTS)
+	@HARNESS=$(HARNESS) selftests/run.sh $(TEST_PROGRAMS) $(addprefix $(O):,$(TOOL_TESTS) $(BUILD_TESTS)) \
+		$(VM_RESULTS)
 
 SANITIZE := -fno-sanitize-recover=all -fno-omit-frame-pointer
 
@@ -84,7 +86,7 @@ TIDY_FLAGS = $(LANGUAGE) $(filter-out -DHOSTS%,$(TEST_FLAGS)) -DHOSTS=__FILE__ $
 format:
 	clang-format -i $(C_FILES)
 
-lint: $(HARNESS)/kselftest_harness.h
+lint: $(HARNESS)/kselftest_harness.h lint-module
 	clang-format --dry-run --Werror $(C_FILES)
 	shellcheck -x $(SCRIPTS)
 	@echo clang-tidy; printf '%s\n' $(filter %.c,$(C_FILES)) | \

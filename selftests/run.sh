@@ -1,7 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: MIT
-# Runs tests that speak TAP, and adds them up. An argument is a program, or
-# BUILD:SCRIPT. Only failures and skips are shown in full.
+# Runs tests that speak TAP, and adds them up. An argument is a program,
+# BUILD:SCRIPT, or a guest's FILE.tap. Only failures and skips are shown in full.
 set -u
 for variable in "${!BERTH_@}"; do
 	[[ $variable == BERTH_TEST_* ]] || unset "$variable"
@@ -13,6 +13,7 @@ passed=0 failed=0 skipped=0
 for test; do
 	command=("$test")
 	[[ $test != *:* ]] || command=(env "BUILD=${test%%:*}" "${test#*:}")
+	[[ $test != *.tap ]] || command=(cat "$test")
 	start=$SECONDS
 	timeout 900 "${command[@]}" </dev/null >"$log" 2>&1
 	status=$?

@@ -78,7 +78,7 @@ static int read_one(TESTER, struct berth_channel *channel, uint64_t number, int6
 	return !ret && number % 3 ? berth_channel_release(channel) : ret;
 }
 
-#define MESSAGES (SANITIZED ? 800 : 6000)
+#define MESSAGES (SLOWED ? 800 : 6000)
 
 /* Readers 0 and 1 read it all; the others come and go. */
 static void read_along(TESTER, int index)

@@ -146,7 +146,7 @@ static void play(RANK)
 
 static void play_with(TESTER, int ranks, int count, size_t bytes)
 {
-	rounds = SANITIZED ? count / 8 : count;
+	rounds = SLOWED ? count / 8 : count;
 	max_bytes = bytes;
 	run_job(_metadata, ranks, play, -1);
 }
@@ -178,7 +178,7 @@ TEST(many_ranks)
 
 TEST(five_threads)
 {
-	rounds = SANITIZED ? 40 : 200;
+	rounds = SLOWED ? 40 : 200;
 	max_bytes = 512 * KIB;
 	run_job_in_threads(_metadata, 5, play);
 }

@@ -278,7 +278,7 @@ TEST(a_hundred_kills_at_random_points_leave_nothing)
 {
 	uint64_t random = test_seed(), before = shmem_kib();
 
-	for (int round = 0; round < (SANITIZED ? 15 : 100); round++) {
+	for (int round = 0; round < (SLOWED ? 15 : 100); round++) {
 		int victim = round % 3;
 		pid_t pids[3];
 

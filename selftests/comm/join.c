@@ -24,15 +24,15 @@ static int try_join(struct berth_comm_opts opts, int64_t timeout_ns)
 static bool have_joined(int count, struct job_header **header)
 {
 	struct meeting meeting;
+	struct access access;
 	bool reached;
-	int fd;
 
-	if (berth_meeting_init(&meeting, "job", unique_name(), NULL, NULL, NULL) ||
-	    berth_visit(&meeting, 0, &fd))
+	if (berth_meeting_init(&meeting, MEETING_JOB, unique_name(), NULL, NULL, NULL) ||
+	    berth_visit(&meeting, 0, &access))
 		return false;
-	*header = mmap(NULL, sizeof(**header), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+	*header = mmap(NULL, sizeof(**header), PROT_READ | PROT_WRITE, MAP_SHARED, access.memfd, 0);
 	reached = (*header)->state.joined >= count;
-	berth_private_fd_close(fd);
+	berth_access_close(&access);
 	return reached;
 }
 
@@ -129,8 +129,10 @@ TEST(memory_of_another_kind_is_not_taken_for_a_jobs)
 	struct meeting meeting;
 	int fds[2];
 
+	/* The module would not take the second. */
+	setenv("BERTH_MODULE", "off", 1);
 	OK(berth_region_create(NULL, MIB, NULL, &region));
-	OK(berth_meeting_init(&meeting, "job", unique_name(), NULL, NULL, NULL));
+	OK(berth_meeting_init(&meeting, MEETING_JOB, unique_name(), NULL, NULL, NULL));
 	fds[0] = berth_region_fd(region);
 	fds[1] = memfd_create("empty", MFD_CLOEXEC);
 	for (int i = 0; i < 2; i++) {
@@ -343,9 +345,9 @@ TEST(a_key_file_may_have_a_byte_order_mark_and_line_ends)
 	CHECK(write_file(scratch_folder(), "key", "\xef\xbb\xbfthe-key-in-a-file \r\n\r\n"));
 	snprintf(shared->text, sizeof(shared->text), "%s/key", scratch_folder());
 	setenv("BERTH_JOB_KEY_FILE", shared->text, 1);
-	OK(berth_meeting_init(&from_file, "job", "x", NULL, NULL, NULL));
-	OK(berth_meeting_init(&given, "job", "x", NULL, "the-key-in-a-file", NULL));
-	CHECK(!memcmp(from_file.key, given.key, KEY_BYTES));
+	OK(berth_meeting_init(&from_file, MEETING_JOB, "x", NULL, NULL, NULL));
+	OK(berth_meeting_init(&given, MEETING_JOB, "x", NULL, "the-key-in-a-file", NULL));
+	CHECK(!memcmp(from_file.key.bytes, given.key.bytes, KEY_BYTES));
 }
 
 TEST(a_missing_or_impossible_identity_is_explained)

@@ -39,8 +39,8 @@ static void use_everything(RANK)
 	BARRIER();
 }
 
-/* The sanitizers lack the address space, and the time, for more. */
-#define MOST_RANKS (SANITIZED ? 48 : BERTH_MAX_RANKS)
+/* Sanitizers and emulation lack the memory, and the time, for more. */
+#define MOST_RANKS (SLOWED ? 48 : BERTH_MAX_RANKS)
 
 TEST(the_most_processes_under_1024_fds)
 {
@@ -83,14 +83,15 @@ TEST_JOB(memory_grows_with_the_pairs_in_use_and_fds_do_not, 32)
 
 static void lack_pin_and_node(RANK)
 {
-	struct berth_comm_info info = comm_info(_metadata, comm);
 	struct berth_comm_opts opts = job_opts(0, 1);
+	struct berth_comm_info info;
 	struct berth_comm *strict;
 
+	use_everything(_metadata, comm, rank, ranks);
+	info = comm_info(_metadata, comm);
 	CHECK(!(info.flags & (BERTH_COMM_IS_PINNED | BERTH_COMM_IS_NODE_ENFORCED)));
 	CHECK_TEXT(info.fallbacks, "memlock limit of 65536");
 	CHECK_TEXT(info.fallbacks, "not enforced: mbind");
-	use_everything(_metadata, comm, rank, ranks);
 	opts.group = rank ? "one" : "other";
 	opts.flags |= BERTH_COMM_STRICT;
 	FAILS(EPERM, "strict", berth_comm_join(&opts, PATIENCE, &strict));

@@ -154,7 +154,7 @@ static void play(RANK)
 
 TEST(two_processes)
 {
-	messages = SANITIZED ? 200 : 1500;
+	messages = SLOWED ? 200 : 1500;
 	max_size = MAX_SIZE;
 	run_job(_metadata, 2, play, -1);
 }
@@ -162,14 +162,14 @@ TEST(two_processes)
 TEST(three_threads_that_never_spin)
 {
 	setenv("BERTH_SPIN_US", "0", 1);
-	messages = SANITIZED ? 60 : 400;
+	messages = SLOWED ? 60 : 400;
 	max_size = MAX_SIZE;
 	run_job_in_threads(_metadata, 3, play);
 }
 
 TEST(many_ranks_with_short_queues)
 {
-	messages = SANITIZED ? 5 : 25;
+	messages = SLOWED ? 5 : 25;
 	max_size = 400 * KIB;
 	run_job(_metadata, MAX_RANKS, play, -1);
 }

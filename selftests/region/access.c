@@ -23,7 +23,7 @@ static struct berth_region *publish(TESTER, const struct berth_region_opts *opts
 	OK(berth_region_create(unique_name(), 4096, opts, &region));
 	fill_pattern(berth_region_data(region), 4096, 1);
 	OK(berth_region_publish(region));
-	OK(berth_meeting_init(&meeting, "region", unique_name(), NULL, NULL, NULL));
+	OK(berth_meeting_init(&meeting, MEETING_REGION, unique_name(), NULL, NULL, NULL));
 	return region;
 }
 
@@ -34,6 +34,12 @@ static void check_attaches(TESTER, const struct berth_region_opts *opts)
 	OK(berth_region_attach(unique_name(), opts, PATIENCE, &region));
 	CHECK(has_pattern(berth_region_data(region), 4096, 1));
 	berth_region_close(region);
+}
+
+/* For tests of the socket itself. */
+static void use_sockets(void)
+{
+	setenv("BERTH_MODULE", "off", 1);
 }
 
 static int connect_raw(TESTER)
@@ -70,6 +76,7 @@ TEST(another_user_cannot_attach)
 
 	if (!is_possible(be_stranger))
 		SKIP(return, "changing user takes root");
+	use_sockets();
 	region = publish(_metadata, NULL);
 	run_processes(_metadata, 1, visit_as_stranger);
 	check_attaches(_metadata, NULL);
@@ -95,7 +102,7 @@ TEST(another_users_socket_is_not_trusted)
 
 	if (!is_possible(be_stranger))
 		SKIP(return, "changing user takes root");
-	OK(berth_meeting_init(&meeting, "region", unique_name(), NULL, NULL, NULL));
+	OK(berth_meeting_init(&meeting, MEETING_REGION, unique_name(), NULL, NULL, NULL));
 	squatter = spawn(_metadata, squat, 0);
 	AWAIT(READY);
 	FAILS(EACCES, "another user, 54321",
@@ -167,8 +174,10 @@ TEST(each_ipc_namespace_has_its_own_names)
 
 TEST(garbage_and_silence_do_not_stop_the_host)
 {
-	struct berth_region *region = publish(_metadata, NULL), *other;
+	struct berth_region *region, *other;
 
+	use_sockets();
+	region = publish(_metadata, NULL);
 	for (int i = 0; i < 20; i++) {
 		int fd = connect_raw(_metadata);
 

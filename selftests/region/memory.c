@@ -155,22 +155,27 @@ TEST(says_when_it_gets_no_hugetlb_pages)
 	      CREATE(MIB, .pages = BERTH_PAGES_HUGETLB, .flags = BERTH_REGION_STRICT));
 }
 
-static size_t locked_bytes(void)
+static size_t pinned_bytes(void)
 {
+	struct berth_module_info module_info = { .size = sizeof(module_info) };
 	char *status = berth_file_read("/proc/self/status");
-	size_t bytes = berth_text_number(status, "VmLck:") * KIB;
+	size_t locked = berth_text_number(status, "VmLck:") * KIB;
+	struct berth_module *module = NULL;
 
+	if (!berth_module_open(NULL, &module))
+		berth_module_info(module, &module_info);
+	berth_module_close(module);
 	free(status);
-	return bytes;
+	return locked + module_info.pinned_bytes;
 }
 
 TEST(is_pinned_within_the_memlock_limit_and_names_it_beyond)
 {
 	CHECK(limit_memlock(64 * KIB));
 	OK(CREATE(64 * KIB, .flags = BERTH_REGION_STRICT));
-	CHECK((info.flags & BERTH_REGION_IS_PINNED) && locked_bytes() == 64 * KIB);
+	CHECK((info.flags & BERTH_REGION_IS_PINNED) && pinned_bytes() == 64 * KIB);
 	OK(CREATE(MIB, .flags = 0));
-	CHECK(!(info.flags & BERTH_REGION_IS_PINNED) && !locked_bytes());
+	CHECK(!(info.flags & BERTH_REGION_IS_PINNED) && !pinned_bytes());
 	CHECK_TEXT(info.fallbacks,
 		   "1048576 more bytes would pass this process's memlock limit of 65536");
 	FAILS(EDQUOT, "ulimit -l", CREATE(MIB, .flags = BERTH_REGION_STRICT));
@@ -187,7 +192,10 @@ TEST(goes_on_when_the_mempolicy_calls_are_denied)
 	check_allocated(_metadata);
 	CHECK(!(info.flags & BERTH_REGION_IS_NODE_ENFORCED));
 	CHECK_TEXT(info.fallbacks, "not enforced: mbind: Operation not permitted");
-	FAILS(EPERM, "move_pages", berth_region_placement(region, node, &bytes));
+	if (on_module())
+		OK(berth_region_placement(region, node, &bytes));
+	else
+		FAILS(EPERM, "move_pages", berth_region_placement(region, node, &bytes));
 	FAILS(EPERM, "mbind",
 	      CREATE(MIB, .flags = BERTH_REGION_NODE | BERTH_REGION_STRICT, .node = node));
 	OK(CREATE(4 * KIB, .flags = BERTH_REGION_STRICT));

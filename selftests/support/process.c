@@ -34,6 +34,18 @@ const char *__tsan_default_options(void)
 }
 #endif
 
+bool in_guest(void)
+{
+	return getenv("BERTH_TEST_GUEST");
+}
+
+bool on_module(void)
+{
+	const char *mode = getenv("BERTH_MODULE");
+
+	return !access("/dev/berth", R_OK | W_OK) && (!mode || strcmp(mode, "off") != 0);
+}
+
 bool nothing_leaked(void)
 {
 #ifdef __SANITIZE_ADDRESS__

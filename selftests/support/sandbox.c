@@ -1,7 +1,9 @@
 // SPDX-License-Identifier: MIT
 /* The hardships of a container. */
 #include <errno.h>
+#include <grp.h>
 #include <linux/capability.h>
+#include <sys/stat.h>
 #include <sched.h>
 #include <seccomp.h>
 #include <signal.h>
@@ -15,6 +17,11 @@
 
 bool become_user(int uid)
 {
+	struct stat device;
+
+	/* The new user keeps the use of the module. */
+	if (!stat("/dev/berth", &device) && setgroups(1, &device.st_gid))
+		return false;
 	/* Changing ids clears both settings, and LeakSanitizer needs the first. */
 	return !setresgid(uid, uid, uid) && !setresuid(uid, uid, uid) &&
 	       !prctl(PR_SET_DUMPABLE, 1) && !prctl(PR_SET_PDEATHSIG, SIGKILL);

@@ -17,6 +17,12 @@
 #define SANITIZED false
 #endif
 
+/* Whether this is the emulated guest, which has the module. */
+bool in_guest(void);
+/* Long tests do less then. */
+#define SLOWED (SANITIZED || in_guest())
+/* Whether new regions go to the kernel module. */
+bool on_module(void);
 /* False if LeakSanitizer is there and finds a leak. */
 bool nothing_leaked(void);
 int count_fds(void);

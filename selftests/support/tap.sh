@@ -37,9 +37,13 @@ eventually() {
 	done
 }
 
+# As with the C tests, -l lists them and "-r NAME" runs one.
 run_tests() {
-	local name number=0 status result=0
-	for name in $(compgen -A function test_); do
+	local name names number=0 status result=0
+	names=$(compgen -A function test_)
+	[[ ${1:-} != -l ]] || exec echo "$names"
+	[[ ${1:-} != -r ]] || names=$2
+	for name in $names; do
 		tmp=$(mktemp -d)
 		number=$((number + 1))
 		(

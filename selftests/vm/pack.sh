@@ -1,0 +1,32 @@
+#!/bin/bash
+# SPDX-License-Identifier: MIT
+# Packs the guest's root. usage: pack.sh ARCHIVE BUILD PROGRAM...
+set -euo pipefail
+archive=$(realpath "$1") build=$(realpath "$2")
+shift 2
+root=$(mktemp -d)
+trap 'rm -rf "$root"' EXIT
+chmod 755 "$root"
+
+# Files keep their paths, since tests know where the build is.
+mapfile -t files < <(realpath -s "$@" "$build"/examples/* "$build/bin/berth" "$build/lib/libberth.so.0" \
+	selftests/vm/guest-*.sh selftests/support/tap.sh)
+mapfile -t programs < <(type -P bash jq setpriv unshare)
+mapfile -t libraries < <(ldd "${files[@]}" "${programs[@]}" 2>/dev/null |
+	awk '/\(0x/ && !/libberth/ { path = $2 == "=>" ? $3 : $1; if (path ~ /^\//) print path }' | sort -u)
+mkdir -p "$root"/{bin,dev,mnt,proc,sys,tmp}
+cp -L --parents "${files[@]}" "${libraries[@]}" "$root"
+cp -a --parents "$build/hosts" "$root"
+cp "${programs[@]}" "$(type -P busybox)" "$root/bin"
+for applet in $(busybox --list); do
+	[[ -e $root/bin/$applet ]] || ln -s busybox "$root/bin/$applet"
+done
+cp selftests/vm/init.sh "$root/init"
+{
+	echo "BUILD=$build"
+	echo "programs=($(realpath -s "$@" selftests/vm/guest-*.sh))"
+} >"$root/plan"
+find "$root" -type d -exec chmod a+rx {} +
+
+cd "$root"
+find . | cpio --quiet -o -H newc -R 0:0 >"$archive"

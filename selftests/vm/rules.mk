@@ -1,0 +1,47 @@
+# SPDX-License-Identifier: MIT
+# The module, in QEMU guests. Kernels are shared between builds.
+
+KERNELS ?= build/kernels
+SERIES := 6.1 6.12
+VM_SOURCES := $(sort $(wildcard selftests/vm/*.c))
+VM_PROGRAMS := $(VM_SOURCES:selftests/%.c=$(O)/tests/%)
+# The kernels' reductions have nothing to do with the module, and hwloc is not in the guest.
+GUEST_PROGRAMS := $(VM_PROGRAMS) $(filter-out %/kernels,$(filter $(addprefix $(O)/tests/,region/% comm/%),$(TEST_PROGRAMS)))
+VM_RESULTS := $(SERIES:%=$(O)/vm/%.tap)
+
+.PHONY: check-vm check-vm-debug lint-module FORCE
+
+$(KERNELS)/debug/vmlinuz: selftests/vm/debug.config
+	@selftests/vm/build-debug-kernel.sh $(@D)
+
+$(KERNELS)/%/vmlinuz:
+	@selftests/vm/fetch-kernel.sh $* $(@D)
+
+# BTF would need pahole and the kernel's own.
+module_for = $(MAKE) module KDIR=$(KERNELS)/$1/build MODULE_DIR=$(O)/vm/$2 \
+	KFLAGS='CONFIG_DEBUG_INFO_BTF_MODULES= KCFLAGS=-Werror $3'
+
+$(O)/vm/%/berth.ko: $(KERNELS)/%/vmlinuz Kbuild $(wildcard kmod/*) include/uapi/linux/berth.h
+	+$(call say,KMOD) $(call module_for,$*,$*)
+
+$(O)/vm/root.cpio: $(O)/bin/berth $(GUEST_PROGRAMS) $(EXAMPLES) $(O)/hosts/made $(wildcard selftests/vm/*.sh)
+	$(call say,CPIO) selftests/vm/pack.sh $@ $(O) $(GUEST_PROGRAMS)
+
+$(O)/vm/%.tap: $(O)/vm/%/berth.ko $(O)/vm/root.cpio FORCE
+	$(call say,QEMU) selftests/vm/boot.sh $(KERNELS)/$*/vmlinuz $< $(O)/vm/root.cpio $@ '$(ONLY)'
+
+check-vm:
+	@$(MAKE) $(JOBS) $(VM_RESULTS)
+	@selftests/run.sh $(VM_RESULTS)
+
+check-vm-debug:
+	@$(MAKE) $(JOBS) $(O)/vm/debug.tap
+	@selftests/run.sh $(O)/vm/debug.tap
+
+lint-module: $(SERIES:%=$(KERNELS)/%/vmlinuz) $(HARNESS)/checkpatch.pl
+	@echo checkpatch; $(HARNESS)/checkpatch.pl -q --no-tree --strict --show-types \
+		-f $(wildcard kmod/*) include/uapi/linux/berth.h
+	@for series in $(SERIES); do \
+		echo "sparse and W=1 on $$series"; rm -rf $(O)/vm/lint; \
+		out=$$($(call module_for,$$series,lint,W=1 C=1) 2>&1) && test -z "$$out" || { echo "$$out"; exit 1; }; \
+	done
