@@ -33,7 +33,21 @@ struct berth_topo {
 	struct topo_device *devices;
 	struct berth_set online_cpus, allowed_cpus, allowed_nodes;
 	char *model;
+	char *root; /* "" for the live host */
 };
+
+static inline bool starts_with(const char *text, const char *prefix)
+{
+	return !strncmp(text, prefix, strlen(prefix));
+}
+
+static inline int check_index(int index, int count, const char *what)
+{
+	if (index < 0 || index >= count)
+		return fail(-ENOENT, "there is no index %d among the host's %d %s", index, count,
+			    what);
+	return 0;
+}
 
 /* Just the nodes and what is allowed, which is quick even on a large host. */
 int berth_topo_open_nodes(struct berth_topo **topo);

@@ -14,7 +14,8 @@ static int open_model(const char *root, bool whole, struct berth_topo **out)
 		return fail_no_memory();
 	if (!strcmp(root, "/"))
 		root = "";
-	ret = berth_topo_read_host(topo, root, whole);
+	topo->root = strdup(root);
+	ret = topo->root ? berth_topo_read_host(topo, root, whole) : fail_no_memory();
 	if (ret) {
 		berth_topo_close(topo);
 		return ret;
@@ -69,6 +70,7 @@ void berth_topo_close(struct berth_topo *topo)
 	free(topo->nodes);
 	free(topo->devices);
 	free(topo->model);
+	free(topo->root);
 	free(topo);
 }
 
@@ -77,14 +79,6 @@ int berth_topo_info(const struct berth_topo *topo, struct berth_topo_info *info)
 	if (!topo)
 		return fail_null();
 	return result_write(berth_topo_info, generation, info, &topo->info);
-}
-
-static int check_index(int index, int count, const char *what)
-{
-	if (index < 0 || index >= count)
-		return fail(-ENOENT, "there is no index %d among the host's %d %s", index, count,
-			    what);
-	return 0;
 }
 
 int berth_topo_cpu(const struct berth_topo *topo, int index, struct berth_cpu_info *info)

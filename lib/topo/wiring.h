@@ -1,0 +1,197 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * Every source becomes a tree of elements, as in a topology file, and trees are
+ * merged. The result is then read once, into the parts and links that plans use.
+ */
+#ifndef BERTH_TOPO_WIRING_H
+#define BERTH_TOPO_WIRING_H
+
+#include "internal.h"
+#include "rules.h"
+
+/* The largest real file has some 300 elements, 7 deep, in 30 KiB. */
+#define MAX_FILE_BYTES (4 * MIB)
+#define MAX_DEPTH 64
+#define MAX_ELEMENTS 16384
+#define MAX_ATTRIBUTES 64
+#define MAX_VALUE_BYTES 4096
+#define MAX_ENDS 256 /* of each kind: nodes, GPUs and NICs */
+
+/* A bus id is its hex digits as one number: domain, then 2 of bus, 2 of device and 1 of function.
+ */
+#define BUS_ID_BYTES 20
+#define NO_BUS_ID (-1)
+
+enum tag {
+	TAG_SYSTEM,
+	TAG_CPU,
+	TAG_PCI,
+	TAG_GPU,
+	TAG_NIC,
+	TAG_NET,
+	TAG_NVLINK,
+	TAG_XGMI,
+	TAG_C2C,
+	TAG_PCILINK,
+	TAG_COUNT,
+};
+
+struct attribute {
+	char *name, *value; /* one allocation */
+};
+
+struct element {
+	enum tag tag;
+	int line;
+	const char *source; /* for errors; it lasts only while the wiring is being opened */
+	int64_t key; /* tells it from others: a bus id, a link's target or a node */
+	struct element *parent, *first, *last, *next;
+	struct attribute *attributes;
+	int attribute_count;
+	bool live; /* it, or something in it, was seen on the live host */
+	struct element *twin; /* during a merge, what it became */
+	int part; /* that it is, or lies in; or BERTH_NO_PART */
+};
+
+/* In file order, all that lies beneath @top. */
+#define element_for_each(item, top) \
+	for (struct element *item = (top)->first; item; item = berth_element_next(item, top))
+#define child_for_each(item, top) for (struct element *item = (top)->first; item; item = item->next)
+
+/* Text that is cut off at its capacity, but counted in full. */
+struct text {
+	char *start;
+	size_t capacity, length;
+};
+
+#define text_in(array) ((struct text){ .start = (array), .capacity = sizeof(array) })
+
+struct part {
+	struct berth_part_info info;
+	const struct element *element;
+	char bus_id[BUS_ID_BYTES], name[16];
+	int64_t id;
+	int same; /* the first of the parts that count as one with it */
+	int device; /* among the live PCI devices, or -1 */
+	union {
+		struct {
+			struct cpu_model model;
+			struct berth_set cpus;
+		} node;
+		struct {
+			int vendor, device, subsystem_vendor, subsystem_device;
+		} ids; /* of a switch */
+		struct {
+			int dev, rank, generation;
+		} gpu;
+		uint64_t guid; /* of a NIC */
+	};
+};
+
+/* What hazards need to know of a live PCI device. */
+struct port {
+	char bus_id[BUS_ID_BYTES];
+	int parent;
+	int acs_control;
+	enum berth_iommu_mode iommu;
+};
+
+struct berth_wiring {
+	struct berth_wiring_info info; /* holds the lengths of most arrays */
+	const struct rules *rules;
+	struct element *root;
+	struct part *parts;
+	struct berth_link_info *links;
+	int link_count;
+	struct port *ports;
+	int32_t gpu_parts[MAX_ENDS], nic_parts[MAX_ENDS];
+	struct berth_set no_cpus;
+	char *file;
+	char lacks[384];
+	struct fallbacks fallbacks;
+};
+
+static inline bool part_is(const struct part *part, enum berth_part_kind kind)
+{
+	return part->info.kind == kind && !(part->info.flags & BERTH_PART_IS_UNUSED);
+}
+
+/* wiring/element.c */
+
+extern const char *const berth_tag_names[TAG_COUNT];
+
+/* The last child of @parent, which may be NULL. NULL with a sentence if out of memory. */
+struct element *berth_element_add(struct element *parent, enum tag tag);
+void berth_element_adopt(struct element *parent, struct element *root);
+/* Takes it out of its tree, and frees it with all beneath it. Accepts NULL. */
+void berth_element_free(struct element *element);
+struct element *berth_element_next(const struct element *element, const struct element *top);
+/* The next that is not beneath it. */
+struct element *berth_element_after(const struct element *element, const struct element *top);
+struct element *berth_element_child(const struct element *element, enum tag tag);
+/* The first beneath @top with this tag and key, or NULL. */
+struct element *berth_element_find(const struct element *top, enum tag tag, int64_t key);
+/* "" if it has none. */
+const char *berth_element_get(const struct element *element, const char *name);
+__printf(3, 4) int berth_element_set(struct element *element, const char *name, const char *format,
+				     ...);
+/* A C integer from @least to INT_MAX. Leaves *@value alone if it is absent or empty. */
+int berth_element_number(const struct element *element, const char *name, int least, int *value);
+/* Sets the sentence, with the element's file and line. */
+__cold __printf(2, 3) void berth_element_blame(const struct element *element, const char *format,
+					       ...);
+#define fail_at(element, ...) (berth_element_blame(element, __VA_ARGS__), -EINVAL)
+
+/* NO_BUS_ID if @text is not one. */
+int64_t berth_bus_id_parse(const char *text);
+void berth_bus_id_format(int64_t id, char text[BUS_ID_BYTES]);
+
+/* wiring/read.c */
+
+int berth_tree_read_file(const char *path, struct fallbacks *fallbacks, struct element **root);
+int berth_tree_read_text(const char *text, const char *source, struct fallbacks *fallbacks,
+			 struct element **root);
+
+/* wiring/write.c */
+
+/* @text may be NULL. */
+__printf(2, 3) void berth_text_add(struct text *text, const char *format, ...);
+
+/* wiring/merge.c */
+
+/* Adds what @root lacks of the tree @other. */
+int berth_tree_merge(struct element *root, struct element *other);
+/* Replaces a tree that lists a node's devices more than once by one that does not. */
+int berth_tree_merge_overlaps(struct element **root);
+/* Completes a file's tree from the live host's, and drops what is not there. */
+int berth_tree_complete(struct element *root, struct element *live, const struct berth_topo *topo,
+			struct fallbacks *fallbacks);
+
+/* wiring/live.c, live_gpus.c and live_nics.c */
+
+int berth_tree_from_host(const struct berth_topo *topo, struct fallbacks *fallbacks,
+			 struct element **root);
+
+/* A GPU or NIC that goes into the live tree. */
+struct found {
+	int device; /* among the topology's */
+	int dev, rank; /* of a GPU */
+};
+
+/* Fills in up to MAX_ENDS, in the order of bus ids, and returns how many. */
+int berth_live_gpus(const struct berth_topo *topo, struct found *gpus, enum berth_rules *rules,
+		    struct fallbacks *fallbacks);
+/* Whether any NIC has an RDMA port that is up. Plain interfaces count only if none has. */
+bool berth_live_has_rdma(const struct berth_topo *topo);
+/* Adds @device's ports to @nic, numbering them from *@count. */
+int berth_live_add_ports(const struct topo_device *device, bool rdma, bool gdr, struct element *nic,
+			 int *count);
+
+/* wiring/parts.c and links.c */
+
+int berth_wiring_read_parts(struct berth_wiring *wiring);
+int berth_wiring_read_links(struct berth_wiring *wiring);
+/* The first part of that kind that is in use, or BERTH_NO_PART. */
+int berth_wiring_find(const struct berth_wiring *wiring, enum berth_part_kind kind, int64_t id);
+
+#endif

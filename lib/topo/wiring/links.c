@@ -1,0 +1,192 @@
+// SPDX-License-Identifier: MIT
+/* The links that a tree has beside those of its parts to their parents. */
+#include "../wiring.h"
+
+struct builder {
+	struct berth_wiring *wiring;
+	int capacity;
+	int fabric; /* the part, once there is one */
+	const struct element *owner; /* of the links from @owned on */
+	int owned;
+};
+
+static int append(struct builder *builder, struct berth_link_info link)
+{
+	struct berth_wiring *wiring = builder->wiring;
+
+	if (wiring->link_count == builder->capacity) {
+		int capacity = 2 * builder->capacity + 64;
+		struct berth_link_info *links =
+			reallocarray(wiring->links, capacity, sizeof(*links));
+
+		if (!links)
+			return fail_no_memory();
+		wiring->links = links;
+		builder->capacity = capacity;
+	}
+	wiring->links[wiring->link_count++] = link;
+	return 0;
+}
+
+/* Repeats add up, in single precision as upstream, since ties decide routes. */
+static int add_one_way(struct builder *builder, struct berth_link_info link)
+{
+	for (int i = builder->owned; i < builder->wiring->link_count; i++) {
+		struct berth_link_info *old = &builder->wiring->links[i];
+
+		if (old->from == link.from && old->to == link.to) {
+			old->bandwidth = (float)old->bandwidth + (float)link.bandwidth;
+			old->lanes += link.lanes;
+			return 0;
+		}
+	}
+	return append(builder, link);
+}
+
+static int add_link(struct builder *builder, const struct element *element,
+		    struct berth_link_info link, bool both_ways)
+{
+	int ret;
+
+	if (builder->owner != element->parent) {
+		builder->owner = element->parent;
+		builder->owned = builder->wiring->link_count;
+	}
+	link.from = element->part;
+	if (link.to == BERTH_NO_PART || link.to == link.from || !link.lanes)
+		return 0;
+	ret = add_one_way(builder, link);
+	link.from = link.to;
+	link.to = element->part;
+	return ret || !both_ways ? ret : add_one_way(builder, link);
+}
+
+static int node_part(const struct element *element)
+{
+	while (element->tag != TAG_CPU)
+		element = element->parent;
+	return element->part;
+}
+
+static int fabric_part(struct builder *builder)
+{
+	struct berth_wiring *wiring = builder->wiring;
+
+	if (builder->fabric == BERTH_NO_PART) {
+		builder->fabric = wiring->info.parts++;
+		wiring->parts[builder->fabric] = (struct part){
+			.info = { .kind = BERTH_PART_FABRIC,
+				  .parent = BERTH_NO_PART,
+				  .node = BERTH_NO_NODE,
+				  .number = -1,
+				  .bus_id = "",
+				  .name = wiring->rules->fabric_name,
+				  .cpus = &wiring->no_cpus },
+			.same = builder->fabric,
+			.device = -1,
+		};
+	}
+	return builder->fabric;
+}
+
+static int read_count(const struct element *element, const char *name, int most, int *count)
+{
+	int ret = berth_element_number(element, name, 0, count);
+
+	if (!ret && !*berth_element_get(element, name))
+		return fail_at(element, "<%s> has no %s", berth_tag_names[element->tag], name);
+	if (!ret && *count > most)
+		return fail_at(element, "%s=\"%d\" is more than %d", name, *count, most);
+	return ret;
+}
+
+static int read_fabric(struct builder *builder, const struct element *element)
+{
+	const struct berth_wiring *wiring = builder->wiring;
+	const char *class = berth_element_get(element, "tclass");
+	struct berth_link_info link = { .kind = BERTH_LINK_FABRIC };
+	int generation = wiring->parts[element->part].gpu.generation;
+	bool to_gpu = !strncasecmp(class, "0x03", 4);
+	int ret = read_count(element, "count", 4096, &link.lanes);
+
+	if (ret)
+		return ret;
+	if (!*class)
+		return fail_at(element, "<%s> has no tclass, the class of its target",
+			       berth_tag_names[element->tag]);
+	link.bandwidth =
+		(float)link.lanes * berth_rules_rate(wiring->rules->lane_rates, generation);
+	if (to_gpu)
+		link.to = berth_wiring_find(wiring, BERTH_PART_GPU, element->key);
+	else
+		link.to = strncasecmp(class, "0x068001", 8) ? fabric_part(builder)
+							    : node_part(element);
+	return add_link(builder, element, link, !to_gpu);
+}
+
+static int read_c2c(struct builder *builder, const struct element *element)
+{
+	struct berth_link_info link = { .kind = BERTH_LINK_C2C, .to = node_part(element) };
+	int mbytes = 0, ret = read_count(element, "count", 4096, &link.lanes)
+				      ?: read_count(element, "bw", INT32_MAX, &mbytes);
+
+	link.bandwidth = (float)((double)mbytes * link.lanes / 1000);
+	return ret || !mbytes ? ret : add_link(builder, element, link, true);
+}
+
+static int read_switch_link(struct builder *builder, const struct element *element)
+{
+	struct berth_link_info link = { .kind = BERTH_LINK_SWITCHES, .lanes = 1 };
+
+	link.to = berth_wiring_find(builder->wiring, BERTH_PART_SWITCH, element->key);
+	return add_link(builder, element, link, false);
+}
+
+static int read_all(struct builder *builder, const char *name, enum berth_part_kind holder,
+		    int (*read)(struct builder *, const struct element *))
+{
+	int ret = 0;
+
+	builder->owner = NULL;
+	element_for_each(element, builder->wiring->root)
+		if (!ret && !strcmp(berth_tag_names[element->tag], name) &&
+		    part_is(&builder->wiring->parts[element->part], holder))
+			ret = read(builder, element);
+	return ret;
+}
+
+static int join_nodes(struct builder *builder)
+{
+	const struct berth_wiring *wiring = builder->wiring;
+	int ret = 0;
+
+	child_for_each(from, wiring->root) {
+		float rate =
+			berth_rules_node_rate(wiring->rules, &wiring->parts[from->part].node.model);
+		struct berth_link_info link = { .kind = BERTH_LINK_NODES,
+						.from = from->part,
+						.bandwidth = rate < UNLIMITED ? rate : 0,
+						.lanes = 1 };
+
+		child_for_each(to, wiring->root) {
+			link.to = to->part;
+			if (!ret && to != from)
+				ret = append(builder, link);
+		}
+	}
+	return ret;
+}
+
+/* The order of the kinds breaks ties between routes. */
+int berth_wiring_read_links(struct berth_wiring *wiring)
+{
+	struct builder builder = { .wiring = wiring, .fabric = BERTH_NO_PART };
+	const struct rules *rules = wiring->rules;
+	int ret = read_all(&builder, rules->fabric_element, BERTH_PART_GPU, read_fabric);
+
+	if (!ret && rules->has_c2c)
+		ret = read_all(&builder, "c2c", BERTH_PART_GPU, read_c2c);
+	if (!ret && rules->has_switch_links)
+		ret = read_all(&builder, "pcilink", BERTH_PART_SWITCH, read_switch_link);
+	return ret ? ret : join_nodes(&builder);
+}

@@ -1,0 +1,170 @@
+// SPDX-License-Identifier: MIT
+/*
+ * Which of the host's GPUs this process has, and in what order, without loading a
+ * driver. Sysfs shows them all, even in a container that was given two.
+ */
+#include <dirent.h>
+#include <limits.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "../wiring.h"
+
+#define VENDOR_AMD 0x1002
+#define VENDOR_NVIDIA 0x10de
+#define NVIDIA_GPUS "%s/proc/driver/nvidia/gpus"
+
+struct gpus {
+	const struct berth_topo *topo;
+	struct found *found;
+	int count;
+	struct fallbacks *fallbacks;
+};
+
+static bool exists(const char *root, const char *folder, const char *name)
+{
+	char path[PATH_MAX];
+
+	snprintf(path, sizeof(path), "%s/%s/%s", root, folder, name);
+	return !access(path, F_OK);
+}
+
+static bool has_render_node(const struct berth_topo *topo, const struct topo_device *device)
+{
+	char path[PATH_MAX];
+	bool found = false;
+	struct dirent *entry;
+	DIR *folder;
+
+	snprintf(path, sizeof(path), "%s/drm", device->path);
+	folder = opendir(path);
+	if (!folder)
+		return false;
+	while (!found && (entry = readdir(folder)))
+		found = starts_with(entry->d_name, "renderD") &&
+			exists(topo->root, "dev/dri", entry->d_name);
+	closedir(folder);
+	return found;
+}
+
+/* Where no driver shows itself, as in a copy of sysfs, every GPU counts. */
+static bool is_ours(const struct berth_topo *topo, const struct topo_device *device, int vendor)
+{
+	if (device->info.kind != BERTH_PCI_GPU || device->info.vendor != vendor ||
+	    berth_bus_id_parse(device->info.bus_id) == NO_BUS_ID)
+		return false;
+	if (vendor == VENDOR_AMD)
+		return !exists(topo->root, "dev", "kfd") || has_render_node(topo, device);
+	return !exists(topo->root, "proc/driver/nvidia", "gpus") ||
+	       exists(topo->root, "proc/driver/nvidia/gpus", device->info.bus_id);
+}
+
+static int count_of(const struct berth_topo *topo, int vendor)
+{
+	int count = 0;
+
+	for (int i = 0; i < topo->info.devices; i++)
+		count += is_ours(topo, &topo->devices[i], vendor);
+	return count;
+}
+
+static bool has_uuid(const struct berth_topo *topo, const struct topo_device *device,
+		     const char *item, size_t length)
+{
+	char *text = device->info.vendor == VENDOR_AMD
+			     ? berth_file_read("%s/unique_id", device->path)
+			     : berth_file_read(NVIDIA_GPUS "/%s/information", topo->root,
+					       device->info.bus_id);
+	const char *uuid =
+		device->info.vendor == VENDOR_AMD ? text : berth_text_field(text, "GPU-");
+	bool same = uuid && !strncasecmp(uuid, item, length);
+
+	free(text);
+	return same;
+}
+
+/* An item is an ordinal, or "GPU-" and the start of a UUID. Returns a place in the list, or -1. */
+static int find_item(const struct gpus *gpus, const char *item, size_t length)
+{
+	const char *at = item;
+	uint64_t ordinal;
+
+	if (berth_scan_number(&at, INT_MAX, &ordinal) && at == item + length)
+		return (int)ordinal < gpus->count ? (int)ordinal : -1;
+	for (int i = 0; length > 4 && starts_with(item, "GPU-") && i < gpus->count; i++)
+		if (has_uuid(gpus->topo, &gpus->topo->devices[gpus->found[i].device], item + 4,
+			     length - 4))
+			return i;
+	return -1;
+}
+
+/* As the drivers do, it ends the list at an item that names no GPU; "-1" is the usual one. */
+static int filter(struct gpus *gpus, const char *variable)
+{
+	const char *item = secure_getenv(variable);
+	struct found kept[MAX_ENDS];
+	bool taken[MAX_ENDS] = { 0 };
+	int count = 0, ret = 0;
+
+	if (!item || !gpus->count)
+		return 0;
+	for (item += strspn(item, ", "); *item; item += strspn(item, ", ")) {
+		size_t length = strcspn(item, ", ");
+		int place = find_item(gpus, item, length);
+
+		if (place < 0 || taken[place]) {
+			if (*item != '-')
+				ret = berth_fall_back(
+					gpus->fallbacks, -ENODEV,
+					"%s: \"%.*s\" names none of the GPUs that are left, so the list ends there",
+					variable, (int)min_size(length, 80), item);
+			break;
+		}
+		taken[place] = true;
+		kept[count++] = gpus->found[place];
+		item += length;
+	}
+	memcpy(gpus->found, kept, count * sizeof(*kept));
+	gpus->count = count;
+	return ret;
+}
+
+static int compare_bus_ids(const void *a, const void *b, void *context)
+{
+	const struct topo_device *devices = context;
+	int64_t left = berth_bus_id_parse(devices[((const struct found *)a)->device].info.bus_id);
+	int64_t right = berth_bus_id_parse(devices[((const struct found *)b)->device].info.bus_id);
+
+	return (left > right) - (left < right);
+}
+
+int berth_live_gpus(const struct berth_topo *topo, struct found *found, enum berth_rules *rules,
+		    struct fallbacks *fallbacks)
+{
+	struct gpus gpus = { .topo = topo, .found = found, .fallbacks = fallbacks };
+	int amds = count_of(topo, VENDOR_AMD), nvidias = count_of(topo, VENDOR_NVIDIA);
+	const char *hip = secure_getenv("HIP_VISIBLE_DEVICES");
+	bool amd = amds > nvidias;
+	int ret = 0;
+
+	*rules = amd ? BERTH_RULES_RCCL : BERTH_RULES_NCCL;
+	for (int i = 0; i < topo->info.devices && gpus.count < MAX_ENDS; i++)
+		if (is_ours(topo, &topo->devices[i], amd ? VENDOR_AMD : VENDOR_NVIDIA))
+			found[gpus.count++].device = i;
+	qsort_r(found, gpus.count, sizeof(*found), compare_bus_ids, topo->devices);
+	for (int i = 0; i < gpus.count; i++)
+		found[i].dev = i;
+
+	if (amds && nvidias)
+		ret = berth_fall_back(fallbacks, -ENODEV,
+				      "this host has GPUs of two vendors; %s's are left out",
+				      amd ? "NVIDIA" : "AMD");
+	if (!ret && amd)
+		ret = filter(&gpus, "ROCR_VISIBLE_DEVICES");
+	if (!ret)
+		ret = filter(&gpus,
+			     amd && hip && *hip ? "HIP_VISIBLE_DEVICES" : "CUDA_VISIBLE_DEVICES");
+	for (int i = 0; i < gpus.count; i++)
+		found[i].rank = i;
+	return ret ? ret : gpus.count;
+}

@@ -1,0 +1,207 @@
+// SPDX-License-Identifier: MIT
+/* Merging trees: those of several ranks, and a file's with the live host's. */
+#include "../wiring.h"
+
+static bool same_value(const struct element *a, const struct element *b, const char *name)
+{
+	return !strcasecmp(berth_element_get(a, name), berth_element_get(b, name));
+}
+
+/* Nodes of different hosts stay apart, so that such a mix can be refused. */
+static bool is_same_node(const struct element *a, const struct element *b)
+{
+	return a->key == b->key &&
+	       (same_value(a, b, "host_hash") || !*berth_element_get(a, "host_hash") ||
+		!*berth_element_get(b, "host_hash"));
+}
+
+/* A device or a named NIC is the same wherever it hangs. The rest must have the same parent. */
+static struct element *find_twin(struct element *root, const struct element *element)
+{
+	if (element->tag == TAG_PCI)
+		return berth_element_find(root, TAG_PCI, element->key);
+	if (element->tag == TAG_NET && *berth_element_get(element, "name")) {
+		element_for_each(net, root)
+			if (net->tag == TAG_NET && same_value(net, element, "name") &&
+			    (same_value(net, element, "port") || element->live))
+				return net;
+		return NULL;
+	}
+	child_for_each(child, element->parent->twin) {
+		/* A GPU may list a target twice, so a link is never its own sibling's twin. */
+		if (child->tag != element->tag || child->key != element->key ||
+		    (element->parent->tag == TAG_GPU && child->twin == element->parent))
+			continue;
+		if (child->tag == TAG_CPU
+			    ? is_same_node(child, element)
+			    : child->tag != TAG_NET || same_value(child, element, "dev"))
+			return child;
+	}
+	return NULL;
+}
+
+static int fill_in(struct element *twin, const struct element *element)
+{
+	int ret = 0;
+
+	for (int i = 0; !ret && i < element->attribute_count; i++) {
+		const struct attribute *attribute = &element->attributes[i];
+		/* A file cannot know how this process numbers its devices. */
+		bool is_ours = element->live && (!strcmp(attribute->name, "dev") ||
+						 !strcmp(attribute->name, "rank"));
+
+		if (is_ours || !*berth_element_get(twin, attribute->name))
+			ret = berth_element_set(twin, attribute->name, "%s", attribute->value);
+	}
+	return ret;
+}
+
+static int count_elements(const struct element *root)
+{
+	int count = 1;
+
+	element_for_each(element, root)
+		count++;
+	return count;
+}
+
+int berth_tree_merge(struct element *root, struct element *other)
+{
+	int count = count_elements(root), ret = 0;
+
+	if (other->key != root->key)
+		return fail_at(other, "%s's topology cannot be merged with %s's",
+			       berth_rules_find((int)other->key)->name,
+			       berth_rules_find((int)root->key)->name);
+	other->twin = root;
+	for (struct element *element = other->first; !ret && element;
+	     element = berth_element_next(element, other)) {
+		struct element *twin = find_twin(root, element);
+
+		if (!twin) {
+			if (++count > MAX_ELEMENTS)
+				return fail_at(element, "together there are more than %d elements",
+					       MAX_ELEMENTS);
+			twin = berth_element_add(element->parent->twin, element->tag);
+			if (!twin)
+				return -ENOMEM;
+			twin->key = element->key;
+			twin->source = element->source;
+			twin->line = element->line;
+		}
+		element->twin = twin;
+		twin->twin = element->parent;
+		ret = fill_in(twin, element);
+		if (element->live && (twin->tag == TAG_GPU || twin->tag == TAG_NET))
+			for (; twin; twin = twin->parent)
+				twin->live = true;
+	}
+	element_for_each(element, root)
+		element->twin = NULL;
+	return ret;
+}
+
+/* Real files repeat a bus id now and then, but not under a repeated node. */
+static bool has_overlap(const struct element *root)
+{
+	child_for_each(node, root) {
+		const struct element *first = berth_element_find(root, TAG_CPU, node->key);
+
+		if (first == node || !is_same_node(first, node))
+			continue;
+		child_for_each(child, node)
+			if (child->tag == TAG_PCI && berth_element_find(first, TAG_PCI, child->key))
+				return true;
+	}
+	return false;
+}
+
+int berth_tree_merge_overlaps(struct element **root)
+{
+	struct element *merged;
+	int ret;
+
+	if (!has_overlap(*root))
+		return 0;
+	merged = berth_element_add(NULL, TAG_SYSTEM);
+	if (!merged)
+		return -ENOMEM;
+	merged->key = (*root)->key;
+	ret = fill_in(merged, *root) ?: berth_tree_merge(merged, *root);
+	berth_element_free(*root);
+	*root = merged;
+	return ret;
+}
+
+static int64_t node_of(const struct element *element)
+{
+	while (element->tag != TAG_CPU)
+		element = element->parent;
+	return element->key;
+}
+
+/* BERTH_PCI_NODES outranks the file, so a device that it puts elsewhere leaves the file's tree. */
+static void release_overridden(struct element *root, const struct berth_topo *topo)
+{
+	const char *overrides = berth_setting_text(SETTING_PCI_NODES);
+
+	for (int i = 0; overrides && i < topo->info.devices; i++) {
+		const struct berth_pci_info *info = &topo->devices[i].info;
+		struct element *listed =
+			berth_element_find(root, TAG_PCI, berth_bus_id_parse(info->bus_id));
+		int named = i;
+
+		while (named >= 0 && !strcasestr(overrides, topo->devices[named].info.bus_id))
+			named = topo->devices[named].info.parent;
+		if (named >= 0 && listed && node_of(listed) != info->node)
+			berth_element_free(listed);
+	}
+}
+
+static bool is_on_host(const struct berth_topo *topo, int64_t id)
+{
+	for (int i = 0; i < topo->info.devices; i++)
+		if (berth_bus_id_parse(topo->devices[i].info.bus_id) == id)
+			return true;
+	return false;
+}
+
+/* A node stays if it exists, since the first one sets the rules, but not the made-up node -1. */
+static bool stays(const struct element *element, const struct berth_topo *topo)
+{
+	if (element->tag == TAG_CPU)
+		return element->live || berth_topo_find_node(topo, (int)element->key);
+	return element->live || element->tag == TAG_PCILINK || element->parent->tag == TAG_GPU;
+}
+
+int berth_tree_complete(struct element *root, struct element *live, const struct berth_topo *topo,
+			struct fallbacks *fallbacks)
+{
+	char first[BUS_ID_BYTES] = "";
+	int absent = 0, ret;
+
+	element_for_each(element, root)
+		if (element->tag == TAG_PCI && !berth_element_child(element, TAG_PCI) &&
+		    !is_on_host(topo, element->key) && !absent++)
+			berth_bus_id_format(element->key, first);
+
+	release_overridden(root, topo);
+	/* The GPUs that are here decide whose rules apply, and not the file's version. */
+	root->key = live->key;
+	ret = berth_element_set(root, "version", "%d", (int)live->key)
+		      ?: berth_tree_merge(root, live);
+
+	for (struct element *element = root->first, *next; !ret && element; element = next) {
+		bool goes = !stays(element, topo);
+
+		next = goes ? berth_element_after(element, root)
+			    : berth_element_next(element, root);
+		if (goes)
+			berth_element_free(element);
+	}
+	if (ret || !absent)
+		return ret;
+	return berth_fall_back(fallbacks, -ENODEV,
+			       "this host lacks %d of the topology file's devices, such as %s",
+			       absent, first);
+}

@@ -1,0 +1,301 @@
+// SPDX-License-Identifier: MIT
+/* From a tree's elements to parts. */
+#include <ctype.h>
+#include <stdio.h>
+
+#include "../wiring.h"
+
+#define DEFAULT_NIC_MBITS 10000
+
+static struct part *add_part(struct berth_wiring *wiring, struct element *element,
+			     enum berth_part_kind kind)
+{
+	int index = wiring->info.parts++, above = element->parent->part;
+	struct part *part = &wiring->parts[index];
+
+	element->part = part->same = index;
+	part->element = element;
+	part->device = -1;
+	part->info = (struct berth_part_info){ .kind = kind,
+					       .parent = above,
+					       .number = -1,
+					       .bus_id = part->bus_id,
+					       .name = part->name };
+	if (above != BERTH_NO_PART) {
+		const struct part *parent = &wiring->parts[above];
+		enum berth_part_kind holder = parent->info.kind;
+
+		part->info.node = parent->info.node;
+		part->info.cpus = parent->info.cpus;
+		part->info.flags = parent->info.flags & BERTH_PART_IS_UNUSED;
+		/* What hangs beneath a device is not looked at. */
+		if (holder == BERTH_PART_GPU ||
+		    (holder == BERTH_PART_ADAPTER && kind != BERTH_PART_NIC))
+			part->info.flags = BERTH_PART_IS_UNUSED;
+	}
+	return part;
+}
+
+int berth_wiring_find(const struct berth_wiring *wiring, enum berth_part_kind kind, int64_t id)
+{
+	for (int i = 0; i < wiring->info.parts; i++)
+		if (wiring->parts[i].id == id && part_is(&wiring->parts[i], kind))
+			return i;
+	return BERTH_NO_PART;
+}
+
+/* Groups of 32 bits in hex, the highest first. */
+static int read_affinity(const struct element *element, struct berth_set *cpus)
+{
+	const char *text = berth_element_get(element, "affinity");
+	int group = 0, bit = 0, ret = 0;
+
+	for (const char *at = text + strlen(text); !ret && at-- > text;) {
+		char digit[] = { *at, '\0' };
+
+		if (*at == ',') {
+			bit = 32 * ++group;
+		} else if (isxdigit((unsigned char)*at)) {
+			for (long rest = strtol(digit, NULL, 16), i = 0; i < 4; i++, bit++)
+				ret = ret || !(rest >> i & 1) ? ret : berth_set_add(cpus, bit);
+		} else if (*at != ' ' && !(tolower(*at) == 'x' && at > text && at[-1] == '0')) {
+			return fail_at(element,
+				       "affinity=\"%.80s\" is not a mask such as 0000ffff,0000ffff",
+				       text);
+		}
+	}
+	return ret;
+}
+
+static enum cpu_kind cpu_kind_of(const char *arch, const char *vendor)
+{
+	if (starts_with(arch, "arm64"))
+		return CPU_ARM;
+	if (starts_with(arch, "ppc64"))
+		return CPU_POWER;
+	if (starts_with(vendor, "GenuineIntel"))
+		return CPU_INTEL;
+	if (starts_with(vendor, "AuthenticAMD"))
+		return CPU_AMD;
+	if (starts_with(vendor, "CentaurHauls") || starts_with(vendor, "  Shanghai  "))
+		return CPU_ZHAOXIN;
+	return CPU_UNKNOWN;
+}
+
+static int read_node(struct berth_wiring *wiring, struct element *element)
+{
+	struct part *part = add_part(wiring, element, BERTH_PART_NODE);
+	const char *vendor = berth_element_get(element, "vendor");
+	const char *arch = berth_element_get(element, "arch");
+	struct cpu_model *model = &part->node.model;
+	int ret;
+
+	part->info.node = (int)element->key;
+	part->info.cpus = &part->node.cpus;
+	part->info.name = *vendor ? vendor : arch;
+	model->kind = cpu_kind_of(arch, vendor);
+	ret = berth_element_number(element, "familyid", 0, &model->family);
+	ret = ret ?: berth_element_number(element, "modelid", 0, &model->model);
+	return ret ?: read_affinity(element, &part->node.cpus);
+}
+
+static bool has_class(const struct element *element, const char *prefix)
+{
+	return !strncasecmp(berth_element_get(element, "class"), prefix, strlen(prefix));
+}
+
+static enum berth_part_kind kind_of(const struct element *element, bool *unused)
+{
+	*unused = false;
+	if (berth_element_child(element, TAG_GPU))
+		return BERTH_PART_GPU;
+	if (berth_element_child(element, TAG_NIC))
+		return BERTH_PART_ADAPTER;
+	if (has_class(element, "0x0604"))
+		return BERTH_PART_SWITCH;
+	*unused = true;
+	if (has_class(element, "0x03"))
+		return BERTH_PART_GPU;
+	if (has_class(element, "0x02"))
+		return BERTH_PART_ADAPTER;
+	if (has_class(element, "0x068000") || has_class(element, "0x068001") || !element->first)
+		return BERTH_PART_OTHER;
+	*unused = false;
+	return BERTH_PART_SWITCH;
+}
+
+static int read_flag(struct part *part, const struct element *element, const char *name,
+		     uint32_t flag)
+{
+	int value = 0, ret = berth_element_number(element, name, INT32_MIN, &value);
+
+	part->info.flags |= value ? flag : 0;
+	return ret;
+}
+
+static int read_gpu(struct berth_wiring *wiring, struct part *part, const struct element *gpu)
+{
+	const struct rules *rules = wiring->rules;
+	int first = berth_wiring_find(wiring, BERTH_PART_GPU, part->id), generation = 0, ret;
+
+	part->gpu.rank = -1;
+	part->gpu.dev = wiring->info.gpus;
+	ret = berth_element_number(gpu, "rank", -1, &part->gpu.rank);
+	ret = ret ?: berth_element_number(gpu, "dev", 0, &part->gpu.dev);
+	ret = ret ?: berth_element_number(gpu, rules->generation, 0, &generation);
+	ret = ret ?: read_flag(part, gpu, "gdr", BERTH_PART_HAS_GDR);
+	part->gpu.generation = generation;
+	if (generation)
+		snprintf(part->name, sizeof(part->name), "%.3s %d", rules->generation, generation);
+	if (part->gpu.rank < 0)
+		part->info.flags |= BERTH_PART_IS_UNUSED;
+	if (ret || !part_is(part, BERTH_PART_GPU))
+		return ret;
+
+	if (first != part->same)
+		return fail_at(gpu, "GPU %s is listed again, after line %d", part->bus_id,
+			       wiring->parts[first].element->line);
+	if (wiring->info.gpus == MAX_ENDS)
+		return fail_at(gpu, "there are more than %d GPUs", MAX_ENDS);
+	wiring->gpu_parts[wiring->info.gpus++] = part->same;
+	return 0;
+}
+
+static void join_adapter(const struct berth_wiring *wiring, struct part *part)
+{
+	if (wiring->rules->adapters_span_functions)
+		part->id &= ~INT64_C(0xf);
+	if (part_is(part, BERTH_PART_ADAPTER))
+		part->same = berth_wiring_find(wiring, BERTH_PART_ADAPTER, part->id);
+}
+
+static int read_pci_link(struct berth_wiring *wiring, struct part *part)
+{
+	const struct element *element = part->element;
+	const char *speed = berth_element_get(element, "link_speed");
+	int width = 0, ret = berth_element_number(element, "link_width", 0, &width);
+
+	part->info.link_mts = berth_rules_link_mts(speed);
+	part->info.link_width = width;
+	part->info.bandwidth = berth_rules_pci_rate(part->info.link_mts, width);
+	if (ret || part->info.link_mts || !isdigit((unsigned char)*speed))
+		return ret;
+	return berth_fall_back(
+		&wiring->fallbacks, -EINVAL,
+		"%s does not know link_speed=\"%.40s\" and counts it as 8 GT/s; it knows the likes of \"16.0 GT/s PCIe\"",
+		wiring->rules->name, speed);
+}
+
+static int read_pci(struct berth_wiring *wiring, struct element *element)
+{
+	bool unused;
+	struct part *part = add_part(wiring, element, kind_of(element, &unused));
+	int ret = read_pci_link(wiring, part);
+
+	part->id = element->key;
+	berth_bus_id_format(part->id, part->bus_id);
+	part->info.flags |= unused ? BERTH_PART_IS_UNUSED : 0;
+	if (ret || unused)
+		return ret;
+	if (part->info.kind == BERTH_PART_GPU)
+		return read_gpu(wiring, part, berth_element_child(element, TAG_GPU));
+	if (part->info.kind == BERTH_PART_ADAPTER) {
+		join_adapter(wiring, part);
+		return 0;
+	}
+	ret = berth_element_number(element, "vendor", 0, &part->ids.vendor);
+	ret = ret ?: berth_element_number(element, "device", 0, &part->ids.device);
+	ret = ret
+		      ?: berth_element_number(element, "subsystem_vendor", 0,
+					      &part->ids.subsystem_vendor);
+	return ret
+		       ?: berth_element_number(element, "subsystem_device", 0,
+					       &part->ids.subsystem_device);
+}
+
+static int read_nic(struct berth_wiring *wiring, struct element *element)
+{
+	struct part *part = add_part(wiring, element, BERTH_PART_NIC);
+	int mbits = 0, is_net = 1, ret;
+
+	part->info.bus_id = wiring->parts[part->info.parent].bus_id;
+	part->info.name = berth_element_get(element, "name");
+	part->guid = strtoull(berth_element_get(element, "guid"), NULL, 0);
+	ret = berth_element_number(element, "dev", 0, &part->info.number);
+	ret = ret ?: berth_element_number(element, "speed", INT32_MIN, &mbits);
+	ret = ret ?: berth_element_number(element, "net", 0, &is_net);
+	ret = ret ?: read_flag(part, element, "gdr", BERTH_PART_HAS_GDR);
+	ret = ret ?: read_flag(part, element, "coll", BERTH_PART_HAS_COLLNET);
+	part->info.bandwidth = (float)((mbits > 0 ? mbits : DEFAULT_NIC_MBITS) / 8000.0);
+	part->id = part->info.number;
+	if (part->id < 0 || (!is_net && wiring->rules->has_net_flag))
+		part->info.flags |= BERTH_PART_IS_UNUSED;
+	if (ret || !part_is(part, BERTH_PART_NIC))
+		return ret;
+
+	part->same = berth_wiring_find(wiring, BERTH_PART_NIC, part->id);
+	if (part->same != element->part)
+		part->info.flags |= BERTH_PART_IS_UNUSED;
+	else
+		wiring->nic_parts[wiring->info.nics++] = part->same;
+	return 0;
+}
+
+static int read_element(struct berth_wiring *wiring, struct element *element, int *counts)
+{
+	if ((element->tag == TAG_CPU || element->tag == TAG_NET) &&
+	    ++counts[element->tag] > MAX_ENDS)
+		return fail_at(element, "there are more than %d <%s> elements", MAX_ENDS,
+			       berth_tag_names[element->tag]);
+	element->part = element->parent->part;
+	switch (element->tag) {
+	case TAG_CPU:
+		return read_node(wiring, element);
+	case TAG_PCI:
+		return read_pci(wiring, element);
+	case TAG_NIC:
+		/* NICs without a PCI device are all on one adapter, whose bus id is 0. */
+		if (element->parent->tag == TAG_CPU)
+			join_adapter(wiring, add_part(wiring, element, BERTH_PART_ADAPTER));
+		return 0;
+	case TAG_NET:
+		return read_nic(wiring, element);
+	default:
+		return 0;
+	}
+}
+
+static int compare_numbers(const void *left, const void *right, void *context)
+{
+	const struct part *parts = context;
+	const struct part *a = &parts[*(const int32_t *)left], *b = &parts[*(const int32_t *)right];
+	int order = a->info.kind == BERTH_PART_GPU ? a->gpu.rank - b->gpu.rank
+						   : a->info.number - b->info.number;
+
+	return order ? order : a->same - b->same;
+}
+
+int berth_wiring_read_parts(struct berth_wiring *wiring)
+{
+	int counts[TAG_COUNT] = { 0 }, room = 1; /* for the fabric's switch */
+
+	element_for_each(element, wiring->root)
+		room++;
+	wiring->parts = calloc(room, sizeof(*wiring->parts));
+	if (!wiring->parts)
+		return fail_no_memory();
+	element_for_each(element, wiring->root) {
+		int ret = read_element(wiring, element, counts);
+
+		if (ret)
+			return ret;
+	}
+
+	qsort_r(wiring->gpu_parts, wiring->info.gpus, sizeof(int32_t), compare_numbers,
+		wiring->parts);
+	qsort_r(wiring->nic_parts, wiring->info.nics, sizeof(int32_t), compare_numbers,
+		wiring->parts);
+	for (int i = 0; i < wiring->info.gpus; i++)
+		wiring->parts[wiring->gpu_parts[i]].info.number = i;
+	return 0;
+}
