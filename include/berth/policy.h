@@ -1,39 +1,80 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * Host policies: where a rank runs.
+ * Host policies: which CPUs a thread runs on, and which NUMA node its memory
+ * comes from. A policy is written as Triton's are, derived from the host, or
+ * read back from a thread.
  *
- * A policy never changes, so it is thread-safe and survives fork().
+ * A policy never changes, so it is thread-safe and survives fork(). It needs
+ * neither the topology nor the wiring once it is made.
  */
 #ifndef BERTH_POLICY_H
 #define BERTH_POLICY_H
 
-#include <berth/topo.h>
+#include <berth/wiring.h>
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 
 struct berth_policy;
+struct berth_binding;
 
-/* No options are defined: pass NULL. */
+/* Any fallback is an error. */
+#define BERTH_POLICY_STRICT (1U << 0)
+/* The ranks use no GPU. */
+#define BERTH_POLICY_NO_GPU (1U << 1)
+
+/* All but the strict flag are for berth_policy_derive() alone. */
 struct berth_policy_opts {
 	uint32_t size;
 	uint32_t flags;
+	const struct berth_wiring *wiring; /* default: the topology's, opened for the call */
+	const int32_t *gpus; /* each rank's GPU by number, or -1; by default they take turns */
 };
 
 /*
- * The share of the allowed CPUs that falls to @rank of @ranks on this host.
- * Ranks get whole cores, within one node where there are enough ranks; with too
- * few cores they get hardware threads, and with too few of those they share.
+ * The policy called @name among @count @settings, each as Triton's --host-policy
+ * takes it: "NAME,numa-node=N" or "NAME,cpu-cores=LIST". Neither implies the
+ * other, and a later one replaces an earlier. Triton's default names are "gpu_0",
+ * "gpu_1" and so on, "cpu" and "model".
+ *
+ * A list has the kernel's syntax: "0,2-3", "0-15:2/4", "4-N" or "all". Every
+ * setting is checked, whatever its name: one that is malformed, or names a CPU or
+ * node that the host lacks, gives -EINVAL. If none has @name the result is
+ * -ENOENT. CPUs that @topo does not allow are left out, and a node that can give
+ * no memory is replaced by the nearest; both are fallbacks.
+ */
+BERTH_API int berth_policy_parse(const struct berth_topo *topo, const char *const *settings,
+				 int count, const char *name, const struct berth_policy_opts *opts,
+				 struct berth_policy **policy);
+
+/*
+ * The share of the allowed CPUs that falls to @rank of @ranks on this host. A
+ * rank with a GPU runs on that GPU's node, or the nearest with allowed CPUs, and
+ * prefers its memory. Other ranks are spread over the nodes. Ranks get whole
+ * cores; with too few cores they get hardware threads, and with too few of those
+ * they share.
  */
 BERTH_API int berth_policy_derive(const struct berth_topo *topo, int rank, int ranks,
 				  const struct berth_policy_opts *opts,
 				  struct berth_policy **policy);
+
+/*
+ * What holds now for @thread, a thread id as gettid() gives it, or 0 for the
+ * caller. A memory policy that cannot be read is left out, as a fallback.
+ */
+BERTH_API int berth_policy_read(int thread, const struct berth_policy_opts *opts,
+				struct berth_policy **policy);
 BERTH_API void berth_policy_close(struct berth_policy *policy);
 
-/* Binds the calling thread. Threads and processes that it starts later inherit that. */
-BERTH_API int berth_policy_apply(const struct berth_policy *policy,
-				 const struct berth_policy_opts *opts);
+enum berth_memory_mode {
+	BERTH_MEMORY_UNCHANGED = 0, /* the policy says nothing of memory */
+	BERTH_MEMORY_DEFAULT = 1, /* the thread has no memory policy */
+	BERTH_MEMORY_PREFERRED = 2, /* other nodes serve when these are full */
+	BERTH_MEMORY_BOUND = 3,
+	BERTH_MEMORY_INTERLEAVED = 4,
+	BERTH_MEMORY_OTHER = 5,
+};
 
 /* @flags: another rank has the same CPU. */
 #define BERTH_POLICY_IS_SHARED (1U << 0)
@@ -41,12 +82,63 @@ BERTH_API int berth_policy_apply(const struct berth_policy *policy,
 struct berth_policy_info {
 	uint32_t size;
 	uint32_t flags;
-	const struct berth_set *cpus;
+	const struct berth_set *cpus; /* empty if it leaves them alone */
 	int32_t node; /* of those CPUs, or BERTH_NO_NODE */
 	int32_t cores;
+	const struct berth_set *memory_nodes;
+	uint32_t memory_mode; /* enum berth_memory_mode */
+	int32_t gpu; /* the number of the GPU that it was derived for, or -1 */
+	const char *fallbacks; /* how it differs from what was asked and why, a line each; or "" */
 };
 
 BERTH_API int berth_policy_info(const struct berth_policy *policy, struct berth_policy_info *info);
+
+/* Any fallback is an error. */
+#define BERTH_BINDING_STRICT (1U << 0)
+
+struct berth_binding_opts {
+	uint32_t size;
+	uint32_t flags;
+	int32_t thread; /* as gettid() gives it; default the caller */
+	uint32_t reserved;
+};
+
+/*
+ * Binds a thread's CPUs and then its memory. Threads and processes that it starts
+ * later inherit both. No NUMA call is made for a policy that says nothing of
+ * memory. After an error the thread is as it was.
+ *
+ * Where a container denies either call, the other still holds and that is a
+ * fallback. So is memory for another thread, which Linux lets only the thread
+ * itself bind. @binding has the two results and what was there before; if it is
+ * NULL, only the log hears of a fallback.
+ */
+BERTH_API int berth_policy_apply(const struct berth_policy *policy,
+				 const struct berth_binding_opts *opts,
+				 struct berth_binding **binding);
+
+#define BERTH_BINDING_HAS_CPUS (1U << 0)
+#define BERTH_BINDING_HAS_MEMORY (1U << 1)
+
+struct berth_binding_info {
+	uint32_t size;
+	uint32_t flags;
+	int32_t cpus_error; /* a negative errno; 0 if they were bound or not asked for */
+	int32_t memory_error;
+	const char *fallbacks; /* what the thread did not get and why, a line each; or "" */
+};
+
+BERTH_API int berth_binding_info(const struct berth_binding *binding,
+				 struct berth_binding_info *info);
+
+/*
+ * Puts back what the binding replaced. If that includes memory, only the bound
+ * thread can, and others get -EPERM. In a forked child it gives -EBADF.
+ */
+BERTH_API int berth_binding_restore(const struct berth_binding *binding);
+
+/* The thread stays as it is. */
+BERTH_API void berth_binding_close(struct berth_binding *binding);
 
 #ifdef __cplusplus
 }

@@ -2,6 +2,7 @@
 /* Sets of ids, as bitmaps in the kernel's layout. */
 #include <sched.h>
 #include <stdio.h>
+#include <unistd.h>
 
 #include "internal.h"
 
@@ -90,58 +91,103 @@ void berth_set_intersect(struct berth_set *set, const struct berth_set *other)
 		set->bits[i] &= i < other->words ? other->bits[i] : 0;
 }
 
-/* Reads "FIRST[-LAST[:USED/GROUP]]". Returns what is wrong with it, or NULL. */
-static const char *scan_range(const char **at, uint64_t *first, uint64_t *last, uint64_t *used,
-			      uint64_t *group)
+/* One item of a list. */
+struct range {
+	uint64_t first, last, used, group;
+	int highest; /* what "N" means; -1 where it means nothing */
+	bool open; /* it names whatever ids there are */
+};
+
+static bool scan_id(const char **at, struct range *range, uint64_t *id)
+{
+	if (**at != 'N' || range->highest < 0)
+		return berth_scan_number(at, BERTH_SET_MAX, id);
+	++*at;
+	*id = range->highest;
+	range->open = true;
+	return true;
+}
+
+/* Reads "FIRST[-LAST[:USED/GROUP]]" or "all[:USED/GROUP]". Returns what is wrong, or NULL. */
+static const char *scan_range(const char **at, struct range *range)
 {
 	static const char bad_id[] = "expected an id from 0 to 1048575";
 
 	_Static_assert(BERTH_SET_MAX == 1048575, "update the message");
-	*used = *group = 1;
-	if (!berth_scan_number(at, BERTH_SET_MAX, first))
-		return bad_id;
-	*last = *first;
-	if (**at != '-')
-		return NULL;
-	++*at;
-	if (!berth_scan_number(at, BERTH_SET_MAX, last))
-		return bad_id;
-	if (*last < *first)
+	if (range->highest >= 0 && !strncasecmp(*at, "all", 3)) {
+		*at += 3;
+		range->last = range->highest;
+		range->open = true;
+	} else {
+		if (!scan_id(at, range, &range->first))
+			return bad_id;
+		range->last = range->first;
+		if (**at != '-')
+			return NULL;
+		++*at;
+		if (!scan_id(at, range, &range->last))
+			return bad_id;
+	}
+	if (range->last < range->first)
 		return "the range runs backwards";
 	if (**at != ':')
 		return NULL;
 	++*at;
-	if (!berth_scan_number(at, BERTH_SET_MAX, used) || **at != '/')
+	if (!scan_id(at, range, &range->used) || **at != '/')
 		return "expected USED/GROUP after the colon";
 	++*at;
-	if (!berth_scan_number(at, BERTH_SET_MAX, group) || !*group || *used > *group)
+	if (!scan_id(at, range, &range->group) || !range->group || range->used > range->group)
 		return "GROUP must be at least 1 and at least USED";
 	return NULL;
 }
 
-int berth_set_parse(struct berth_set *set, const char *list)
+static int add_range(struct berth_set *set, const struct range *range,
+		     const struct berth_set *known)
+{
+	char list[128];
+	int ret = 0;
+
+	for (int id = (int)range->first; !ret && id <= (int)range->last; id++) {
+		if ((id - range->first) % range->group >= range->used)
+			continue;
+		if (!known || berth_set_has(known, id)) {
+			ret = berth_set_add(set, id);
+		} else if (!range->open || id > range->highest) {
+			berth_set_format(known, list, sizeof(list));
+			ret = fail(-EINVAL, "%d is not among this host's %s", id, list);
+		}
+	}
+	return ret;
+}
+
+int berth_set_parse_among(struct berth_set *set, const char *list, const struct berth_set *known)
 {
 	static const char separators[] = ", \t\r\n";
 	const char *at = list + strspn(list, separators);
+	int highest = -1;
 
+	set_for_each(id, known)
+		highest = id;
 	for (; *at; at += strspn(at, separators)) {
-		uint64_t first, last, used, group;
+		struct range range = { .used = 1, .group = 1, .highest = highest };
 		const char *item = at;
-		const char *fault = scan_range(&at, &first, &last, &used, &group);
+		const char *fault = scan_range(&at, &range);
+		int ret;
 
 		if (!fault && !strchr(separators, *at))
 			fault = "unexpected text after the number";
-		if (fault)
-			return fail(-EINVAL, "bad list \"%.80s\": in \"%.*s\", %s", list,
-				    (int)min_size(strcspn(item, separators), 80), item, fault);
-		for (uint64_t id = first; id <= last; id++) {
-			int ret = (id - first) % group < used ? berth_set_add(set, (int)id) : 0;
-
-			if (ret)
-				return ret;
-		}
+		ret = fault ? fail(-EINVAL, "%s", fault) : add_range(set, &range, known);
+		if (ret)
+			return fail(ret, "bad list \"%.80s\": in \"%.*s\", %s", list,
+				    (int)min_size(strcspn(item, separators), 80), item,
+				    berth_last_error());
 	}
 	return 0;
+}
+
+int berth_set_parse(struct berth_set *set, const char *list)
+{
+	return berth_set_parse_among(set, list, NULL);
 }
 
 size_t berth_set_format(const struct berth_set *set, char *text, size_t capacity)
@@ -194,7 +240,7 @@ void berth_set_close(struct berth_set *set)
 	free(set);
 }
 
-int berth_affinity_get(struct berth_set *cpus)
+int berth_affinity_get_of(int thread, struct berth_set *cpus)
 {
 	/* The kernel refuses a mask shorter than its own, without saying how long that is. */
 	for (size_t words = 16; words * WORD_BITS <= BERTH_SET_MAX + 1; words *= 2) {
@@ -202,20 +248,30 @@ int berth_affinity_get(struct berth_set *cpus)
 
 		if (ret)
 			return ret;
-		if (!sched_getaffinity(0, cpus->words * sizeof(long), (cpu_set_t *)cpus->bits))
+		if (!sched_getaffinity(thread, cpus->words * sizeof(long), (cpu_set_t *)cpus->bits))
 			return 0;
 		if (errno != EINVAL)
 			break;
 	}
-	return fail_errno("cannot read this thread's CPU affinity");
+	return fail_errno("cannot read the CPU affinity of thread %d", thread ?: gettid());
 }
 
-int berth_affinity_set(const struct berth_set *cpus)
+int berth_affinity_set_of(int thread, const struct berth_set *cpus)
 {
 	char list[128];
 
 	berth_set_format(cpus, list, sizeof(list));
-	if (sched_setaffinity(0, cpus->words * sizeof(long), (cpu_set_t *)cpus->bits))
+	if (sched_setaffinity(thread, cpus->words * sizeof(long), (cpu_set_t *)cpus->bits))
 		return fail_errno("cannot bind to CPUs \"%s\"", list);
 	return 0;
+}
+
+int berth_affinity_get(struct berth_set *cpus)
+{
+	return berth_affinity_get_of(0, cpus);
+}
+
+int berth_affinity_set(const struct berth_set *cpus)
+{
+	return berth_affinity_set_of(0, cpus);
 }

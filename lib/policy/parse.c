@@ -1,0 +1,122 @@
+// SPDX-License-Identifier: MIT
+/* Policies as Triton's --host-policy gives them. */
+#include <limits.h>
+#include <numaif.h>
+
+#include "internal.h"
+
+/* What the settings of one name come to. */
+struct wish {
+	bool named;
+	int node;
+	struct berth_set cpus;
+};
+
+static int parse_node(const struct berth_topo *topo, const char *value, int *node)
+{
+	struct berth_set nodes = { 0 };
+	const char *at = value;
+	char list[128];
+	uint64_t id;
+
+	if (!berth_scan_number(&at, INT_MAX, &id) || *at)
+		return fail(-EINVAL, "\"%.80s\" is not the number of one node", value);
+	*node = (int)id;
+	if (berth_topo_find_node(topo, *node))
+		return 0;
+	for (int i = 0; i < topo->info.nodes; i++)
+		berth_set_add(&nodes, topo->nodes[i].info.id);
+	berth_set_format(&nodes, list, sizeof(list));
+	berth_set_clear(&nodes);
+	return fail(-EINVAL, "this host has no node %d, only %s", *node, list);
+}
+
+static int parse_cpus(const struct berth_topo *topo, const char *value, struct berth_set *cpus)
+{
+	int ret;
+
+	berth_set_clear(cpus);
+	ret = berth_set_parse_among(cpus, value, &topo->online_cpus);
+	return ret || berth_set_count(cpus) ? ret : fail(-EINVAL, "the list names no CPU");
+}
+
+/* Settings of other names are checked, and then go into @other. */
+static int parse_setting(const struct berth_topo *topo, const char *text, const char *name,
+			 struct wish *wish, struct wish *other)
+{
+	const char *comma = strchr(text, ','), *equals = comma ? strchr(comma, '=') : NULL;
+
+	if (!equals || comma == text || equals == comma + 1 || !equals[1])
+		return fail(-EINVAL, "expected NAME,numa-node=N or NAME,cpu-cores=LIST");
+	if (strlen(name) != (size_t)(comma - text) || !starts_with(text, name))
+		wish = other;
+	wish->named = true;
+	if (starts_with(comma, ",numa-node="))
+		return parse_node(topo, equals + 1, &wish->node);
+	if (starts_with(comma, ",cpu-cores="))
+		return parse_cpus(topo, equals + 1, &wish->cpus);
+	return fail(-EINVAL, "\"%.*s\" is neither numa-node nor cpu-cores",
+		    (int)min_size(equals - comma - 1, 80), comma + 1);
+}
+
+static int take_cpus(const struct berth_topo *topo, const char *name,
+		     const struct berth_set *wanted, struct berth_policy *policy)
+{
+	int ret = berth_set_merge(&policy->cpus, wanted);
+	char list[128], allowed[128];
+
+	berth_set_intersect(&policy->cpus, &topo->allowed_cpus);
+	if (ret || berth_set_count(&policy->cpus) == berth_set_count(wanted))
+		return ret;
+	berth_set_format(wanted, list, sizeof(list));
+	berth_set_format(&topo->allowed_cpus, allowed, sizeof(allowed));
+	if (!berth_set_count(&policy->cpus))
+		return fail(-EINVAL,
+			    "host policy \"%.80s\" has CPUs %s, but this process may use only %s",
+			    name, list, allowed);
+	return berth_fall_back(&policy->fallbacks, -EINVAL,
+			       "not all of CPUs %s are used: this process may use only %s", list,
+			       allowed);
+}
+
+static int parse(const struct berth_topo *topo, const char *const *settings, int count,
+		 const char *name, struct berth_policy *policy)
+{
+	struct wish wish = { .node = BERTH_NO_NODE }, other = { 0 };
+	int ret = 0;
+
+	for (int i = 0; !ret && i < count; i++) {
+		ret = settings[i] ? parse_setting(topo, settings[i], name, &wish, &other)
+				  : fail_null();
+		if (ret && settings[i])
+			berth_error_set("host policy \"%.160s\": %s", settings[i],
+					berth_last_error());
+	}
+	if (!ret && !wish.named)
+		ret = fail(-ENOENT, "no host policy is called \"%.80s\"", name);
+	if (!ret)
+		ret = take_cpus(topo, name, &wish.cpus, policy);
+	if (!ret && wish.node != BERTH_NO_NODE)
+		ret = berth_policy_take_node(policy, topo, wish.node, MPOL_BIND);
+	berth_set_clear(&wish.cpus);
+	berth_set_clear(&other.cpus);
+	return ret;
+}
+
+int berth_policy_parse(const struct berth_topo *topo, const char *const *settings, int count,
+		       const char *name, const struct berth_policy_opts *user_opts,
+		       struct berth_policy **out)
+{
+	struct berth_policy_opts opts;
+	struct berth_policy *policy;
+	int ret;
+
+	if (!topo || !name || !out || (count && !settings))
+		return fail_null();
+	if (count < 0)
+		return fail(-EINVAL, "there cannot be %d settings", count);
+	ret = berth_policy_begin(user_opts, false, &opts, &policy);
+	return ret ? ret
+		   : berth_policy_finish(parse(topo, settings, count, name, policy), topo, policy,
+					 out);
+}
