@@ -15,7 +15,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "tool.h"
+#include "place.h"
 
 /* Time for the others to notice a failure and say so, and then to obey SIGTERM. */
 #define NOTICE_MS 250
@@ -79,15 +79,14 @@ static bool name_job(int ranks)
 
 /* Returns an exit status if it cannot become the rank. */
 static int become_rank(const struct supervisor *supervisor, pid_t parent, int rank,
-		       const struct berth_policy *policy)
+		       const struct place *place)
 {
 	int code;
 
 	if (prctl(PR_SET_PDEATHSIG, SIGKILL) || getppid() != parent)
 		return EXIT_FAILED;
-	if (policy && berth_policy_apply(policy, NULL))
-		return complain(EXIT_FAILED, "rank %d: %s; --no-bind goes without", rank,
-				berth_last_error());
+	if (place->policy && !take_place(supervisor->job, place, rank))
+		return EXIT_FAILED;
 	if (rank) {
 		int nothing = open("/dev/null", O_RDONLY);
 
@@ -105,32 +104,12 @@ static int become_rank(const struct supervisor *supervisor, pid_t parent, int ra
 	return code == ENOENT ? 127 : 126;
 }
 
-static void tell_place(int rank, const struct berth_policy *policy)
+static int start_rank(struct supervisor *supervisor, const struct place *place, int rank)
 {
-	struct berth_policy_info info = { .size = sizeof(info) };
-	char node[32] = "";
+	pid_t parent = getpid(), pid = fork();
 
-	berth_policy_info(policy, &info);
-	if (info.node != BERTH_NO_NODE)
-		snprintf(node, sizeof(node), " of node %d", info.node);
-	complain(0, "rank %d runs on CPUs %s%s%s", rank, set_text(info.cpus), node,
-		 info.flags & BERTH_POLICY_IS_SHARED ? ", shared" : "");
-}
-
-static int start_rank(struct supervisor *supervisor, const struct berth_topo *topo, int rank)
-{
-	struct berth_policy *policy = NULL;
-	int ret = topo ? berth_policy_derive(topo, rank, supervisor->job->ranks, NULL, &policy) : 0;
-	pid_t parent = getpid(), pid;
-
-	if (ret)
-		return complain_of_library(ret);
-	if (policy && supervisor->job->verbose)
-		tell_place(rank, policy);
-	pid = fork();
 	if (!pid)
-		_exit(become_rank(supervisor, parent, rank, policy));
-	berth_policy_close(policy);
+		_exit(become_rank(supervisor, parent, rank, place));
 	if (pid < 0)
 		return complain(EXIT_FAILED, "cannot start rank %d: %s", rank, strerror(errno));
 	supervisor->pids[rank] = pid;
@@ -251,11 +230,12 @@ int launch(const struct launch *job)
 		SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2
 	};
 	struct supervisor supervisor = { .job = job };
-	struct berth_topo *topo = NULL;
-	int ret = job->unbound ? 0 : berth_topo_open(NULL, &topo);
+	struct place places[BERTH_MAX_RANKS] = { 0 };
+	int ret = job->unbound ? 0 : find_places(job, places);
 
 	if (ret)
-		return complain_of_library(ret);
+		return ret;
+	tell_places(job, places);
 	if (!name_job(job->ranks))
 		ret = complain(EXIT_FAILED, "cannot name the job: %s", strerror(errno));
 	/* If it were ignored, as it may be by inheritance, there would be no status to reap. */
@@ -269,8 +249,8 @@ int launch(const struct launch *job)
 	fflush(stdout);
 
 	for (int rank = 0; !ret && rank < job->ranks; rank++)
-		ret = start_rank(&supervisor, topo, rank);
-	berth_topo_close(topo);
+		ret = start_rank(&supervisor, &places[rank], rank);
+	close_places(job, places);
 	if (ret)
 		signal_ranks(&supervisor, SIGKILL);
 	supervise(&supervisor);

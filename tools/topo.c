@@ -1,219 +1,105 @@
 // SPDX-License-Identifier: MIT
-/* berth topo: the host as a tree. */
-#include <errno.h>
-#include <stdio.h>
-#include <string.h>
+/* berth topo: a host as a tree and a matrix, or for other programs. */
+#include <stdlib.h>
 
 #include "topo.h"
 
 static const char usage[] =
-	"usage: berth topo [--all] [--json] [--root DIR]\n"
+	"usage: berth topo [--file XML]... [--all] [--json|--xml|--dot] [--root DIR]\n"
 	"\n"
-	"Shows the host's NUMA nodes, CPUs, caches, GPUs and NICs, and what this process may use.\n"
+	"Shows the host's NUMA nodes, CPUs, caches, GPUs and NICs, what this process may use,\n"
+	"and a matrix of how the GPUs and NICs reach each other. NCCL_TOPO_FILE completes it.\n"
 	"\n"
+	"  -f, --file XML  show an NCCL or RCCL topology file instead; several are merged\n"
 	"  -a, --all       show every PCI device, as --json does\n"
 	"      --json      print JSON\n"
+	"      --xml       print a topology file\n"
+	"      --dot       print a picture for Graphviz: berth topo --dot | dot -Tsvg >host.svg\n"
 	"      --root DIR  read DIR/sys and DIR/proc instead of this host's\n";
 
-const char *const pci_kind_names[] = {
-	[BERTH_PCI_OTHER] = "other", [BERTH_PCI_BRIDGE] = "bridge",   [BERTH_PCI_GPU] = "gpu",
-	[BERTH_PCI_NIC] = "nic",     [BERTH_PCI_STORAGE] = "storage",
-};
-
-static const char *plural(int count)
+static int print_xml(const struct host *host)
 {
-	return count == 1 ? "" : "s";
-}
+	size_t bytes = berth_wiring_format(host->wiring, NULL, 0) + 1;
+	char *text = malloc(bytes);
 
-/* Whether the device, or one below it, is worth showing. */
-static bool matters(const struct berth_topo *topo, int index, bool all)
-{
-	struct berth_pci_info info = { .size = sizeof(info) };
-
-	for (int i = index; !berth_topo_pci(topo, i, &info) && (i == index || info.parent >= index);
-	     i++)
-		if (all || info.kind == BERTH_PCI_GPU || info.kind == BERTH_PCI_NIC)
-			return true;
-	return false;
-}
-
-static int depth_of(const struct berth_topo *topo, struct berth_pci_info info, int *top_node)
-{
-	int depth = 0;
-
-	while (info.parent >= 0 && !berth_topo_pci(topo, info.parent, &info))
-		depth++;
-	*top_node = info.node;
-	return depth;
-}
-
-static void print_device(const struct berth_pci_info *info, int depth, int node)
-{
-	printf("  %*s%s  %-7s %04x:%04x", 2 * depth, "", info->bus_id, pci_kind_names[info->kind],
-	       info->vendor, info->device);
-	if (info->link_mts && info->link_width) {
-		printf("  %g GT/s x%u", info->link_mts / 1000.0, info->link_width);
-		if (info->max_link_mts > info->link_mts || info->max_link_width > info->link_width)
-			printf(" (of %g GT/s x%u)", info->max_link_mts / 1000.0,
-			       info->max_link_width);
-	}
-	if (*info->names)
-		printf("  %s", info->names);
-	if (info->node != node && info->node != BERTH_NO_NODE)
-		printf("  on node %d", info->node);
-	putchar('\n');
-}
-
-/* The trees whose top is on @node, under @heading if there are any. */
-static void print_devices(const struct berth_topo *topo, int node, bool all, const char *heading)
-{
-	topo_for_each(device, berth_pci_info, berth_topo_pci, topo) {
-		int top_node, depth = depth_of(topo, device.info, &top_node);
-
-		if (top_node != node || !matters(topo, device.index, all))
-			continue;
-		fputs(heading, stdout);
-		heading = "";
-		print_device(&device.info, depth, node);
-	}
-}
-
-static bool same_shape(const struct berth_cpu_cache_info *a, const struct berth_cpu_cache_info *b)
-{
-	return a->level == b->level && a->kind == b->kind && a->bytes == b->bytes;
-}
-
-static void print_caches(const struct berth_topo *topo, const struct berth_set *cpus)
-{
-	static const char *const suffixes[] = { "", "d", "i" };
-	struct {
-		struct berth_cpu_cache_info shape;
-		int count;
-	} groups[16];
-	size_t used = 0;
-
-	topo_for_each(cache, berth_cpu_cache_info, berth_topo_cache, topo) {
-		int cpu = berth_set_next(cache.info.cpus, -1);
-		size_t i = 0;
-
-		while (cpu >= 0 && !berth_set_has(cpus, cpu))
-			cpu = berth_set_next(cache.info.cpus, cpu);
-		while (i < used && !same_shape(&groups[i].shape, &cache.info))
-			i++;
-		if (cpu < 0 || i == ARRAY_SIZE(groups))
-			continue;
-		if (i == used)
-			groups[used++] = (__typeof__(*groups)){ .shape = cache.info };
-		groups[i].count++;
-	}
-	for (size_t i = 0; i < used; i++)
-		printf("%s%d x %s L%u%s%s", i ? ", " : "  caches: ", groups[i].count,
-		       human_bytes(groups[i].shape.bytes), groups[i].shape.level,
-		       suffixes[groups[i].shape.kind], i + 1 == used ? "\n" : "");
-}
-
-static int print_cpus(const struct berth_topo *topo, const struct berth_node_info *node)
-{
-	struct berth_set *packages = NULL, *cores = NULL;
-	int ret = berth_set_create(NULL, &packages) ?: berth_set_create(NULL, &cores);
-
-	topo_for_each(cpu, berth_cpu_info, berth_topo_cpu, topo)
-		if (!ret && cpu.info.node == node->id)
-			ret = berth_set_add(packages, cpu.info.package)
-				      ?: berth_set_add(cores, cpu.info.core);
-	if (!ret)
-		printf("  CPUs %s: %d core%s of package %s\n", set_text(node->cpus),
-		       berth_set_count(cores), plural(berth_set_count(cores)), set_text(packages));
-	berth_set_close(cores);
-	berth_set_close(packages);
-	print_caches(topo, node->cpus);
-	return ret;
-}
-
-static void print_distances(const struct berth_topo *topo)
-{
-	printf("\ndistances");
-	topo_for_each(to, berth_node_info, berth_topo_node, topo)
-		printf(" %4d", to.info.id);
-	topo_for_each(from, berth_node_info, berth_topo_node, topo) {
-		printf("\n  node %-3d", from.info.id);
-		topo_for_each(to, berth_node_info, berth_topo_node, topo) {
-			int distance = 0;
-
-			berth_topo_distance(topo, from.info.id, to.info.id, &distance);
-			printf("%*d", to.index ? 5 : 4, distance);
-		}
-	}
-	putchar('\n');
-}
-
-static int print_tree(const struct berth_topo *topo, const struct berth_topo_info *host, bool all)
-{
-	printf("%s%s%d package%s, %d core%s, %d CPU%s, %d NUMA node%s\n", host->model,
-	       *host->model ? ": " : "", host->packages, plural(host->packages), host->cores,
-	       plural(host->cores), host->cpus, plural(host->cpus), host->nodes,
-	       plural(host->nodes));
-
-	topo_for_each(node, berth_node_info, berth_topo_node, topo) {
-		printf("\nnode %d: ", node.info.id);
-		if (node.info.memory_bytes)
-			printf("%s, %s free\n", human_bytes(node.info.memory_bytes),
-			       human_bytes(node.info.free_bytes));
-		else
-			puts("no memory");
-		if (!berth_set_count(node.info.cpus))
-			puts("  no CPUs");
-		else if (print_cpus(topo, &node.info))
-			return complain(EXIT_FAILED, "%s", berth_last_error());
-		print_devices(topo, node.info.id, all, "");
-	}
-	print_devices(topo, BERTH_NO_NODE, all, "\nnode unknown (BERTH_PCI_NODES can give it)\n");
-	if (host->nodes > 1)
-		print_distances(topo);
-
-	printf("\nallowed: CPUs %s, memory on nodes %s", set_text(host->allowed_cpus),
-	       set_text(host->allowed_nodes));
-	if (host->quota_millicpus)
-		printf(", a quota of %g CPUs", host->quota_millicpus / 1000.0);
-	if (host->memory_limit)
-		printf(", a memory limit of %s", human_bytes(host->memory_limit));
-	putchar('\n');
+	if (!text)
+		return complain(EXIT_FAILED, "out of memory");
+	berth_wiring_format(host->wiring, text, bytes);
+	fputs(text, stdout);
+	free(text);
 	return EXIT_DONE;
+}
+
+static int print_text(const struct host *host, const struct berth_topo_info *live, bool all)
+{
+	int status = live ? print_host_tree(host->topo, live, all) : EXIT_DONE;
+
+	if (*host->info.file) {
+		fputs(live ? "\n" : "", stdout);
+		print_summary(host);
+		print_wiring_tree(host);
+	}
+	if (host->plan)
+		print_matrix(host);
+	print_notes(host, stdout);
+	if (*host->info.lacks)
+		printf("\n%s.\n", host->info.lacks);
+	return status;
+}
+
+static int show(struct host *host, int format, bool all)
+{
+	struct berth_topo_info info = { .size = sizeof(info) };
+	const struct berth_topo_info *live = host->file_count ? NULL : &info;
+	json_t *json;
+
+	berth_topo_info(host->topo, &info);
+	if (format == 'X' || format == 'D') {
+		print_notes(host, stderr);
+		return format == 'X' ? print_xml(host) : print_dot(host);
+	}
+	if (host->info.gpus && !*host->info.lacks) {
+		int status = plan_host(host, NULL);
+
+		if (status)
+			return status;
+	}
+	if (format != 'J')
+		return print_text(host, live, all);
+	json = live ? topo_to_json(host->topo, live) : json_object();
+	json_object_set_new(json, "wiring", wiring_to_json(host));
+	return print_json(json);
 }
 
 int command_topo(int argc, char **argv)
 {
 	static const struct option options[] = {
-		{ "all", no_argument, NULL, 'a' },
-		{ "json", no_argument, NULL, 'J' },
-		{ "root", required_argument, NULL, 'R' },
-		{ "help", no_argument, NULL, 'h' },
-		{ 0 },
+		{ "file", required_argument, NULL, 'f' }, { "all", no_argument, NULL, 'a' },
+		{ "json", no_argument, NULL, 'J' },	  { "xml", no_argument, NULL, 'X' },
+		{ "dot", no_argument, NULL, 'D' },	  { "root", required_argument, NULL, 'R' },
+		{ "help", no_argument, NULL, 'h' },	  { 0 },
 	};
-	struct berth_topo_opts opts = { .size = sizeof(opts) };
-	struct berth_topo_info host = { .size = sizeof(host) };
-	bool all = false, json = false;
-	struct berth_topo *topo;
-	int option, ret;
+	struct host host = { 0 };
+	int option, format = 0, status;
+	bool all = false;
 
-	while ((option = next_option(argc, argv, ":ah", options)) != -1) {
-		if (option == 'a')
+	while ((option = next_option(argc, argv, ":f:ah", options)) != -1) {
+		if (strchr("JXD", option) && format && format != option)
+			return complain(EXIT_USAGE, "give only one of --json, --xml and --dot");
+		if (strchr("JXD", option))
+			format = option;
+		else if (option == 'a')
 			all = true;
-		else if (option == 'J')
-			json = true;
 		else if (option == 'R')
-			opts.root = optarg;
-		else
+			host.root = optarg;
+		else if (option != 'f' || add_file(&host, optarg))
 			return option == 'h' && fputs(usage, stdout) >= 0 ? EXIT_DONE : EXIT_USAGE;
 	}
 	if (optind < argc)
-		return complain(EXIT_USAGE, "unexpected argument \"%s\"", argv[optind]);
+		return complain(EXIT_USAGE, "unexpected argument \"%s\"; a file goes after --file",
+				argv[optind]);
 
-	ret = berth_topo_open(&opts, &topo);
-	if (ret)
-		return complain_of_library(ret == -ENOENT || ret == -ENOTDIR ? -EINVAL : ret);
-	berth_topo_info(topo, &host);
-	ret = json ? print_json(topo_to_json(topo, &host)) : print_tree(topo, &host, all);
-	berth_topo_close(topo);
-	return ret;
+	status = open_host(&host) ?: show(&host, format, all);
+	close_host(&host);
+	return status;
 }

@@ -1,20 +1,31 @@
 /* SPDX-License-Identifier: MIT */
-/* The two views of "berth topo". */
+/* The views of "berth topo". */
 #ifndef BERTH_TOOL_TOPO_H
 #define BERTH_TOOL_TOPO_H
 
-#include "tool.h"
+#include "host.h"
 
-/* Walks one of the topology's lists, with @item filled in by @get. */
-#define topo_for_each(item, type, get, topo)                \
-	for (struct {                                       \
-		     int index;                             \
-		     struct type info;                      \
-	     } item = { .info.size = sizeof(struct type) }; \
-	     !get(topo, item.index, &item.info); item.index++)
+/* topo_host.c */
 
 extern const char *const pci_kind_names[];
+extern const char *const iommu_names[];
+
+int print_host_tree(const struct berth_topo *topo, const struct berth_topo_info *host, bool all);
+
+/* topo_wiring.c */
+
+extern const char *const part_kind_names[];
+
+void print_wiring_tree(const struct host *host);
+void print_matrix(const struct host *host);
+
+/* topo_dot.c */
+
+int print_dot(const struct host *host);
+
+/* topo_json.c */
 
 json_t *topo_to_json(const struct berth_topo *topo, const struct berth_topo_info *host);
+json_t *wiring_to_json(const struct host *host);
 
 #endif

@@ -1,0 +1,30 @@
+/* SPDX-License-Identifier: MIT */
+/* Where the ranks of "berth run" go. */
+#ifndef BERTH_TOOL_PLACE_H
+#define BERTH_TOOL_PLACE_H
+
+#include "values.h"
+
+struct place {
+	struct berth_policy *policy; /* NULL if the rank is left unbound */
+	struct berth_policy_info info;
+	char name[128]; /* of the host policy that was given; "" if it is derived */
+	int gpu; /* or -1 */
+	char bus_id[24];
+};
+
+/* Fills in a zeroed place for each rank. Returns an exit status, and on failure leaves none open.
+ */
+int find_places(const struct launch *job, struct place *places);
+void close_places(const struct launch *job, struct place *places);
+/* Binds this process. Reports what is wrong and returns false. */
+bool take_place(const struct launch *job, const struct place *place, int rank);
+
+/* place_output.c */
+
+/* Warns of fallbacks, and if the job is verbose says where each rank goes. */
+void tell_places(const struct launch *job, const struct place *places);
+/* For --dry-run. Returns an exit status. */
+int print_places(const struct launch *job, const struct place *places, bool json);
+
+#endif
