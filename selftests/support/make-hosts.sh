@@ -114,6 +114,70 @@ put sys/fs/cgroup/cpu.max "250000 100000"
 put sys/fs/cgroup/memory.max $((64 << 20))
 put sys/fs/cgroup/memory.current $((16 << 20))
 
+# config PATH ACS_CONTROL: 4 KiB, with another extended capability before ACS.
+config() {
+	local file=$root/sys/devices/$1/config
+	{
+		head -c 256 /dev/zero
+		printf '\x01\x00\x01\x14'
+		head -c 60 /dev/zero
+		printf '\x0d\x00\x01\x00\x7f\x00%b\x00' "\\x$2"
+	} >"$file"
+	truncate -s 4096 "$file"
+}
+
+# iommu PATH GROUP [TYPE]
+iommu() {
+	mkdir -p "$root/sys/kernel/iommu_groups/$2"
+	(($# < 3)) || put "sys/kernel/iommu_groups/$2/type" "$3"
+	ln -sr "$root/sys/kernel/iommu_groups/$2" "$root/sys/devices/$1/iommu_group"
+}
+
+# rdma PATH NAME STATE
+rdma() {
+	put "sys/devices/$1/infiniband/$2/ports/1/state" "$3"
+	put "sys/devices/$1/infiniband/$2/ports/1/rate" "200 Gb/sec (4X HDR)"
+	put "sys/devices/$1/infiniband/$2/node_guid" "0002:c903:0000:000${2#*_}"
+}
+
+# The server's CPUs with four GPUs. On node 0 a switch has two and a NIC, and ACS
+# and the IOMMU are in their way. On node 8 two more hang from root ports.
+rm -rf "$top/gpus"
+cp -a "$top/server" "$top/gpus"
+root=$top/gpus
+rm -r "$root"/sys/devices/pci* "$root"/sys/bus/pci/devices/*
+put proc/cpuinfo "vendor_id\t: AuthenticAMD\ncpu family\t: 25\nmodel\t\t: 1\nmodel name\t: Made-up gpus"
+put sys/module/nvidia_peermem/version 1
+pci "${switch%/*}" 0x060400 0x1022 0 "${gen4[@]}"
+config "${switch%/*}" 1d
+pci $switch 0x060400 0x11f8 0 "${gen4[@]}"
+for port in 0 1 2; do
+	pci $switch/0000:02:0$port.0 0x060400 0x11f8 0 "${gen4[@]}"
+done
+config $switch/0000:02:00.0 1d
+config $switch/0000:02:01.0 01
+head -c 256 /dev/zero >"$root/sys/devices/$switch/0000:02:02.0/config"
+pci $switch/0000:02:00.0/0000:03:00.0 0x030200 0x10de 0 "2.5 GT/s PCIe" 16 "32.0 GT/s PCIe" 16
+iommu $switch/0000:02:00.0/0000:03:00.0 1 identity
+pci $switch/0000:02:01.0/0000:04:00.0 0x030200 0x10de 0 "${gen4[@]}"
+iommu $switch/0000:02:01.0/0000:04:00.0 2 DMA-FQ
+pci $switch/0000:02:02.0/0000:05:00.0 0x020700 0x15b3 0 "${gen4[@]}"
+rdma $switch/0000:02:02.0/0000:05:00.0 mlx5_0 "4: ACTIVE"
+for port in 1 2 3; do
+	pci pci0000:80/0000:80:0$port.0 0x060400 0x1022 8 "${gen4[@]}"
+done
+# What one who is not root gets to read.
+head -c 64 /dev/zero >"$root/sys/devices/pci0000:80/0000:80:01.0/config"
+pci pci0000:80/0000:80:01.0/0000:81:00.0 0x030200 0x10de 8 "${gen4[@]}"
+iommu pci0000:80/0000:80:01.0/0000:81:00.0 3
+pci pci0000:80/0000:80:02.0/0000:82:00.0 0x030200 0x10de 8 "${gen4[@]}"
+pci pci0000:80/0000:80:03.0/0000:83:00.0 0x020700 0x15b3 8 "${gen4[@]}"
+rdma pci0000:80/0000:80:03.0/0000:83:00.0 mlx5_1 "1: DOWN"
+iommu pci0000:80/0000:80:03.0/0000:83:00.0 4 blocked
+for bus in 03 04 81 82; do
+	put proc/driver/nvidia/gpus/0000:$bus:00.0/information "Model:\tMade-up\nGPU UUID: \t GPU-${bus}c0ffee-0000"
+done
+
 # A passthrough VM with two nodes: its PCI tree is flat, and says nothing of them.
 host vm 0-1
 cpu 0 0 0
@@ -124,6 +188,8 @@ node 1 1 8 8000 "20 10"
 pci pci0000:00/0000:00:05.0 0x030200 0x10de -1
 pci pci0000:00/0000:00:06.0 0x020000 0x15b3 -1
 pci pci0000:00/0000:00:07.0 0x020000 0x15b3 77
+put sys/devices/pci0000:00/0000:00:06.0/net/eth0/speed 100000
+put sys/devices/pci0000:00/0000:00:07.0/net/eth1/operstate down
 
 # Node 0 is nearly full, node 1 has no memory, and node 2 is outside the cpuset.
 host lopsided 0-1

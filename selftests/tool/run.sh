@@ -18,11 +18,52 @@ test_identity() {
 }
 
 test_each_rank_has_its_own_cpus() {
+	export CUDA_VISIBLE_DEVICES=
 	(($(nproc) >= 2)) || skip "this needs two CPUs"
 	same 2 "$(berth run -n 2 grep Cpus_allowed_list /proc/self/status | sort -u | wc -l)"
 	same "$(nproc)" "$(berth run -n 2 nproc | awk '{ sum += $1 } END { print sum }')"
 	same "$(nproc)" "$(berth run -n 2 --no-bind nproc | sort -u)"
 	gives 0 "rank 1 runs on CPUs" berth run -v -n 2 true
+}
+
+test_host_policies() {
+	local cpus first last
+	export CUDA_VISIBLE_DEVICES=
+	cpus=$(grep -oP 'Cpus_allowed_list:\s*\K.*' /proc/self/status)
+	first=${cpus%%[,-]*} last=${cpus##*[,-]}
+	same "0:$last 1:$first" "$(berth run -n 2 "--host-policy=gpu_0,cpu-cores=$last" --host-policy "gpu_1,cpu-cores=$first" \
+		sh -c 'echo $BERTH_RANK:$(grep -oP "Cpus_allowed_list:\s*\K.*" /proc/self/status)' | sort | xargs)"
+	same "1 1" "$(berth run -n 2 --host-policy "cpu,cpu-cores=$cpus" --host-policy "mine,cpu-cores=$last" --policy mine nproc | xargs)"
+	gives 0 'no rank takes "mine,cpu-cores=all"' berth run -n 1 --host-policy mine,cpu-cores=all true
+	gives 2 'no host policy is called "mine"' berth run -n 1 --policy mine true
+	gives 2 '"other,cpu-cores=0-1x"' berth run -n 1 --host-policy other,cpu-cores=0-1x true
+	gives 2 "takes no policy" berth run -n 1 --no-bind --policy cpu true
+}
+
+test_memory_is_bound() {
+	local node output
+	[[ -e /proc/self/numa_maps ]] || skip "this kernel has no NUMA"
+	node=$(grep -oP 'Mems_allowed_list:\s*\K[0-9]+' /proc/self/status)
+	output=$(berth run -n 1 --host-policy "cpu,numa-node=$node" head -n 1 /proc/self/numa_maps 2>&1)
+	[[ $output != *"set_mempolicy: Operation not permitted"* ]] || skip "set_mempolicy is denied here"
+	[[ $output == *" bind:$node "* ]] || fail "$output"
+}
+
+test_dry_run() {
+	export BERTH_SYSROOT=$BUILD/hosts/gpus
+	diff - <(berth run -n 4 --dry-run --host-policy gpu_1,numa-node=250 --host-policy gpu_3,cpu-cores=6-N:2/8 touch "$tmp/ran") <<-'END'
+		rank  policy    GPU                 memory              node  cores  CPUs
+		   0  derived   0 at 0000:03:00.0   preferring node 0      0      2  0-1,8-9
+		   1  gpu_1     1 at 0000:04:00.0   bound to node 250      -      0  as inherited
+		   2  derived   2 at 0000:81:00.0   preferring node 8      8      2  4-5,12-13
+		   3  gpu_3     3 at 0000:82:00.0   as inherited           8      2  6-7,14-15
+	END
+	[[ ! -e $tmp/ran ]]
+	gives 2 "no such GPU" berth run -n 1 --dry-run --policy gpu_4
+	gives 2 "not beside GPU 0" env "BERTH_SYSROOT=$BUILD/hosts/container" berth run -n 1 --dry-run --strict
+	need jq
+	same '[[3,8],[3,8]]' "$(berth run -n 2 --dry-run --json --policy gpu_3 | jq -c '[.ranks[] | [.gpu, .node]]')"
+	same '[[null,0],[null,8]]' "$(berth run -n 2 --dry-run --json --policy cpu | jq -c '[.ranks[] | [.memory, .node]]')"
 }
 
 test_only_rank_0_reads_the_input() {

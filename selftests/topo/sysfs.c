@@ -105,6 +105,22 @@ TEST(the_pci_tree)
 	ASSERT_EQ(BERTH_PCI_OTHER, device(_metadata, "0000:00:02.0").kind);
 }
 
+TEST(acs_controls_and_iommu_modes)
+{
+	OK(open_root(HOSTS "/gpus"));
+	ASSERT_EQ(0x1d, device(_metadata, "0000:02:00.0").acs_control);
+	ASSERT_EQ(0x01, device(_metadata, "0000:02:01.0").acs_control);
+	ASSERT_EQ(0, device(_metadata, "0000:02:02.0").acs_control);
+	ASSERT_EQ(BERTH_ACS_UNKNOWN, device(_metadata, "0000:80:01.0").acs_control);
+	ASSERT_EQ(BERTH_ACS_UNKNOWN, device(_metadata, "0000:80:02.0").acs_control);
+
+	ASSERT_EQ(BERTH_IOMMU_PASSTHROUGH, device(_metadata, "0000:03:00.0").iommu);
+	ASSERT_EQ(BERTH_IOMMU_TRANSLATED, device(_metadata, "0000:04:00.0").iommu);
+	ASSERT_EQ(BERTH_IOMMU_UNKNOWN, device(_metadata, "0000:81:00.0").iommu);
+	ASSERT_EQ(BERTH_IOMMU_NONE, device(_metadata, "0000:82:00.0").iommu);
+	ASSERT_EQ(BERTH_IOMMU_BLOCKED, device(_metadata, "0000:83:00.0").iommu);
+}
+
 TEST(an_unknown_node_is_not_node_0_and_can_be_given)
 {
 	OK(open_root(HOSTS "/vm"));

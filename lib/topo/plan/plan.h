@@ -38,6 +38,7 @@ struct plan_settings {
 	int gdr_send; /* 0 never, positive always, negative by the rules */
 	int proxy_level, cross_nic, collnet_hosts;
 	int nics_per_gpu; /* 0 for its share */
+	const char *no_shm_variable, *gdr_send_variable; /* for reasons, which come later */
 };
 
 struct ring {

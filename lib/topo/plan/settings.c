@@ -93,6 +93,8 @@ int berth_plan_read_settings(struct berth_plan *plan)
 	settings->collnet_hosts = number(SETTING_COLLNET_NODE_THRESHOLD, 2, &ret);
 	settings->intranet = number(SETTING_ENABLE_INTRANET, 0, &ret);
 	settings->no_intranet = number(SETTING_P2P_NET_DISABLE, 0, &ret);
+	settings->no_shm_variable = berth_setting_name(SETTING_SHM_DISABLE);
+	settings->gdr_send_variable = berth_setting_name(SETTING_NET_GDR_READ);
 
 	ret = ret ?: read_nics_per_gpu(&settings->nics_per_gpu);
 	ret = ret ?: read_level(plan, SETTING_P2P_LEVEL, &settings->p2p);

@@ -72,7 +72,7 @@ bool berth_plan_allows_p2p(const struct berth_plan *plan, int from, int to, stru
 bool berth_plan_allows_shm(const struct berth_plan *plan, int from, int to, struct text *why)
 {
 	if (plan->settings.no_shm)
-		return because(why, false, "%s is 1", berth_setting_name(SETTING_SHM_DISABLE));
+		return because(why, false, "%s is 1", plan->settings.no_shm_variable);
 	return !is_gpu(plan, from) || !is_gpu(plan, to) || !network_is_faster(plan, from, to, why);
 }
 
@@ -113,7 +113,7 @@ static bool may_send(const struct berth_plan *plan, int gpu, struct text *why)
 	int generation = plan->rules->gdr_send_generation;
 
 	if (!plan->settings.gdr_send)
-		return because(why, false, "%s is 0", berth_setting_name(SETTING_NET_GDR_READ));
+		return because(why, false, "%s is 0", plan->settings.gdr_send_variable);
 	if (plan->settings.gdr_send > 0 || plan->gpus.count == 1 ||
 	    (generation && plan->parts[gpu].gpu.generation >= generation))
 		return true;
