@@ -3,8 +3,8 @@
 # Installs what a part of the work needs. usage: deps.sh build|test
 set -eu
 
-build=(gcc libc6-dev make libnuma-dev libsodium-dev libjansson-dev)
-tests=(g++ clang clang-format clang-tidy libclang-rt-dev shellcheck jq xz-utils procps util-linux
+build=(gcc libc6-dev make libnuma-dev libsodium-dev libjansson-dev libexpat1-dev)
+tests=(g++ clang clang-format clang-tidy libclang-rt-dev shellcheck jq graphviz xz-utils procps util-linux
 	hwloc-nox libhwloc-dev libseccomp-dev openmpi-bin libopenmpi-dev mpich libmpich-dev)
 # The NEON kernels are tested under emulation.
 [[ $(uname -m) != x86_64 ]] || tests+=(gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user)

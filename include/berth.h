@@ -10,10 +10,12 @@
 #include <berth/core.h>
 #include <berth/message.h>
 #include <berth/module.h>
+#include <berth/plan.h>
 #include <berth/policy.h>
 #include <berth/region.h>
 #include <berth/set.h>
 #include <berth/topo.h>
 #include <berth/window.h>
+#include <berth/wiring.h>
 
 #endif

@@ -3,7 +3,7 @@
 # Runs tests that speak TAP, and adds them up. An argument is a program,
 # BUILD:SCRIPT, or a guest's FILE.tap. Only failures and skips are shown in full.
 set -u
-for variable in "${!BERTH_@}"; do
+for variable in "${!BERTH_@}" "${!NCCL_@}" "${!RCCL_@}" {CUDA,HIP,ROCR}_VISIBLE_DEVICES; do
 	[[ $variable == BERTH_TEST_* ]] || unset "$variable"
 done
 log=$(mktemp)

@@ -10,7 +10,8 @@ static const struct command {
 	int (*run)(int argc, char **argv);
 	const char *summary;
 } commands[] = {
-	{ "topo", command_topo, "show this host's CPUs, memory and PCI devices" },
+	{ "topo", command_topo, "show a host's CPUs, memory, GPUs and NICs" },
+	{ "plan", command_plan, "show the route and transport for each pair of GPUs" },
 	{ "run", command_run, "start ranks, each on its own cores" },
 	{ "bench", command_bench, "measure and check messages and collectives" },
 	{ "status", command_status, "show the kernel module's limits, memory and regions" },

@@ -19,6 +19,7 @@ enum exit_status {
 
 /* Each takes its own name as argv[0]. */
 int command_topo(int argc, char **argv);
+int command_plan(int argc, char **argv);
 int command_run(int argc, char **argv);
 int command_bench(int argc, char **argv);
 int command_status(int argc, char **argv);
@@ -60,6 +61,10 @@ struct launch {
 	bool keep_going;
 	bool unbound;
 	bool verbose; /* print each rank's place */
+	bool strict; /* a fallback in placing one is an error */
+	const char **settings; /* of host policies */
+	int setting_count;
+	const char *policy; /* the name of the one for all ranks */
 	const char *program;
 	char **argv;
 };

@@ -208,11 +208,16 @@ struct berth_set {
 /* Embedded sets start zeroed, and end with berth_set_clear(). */
 void berth_set_clear(struct berth_set *set);
 int berth_set_parse(struct berth_set *set, const char *list);
+/* As the kernel does, it takes "N" for the last of @known and "all". Other ids are errors. */
+int berth_set_parse_among(struct berth_set *set, const char *list, const struct berth_set *known);
 int berth_set_merge(struct berth_set *set, const struct berth_set *other);
 void berth_set_intersect(struct berth_set *set, const struct berth_set *other);
 /* The calling thread's CPUs. */
 int berth_affinity_get(struct berth_set *cpus);
 int berth_affinity_set(const struct berth_set *cpus);
+/* Those of a thread id, or of the caller for 0. */
+int berth_affinity_get_of(int thread, struct berth_set *cpus);
+int berth_affinity_set_of(int thread, const struct berth_set *cpus);
 
 /* settings.c */
 
@@ -229,9 +234,30 @@ enum setting {
 	SETTING_ISA,
 	SETTING_PCI_NODES,
 	SETTING_SYSROOT,
+	SETTING_TOPO_FILE,
+	SETTING_P2P_LEVEL,
+	SETTING_P2P_DISABLE,
+	SETTING_SHM_DISABLE,
+	SETTING_NET_DISABLE_INTRA,
+	SETTING_NET_GDR_LEVEL,
+	SETTING_NET_GDR_READ,
+	SETTING_NET_GDR_C2C,
+	SETTING_NET_SHARED_BUFFERS,
+	SETTING_NETDEVS_POLICY,
+	SETTING_CROSS_NIC,
+	SETTING_NVB_DISABLE,
+	SETTING_PXN_DISABLE,
+	SETTING_PXN_C2C,
+	SETTING_P2P_PXN_LEVEL,
+	SETTING_COLLNET_ENABLE,
+	SETTING_COLLNET_NODE_THRESHOLD,
+	SETTING_ENABLE_INTRANET,
+	SETTING_P2P_NET_DISABLE,
 	SETTING_COUNT,
 };
 
+/* The variable that gives its value: ours, or failing that the one it stands in for. */
+const char *berth_setting_name(enum setting setting);
 /* NULL if it is unset or empty. */
 const char *berth_setting_text(enum setting setting);
 /* A number or the index of a choice. Leaves *@value alone if it is unset. */

@@ -4,6 +4,7 @@
 
 struct definition {
 	const char *name;
+	const char *other; /* what the replaced system reads; it counts if ours is unset */
 	const char *help;
 	const char *choices; /* separated by '|' */
 	int64_t min, max; /* a number if they differ */
@@ -40,13 +41,105 @@ static const struct definition table[SETTING_COUNT] = {
 				.help = "BUS_ID=NODE,... for devices whose node the firmware omits" },
 	[SETTING_SYSROOT] = { .name = "BERTH_SYSROOT",
 			      .help = "a folder whose sys/ and proc/ describe the host" },
+	[SETTING_TOPO_FILE] = { .name = "BERTH_TOPO_FILE",
+				.other = "NCCL_TOPO_FILE",
+				.help = "a topology file that completes or corrects the live host" },
+	[SETTING_P2P_LEVEL] = { .name = "BERTH_P2P_LEVEL",
+				.other = "NCCL_P2P_LEVEL",
+				.help = "the farthest class of route that P2P takes" },
+	[SETTING_P2P_DISABLE] = { .name = "BERTH_P2P_DISABLE",
+				  .other = "NCCL_P2P_DISABLE",
+				  .help = "1 rules out P2P",
+				  .max = 1 },
+	[SETTING_SHM_DISABLE] = { .name = "BERTH_SHM_DISABLE",
+				  .other = "NCCL_SHM_DISABLE",
+				  .help = "1 rules out SHM",
+				  .max = 1 },
+	[SETTING_NET_DISABLE_INTRA] = { .name = "BERTH_NET_DISABLE_INTRA",
+					.other = "NCCL_NET_DISABLE_INTRA",
+					.help = "1 keeps a pair off the network even if that is faster",
+					.max = 1 },
+	[SETTING_NET_GDR_LEVEL] = { .name = "BERTH_NET_GDR_LEVEL",
+				    .other = "NCCL_NET_GDR_LEVEL",
+				    .help = "the farthest class of route that GPUDirect takes" },
+	[SETTING_NET_GDR_READ] = { .name = "BERTH_NET_GDR_READ",
+				   .other = "NCCL_NET_GDR_READ",
+				   .help = "GPUDirect for sending: 0 never, 1 always, negative by the rules",
+				   .min = INT32_MIN,
+				   .max = INT32_MAX },
+	[SETTING_NET_GDR_C2C] = { .name = "BERTH_NET_GDR_C2C",
+				  .other = "NCCL_NET_GDR_C2C",
+				  .help = "0 keeps GPUDirect off C2C links",
+				  .max = 1 },
+	[SETTING_NET_SHARED_BUFFERS] = { .name = "BERTH_NET_SHARED_BUFFERS",
+					 .other = "NCCL_NET_SHARED_BUFFERS",
+					 .help = "0 gives each send and receive its own buffers",
+					 .min = -2,
+					 .max = 1 },
+	[SETTING_NETDEVS_POLICY] = { .name = "BERTH_NETDEVS_POLICY",
+				     .other = "NCCL_NETDEVS_POLICY",
+				     .help = "how many of its nearest NICs a GPU uses: AUTO, ALL or MAX:N" },
+	[SETTING_CROSS_NIC] = { .name = "BERTH_CROSS_NIC",
+				.other = "NCCL_CROSS_NIC",
+				.help = "whether a connection may join unlike NICs: 0 no, 1 yes, 2 if better",
+				.max = 2 },
+	[SETTING_NVB_DISABLE] = { .name = "BERTH_NVB_DISABLE",
+				  .other = "NCCL_NVB_DISABLE",
+				  .help = "anything but 0 stops GPUs from relaying NVLink traffic",
+				  .min = INT32_MIN,
+				  .max = INT32_MAX },
+	[SETTING_PXN_DISABLE] = { .name = "BERTH_PXN_DISABLE",
+				  .other = "NCCL_PXN_DISABLE",
+				  .help = "1 stops GPUs from being each other's proxies",
+				  .max = 1 },
+	[SETTING_PXN_C2C] = { .name = "BERTH_PXN_C2C",
+			      .other = "NCCL_PXN_C2C",
+			      .help = "0 keeps proxies off C2C links",
+			      .max = 1 },
+	[SETTING_P2P_PXN_LEVEL] = { .name = "BERTH_P2P_PXN_LEVEL",
+				    .other = "NCCL_P2P_PXN_LEVEL",
+				    .help = "proxies for sends: 0 never, 1 where needed, 2 always",
+				    .max = 2 },
+	[SETTING_COLLNET_ENABLE] = { .name = "BERTH_COLLNET_ENABLE",
+				     .other = "NCCL_COLLNET_ENABLE",
+				     .help = "1 allows reduction in the network",
+				     .max = 1 },
+	[SETTING_COLLNET_NODE_THRESHOLD] = { .name = "BERTH_COLLNET_NODE_THRESHOLD",
+					     .other = "NCCL_COLLNET_NODE_THRESHOLD",
+					     .help = "the fewest hosts for reduction in the network",
+					     .max = INT32_MAX },
+	[SETTING_ENABLE_INTRANET] = { .name = "BERTH_ENABLE_INTRANET",
+				      .other = "RCCL_ENABLE_INTRANET",
+				      .help = "1 lets RCCL keep its NICs in a job on one host",
+				      .max = 1 },
+	[SETTING_P2P_NET_DISABLE] = { .name = "BERTH_P2P_NET_DISABLE",
+				      .other = "RCCL_P2P_NET_DISABLE",
+				      .help = "1 stops RCCL from using NICs beside P2P",
+				      .max = 1 },
 };
+
+static const char *read_variable(const char *name)
+{
+	const char *value = name ? secure_getenv(name) : NULL;
+
+	return value && *value ? value : NULL;
+}
+
+static const char *name_in_force(const struct definition *definition)
+{
+	return !read_variable(definition->name) && read_variable(definition->other)
+		       ? definition->other
+		       : definition->name;
+}
+
+const char *berth_setting_name(enum setting setting)
+{
+	return name_in_force(&table[setting]);
+}
 
 const char *berth_setting_text(enum setting setting)
 {
-	const char *value = secure_getenv(table[setting].name);
-
-	return value && *value ? value : NULL;
+	return read_variable(berth_setting_name(setting));
 }
 
 const char *berth_sysroot(void)
@@ -69,7 +162,7 @@ static int parse_choice(const struct definition *definition, const char *text, i
 		}
 		choice += length + (choice[length] == '|');
 	}
-	return fail(-EINVAL, "%s=\"%.80s\" is not one of %s", definition->name, text,
+	return fail(-EINVAL, "%s=\"%.80s\" is not one of %s", name_in_force(definition), text,
 		    definition->choices);
 }
 
@@ -87,7 +180,8 @@ static int parse_number(const struct definition *definition, const char *text, i
 		}
 	}
 	return fail(-EINVAL, "%s=\"%.80s\" is not a whole number from %lld to %lld",
-		    definition->name, text, (long long)definition->min, (long long)definition->max);
+		    name_in_force(definition), text, (long long)definition->min,
+		    (long long)definition->max);
 }
 
 int berth_setting_number(enum setting setting, int64_t *value)

@@ -94,7 +94,8 @@ static int gpu_node_of(const struct job *job, int rank)
 	struct berth_part_info part = { .size = sizeof(part) };
 	int gpu = gpu_of(job, rank);
 
-	if (gpu < 0 || berth_wiring_part(job->wiring, job->host.gpu_parts[gpu], &part) ||
+	if (gpu < 0 || gpu >= job->host.gpus ||
+	    berth_wiring_part(job->wiring, job->host.gpu_parts[gpu], &part) ||
 	    !berth_topo_find_node(job->topo, part.node))
 		return BERTH_NO_NODE;
 	return part.node;
@@ -128,10 +129,10 @@ static void choose_node(const struct job *job, struct share *nodes, int count, s
 		else
 			nodes[node].tied = ++nodes[node].ranks;
 	}
-	if (untied == job->ranks && job->ranks < count) {
-		const struct share *last = &nodes[(job->rank + 1) * count / job->ranks - 1];
+	if (untied && untied == job->ranks && untied < count) {
+		const struct share *last = &nodes[(before + 1) * count / untied - 1];
 
-		share->cpus = nodes[job->rank * count / job->ranks].cpus;
+		share->cpus = nodes[before * count / untied].cpus;
 		share->count = (int)(last->cpus - share->cpus) + last->count;
 		share->ranks = 1;
 		return;

@@ -9,7 +9,7 @@
 #include "internal.h"
 #include "rules.h"
 
-/* The largest real file has some 300 elements, 7 deep, in 30 KiB. */
+/* A real file has a few hundred elements, less than 10 deep, in some tens of KiB. */
 #define MAX_FILE_BYTES (4 * MIB)
 #define MAX_DEPTH 64
 #define MAX_ELEMENTS 16384

@@ -106,6 +106,13 @@ TEST(fabric_lanes_add_up_at_the_rate_of_their_gpu)
 	CHECK_ROUTE("XGMI 72", gpu(1), gpu(0));
 	CHECK_ROUTE("PHB 24", gpu(0), gpu(1));
 	CHECK_ROUTE("XGMI 48", gpu(2), gpu(1));
+
+	OK(plan_text(RCCL(NODE(0, MILAN,
+			       GPU_WITH(01, 0, "gcn='gfx90a'", XGMI(02, 2))
+				       GPU_WITH(02, 1, "gcn='gfx942'", XGMI(01, 2))))));
+	CHECK_ROUTE("XGMI 72", gpu(1), gpu(0));
+	CHECK_ROUTE("XGMI 48", gpu(0), gpu(1));
+	CHECK_TEXT(host.fallbacks, "predate gfx942");
 }
 
 #define CHAIN(link)                                                      \

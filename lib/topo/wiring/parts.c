@@ -133,20 +133,38 @@ static int read_flag(struct part *part, const struct element *element, const cha
 	return ret;
 }
 
+/* Later releases of RCCL write "gfx90a" for 910. */
+static int read_generation(struct berth_wiring *wiring, struct part *part,
+			   const struct element *gpu)
+{
+	const char *name = wiring->rules->generation, *text = berth_element_get(gpu, name);
+	int ret;
+
+	if (starts_with(text, "gfx")) {
+		part->info.name = text;
+		part->gpu.generation = starts_with(text, "gfx90a") ? 910 : 0;
+		if (starts_with(text, "gfx90") || !berth_element_child(gpu, TAG_XGMI))
+			return 0;
+		return berth_fall_back(
+			&wiring->fallbacks, -EINVAL,
+			"the rules predate %.16s, and count its links as those of gfx908", text);
+	}
+	ret = berth_element_number(gpu, name, 0, &part->gpu.generation);
+	if (part->gpu.generation)
+		snprintf(part->name, sizeof(part->name), "%.3s %d", name, part->gpu.generation);
+	return ret;
+}
+
 static int read_gpu(struct berth_wiring *wiring, struct part *part, const struct element *gpu)
 {
-	const struct rules *rules = wiring->rules;
-	int first = berth_wiring_find(wiring, BERTH_PART_GPU, part->id), generation = 0, ret;
+	int first = berth_wiring_find(wiring, BERTH_PART_GPU, part->id), ret;
 
 	part->gpu.rank = -1;
 	part->gpu.dev = wiring->info.gpus;
 	ret = berth_element_number(gpu, "rank", -1, &part->gpu.rank);
 	ret = ret ?: berth_element_number(gpu, "dev", 0, &part->gpu.dev);
-	ret = ret ?: berth_element_number(gpu, rules->generation, 0, &generation);
+	ret = ret ?: read_generation(wiring, part, gpu);
 	ret = ret ?: read_flag(part, gpu, "gdr", BERTH_PART_HAS_GDR);
-	part->gpu.generation = generation;
-	if (generation)
-		snprintf(part->name, sizeof(part->name), "%.3s %d", rules->generation, generation);
 	if (part->gpu.rank < 0)
 		part->info.flags |= BERTH_PART_IS_UNUSED;
 	if (ret || !part_is(part, BERTH_PART_GPU))

@@ -269,7 +269,7 @@ static int explain(const struct reader *reader)
 	    (code == XML_ERROR_NO_ELEMENTS || code == XML_ERROR_TAG_MISMATCH))
 		berth_error_append("; <%s> of line %d is still open", berth_tag_names[open->tag],
 				   open->line);
-	else
+	else if (code != XML_ERROR_NO_ELEMENTS)
 		berth_error_append(" (at column %d)",
 				   (int)XML_GetCurrentColumnNumber(reader->parser) + 1);
 	return ret;
