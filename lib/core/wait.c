@@ -5,6 +5,7 @@
 #include <sched.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -31,6 +32,14 @@
 #define SLOW_YIELD_NS BERTH_MSEC
 #define NO_YIELD_FACTOR 16
 
+/*
+ * A waiter that senses crowding tries a yield, at most so often, once it has been
+ * idle so long. It takes the crowd to be gone after so many yields that nobody used.
+ */
+#define SENSE_EVERY_NS BERTH_MSEC
+#define SENSE_AFTER_NS 5000
+#define LONE_YIELDS 8
+
 int64_t berth_now_ns(void)
 {
 	struct timespec now;
@@ -49,20 +58,36 @@ int64_t berth_deadline(int64_t timeout_ns)
 	return deadline_from(berth_now_ns(), timeout_ns);
 }
 
-int berth_futex_wait(uint32_t *word, uint32_t value, int64_t timeout_ns)
+static int futex_wait(uint32_t *word, int scope, uint32_t value, int64_t timeout_ns)
 {
 	/* Always with a timeout: without one, SA_RESTART would hide a signal. */
 	int64_t ns = timeout_ns < 0 ? INT32_MAX * BERTH_SEC : timeout_ns;
 	struct timespec timeout = { .tv_sec = ns / BERTH_SEC, .tv_nsec = ns % BERTH_SEC };
 
-	if (!syscall(SYS_futex, word, FUTEX_WAIT, value, &timeout, NULL, 0))
+	if (!syscall(SYS_futex, word, FUTEX_WAIT | scope, value, &timeout, NULL, 0))
 		return 0;
 	return errno == ETIMEDOUT || errno == EINTR ? -errno : 0;
 }
 
+static void futex_wake(uint32_t *word, int scope)
+{
+	syscall(SYS_futex, word, FUTEX_WAKE | scope, INT_MAX, NULL, NULL, 0);
+}
+
+int berth_futex_wait(uint32_t *word, uint32_t value, int64_t timeout_ns)
+{
+	return futex_wait(word, 0, value, timeout_ns);
+}
+
 void berth_futex_wake(uint32_t *word)
 {
-	syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+	futex_wake(word, 0);
+}
+
+/* From a bell's word while somebody listens. */
+static int scope_of(uint32_t word)
+{
+	return (word & BELL_EVENTS) == BELL_PRIVATE ? FUTEX_PRIVATE_FLAG : 0;
 }
 
 void berth_bell_wake(struct bell *bell)
@@ -72,7 +97,7 @@ void berth_bell_wake(struct bell *bell)
 	/* The count tells a sleeper this ring from a neighbour's listening again. */
 	while (word & BELL_EVENTS) {
 		if (compare_exchange(&bell->word, &word, (word | BELL_EVENTS) + 1)) {
-			berth_futex_wake(&bell->word);
+			futex_wake(&bell->word, scope_of(word));
 			return;
 		}
 	}
@@ -106,6 +131,7 @@ struct wait {
 	void *arg;
 	int64_t now, deadline;
 	int64_t moved_at, watched_at;
+	int64_t renewed_ns; /* how long it had been idle when its spin last began anew */
 };
 
 /* The watch comes first, so that a peer's last words are seen before its death is. */
@@ -121,22 +147,56 @@ static int look_carefully(struct wait *wait)
 	return ret == LOOK_IDLE && load_acquire(&waiter->stopped) ? -ECANCELED : ret;
 }
 
+/* How often this thread has lost its CPU while it could have run. */
+static long count_switches(void)
+{
+	struct rusage usage;
+
+	return getrusage(RUSAGE_THREAD, &usage) ? 0 : usage.ru_nivcsw;
+}
+
+static void sense_crowding(struct waiter *waiter)
+{
+	long switches = count_switches();
+
+	if (switches != waiter->switches) {
+		waiter->crowding = CROWDING_CPUS;
+		waiter->lone_yields = 0;
+	} else if (waiter->crowding && ++waiter->lone_yields == LONE_YIELDS) {
+		waiter->crowding = CROWDING_NONE;
+	}
+	waiter->switches = switches;
+}
+
+static int yield(struct wait *wait)
+{
+	struct waiter *waiter = wait->waiter;
+	int64_t took;
+
+	sched_yield();
+	took = berth_now_ns() - wait->now;
+	if (took > SLOW_YIELD_NS)
+		waiter->no_yield_until =
+			wait->now + NO_YIELD_FACTOR * (int64_t)min_size(took, WATCH_TICK_NS);
+	if (waiter->senses_crowding)
+		sense_crowding(waiter);
+	return wait->look(wait->arg);
+}
+
 static int spin(struct wait *wait)
 {
+	struct waiter *waiter = wait->waiter;
 	int ret = LOOK_IDLE;
 
-	if (wait->now - wait->watched_at >= WATCH_TICK_NS || load_relaxed(&wait->waiter->stopped))
+	if (wait->now - wait->watched_at >= WATCH_TICK_NS || load_relaxed(&waiter->stopped))
 		return look_carefully(wait);
-	if (wait->waiter->crowding) {
-		int64_t took;
-
-		sched_yield();
-		took = berth_now_ns() - wait->now;
-		if (took > SLOW_YIELD_NS)
-			wait->waiter->no_yield_until =
-				wait->now +
-				NO_YIELD_FACTOR * (int64_t)min_size(took, WATCH_TICK_NS);
-		return wait->look(wait->arg);
+	if (waiter->crowding)
+		return yield(wait);
+	if (waiter->senses_crowding && wait->now >= waiter->sense_at &&
+	    wait->now - wait->moved_at >= SENSE_AFTER_NS) {
+		waiter->sense_at = wait->now + SENSE_EVERY_NS;
+		waiter->switches = count_switches();
+		return yield(wait);
 	}
 	for (int i = 0; i < LOOKS_PER_CLOCK && ret == LOOK_IDLE; i++) {
 		cpu_relax();
@@ -158,18 +218,24 @@ static int sleep_once(struct wait *wait, uint32_t events)
 		ns = STALL_NS;
 	if (waiter->watch && ns > WATCH_TICK_NS)
 		ns = WATCH_TICK_NS;
-	if (berth_futex_wait(&waiter->bell->word, word, ns) == -EINTR)
+	if (futex_wait(&waiter->bell->word, scope_of(word), word, ns) == -EINTR)
 		return -EINTR;
 	return wait->look(wait->arg);
 }
 
-static int64_t spin_limit(const struct wait *wait)
+static bool may_spin(struct wait *wait, int64_t idle_ns)
 {
 	const struct waiter *waiter = wait->waiter;
 
-	return waiter->crowding == CROWDING_QUOTA || wait->now < waiter->no_yield_until
-		       ? 0
-		       : waiter->spin_ns;
+	if (waiter->crowding == CROWDING_QUOTA || wait->now < waiter->no_yield_until)
+		return false;
+	if (idle_ns - wait->renewed_ns < waiter->spin_ns)
+		return true;
+	if (!waiter->expects || waiter->crowding || idle_ns >= LONG_SPIN_NS ||
+	    !waiter->expects(waiter->owner))
+		return false;
+	wait->renewed_ns = idle_ns;
+	return true;
 }
 
 int berth_wait_slowly(struct waiter *waiter, uint32_t events, int64_t timeout_ns, look_fn look,
@@ -193,7 +259,7 @@ int berth_wait_slowly(struct waiter *waiter, uint32_t events, int64_t timeout_ns
 		if (wait.now >= wait.deadline && idle_ns >= STALL_NS) {
 			ret = look_carefully(&wait);
 			ret = ret == LOOK_IDLE ? -ETIMEDOUT : ret;
-		} else if (idle_ns < spin_limit(&wait)) {
+		} else if (may_spin(&wait, idle_ns)) {
 			ret = spin(&wait);
 		} else {
 			ret = sleep_once(&wait, events);

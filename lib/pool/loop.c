@@ -1,0 +1,217 @@
+// SPDX-License-Identifier: MIT
+/*
+ * Parallel loops. Each worker's share is one word, which holds its first unit and
+ * its end. The owner takes small bites from the front, and a thief half from the
+ * back. A share means the same whenever it has the same value, so it does not
+ * matter what it held between a look and the exchange that follows.
+ */
+#include <limits.h>
+
+#include "internal.h"
+
+/*
+ * A bite cannot be stolen, however dear it turns out. So it is at most this part of
+ * a whole share and, for all to end together, that part of what is left.
+ */
+#define BITES_PER_SHARE 32
+#define BITES_PER_REST 4
+
+struct span {
+	uint32_t begin, end;
+};
+
+static uint64_t pack(struct span span)
+{
+	return (uint64_t)span.end << 32 | span.begin;
+}
+
+static struct span unpack(uint64_t share)
+{
+	return (struct span){ (uint32_t)share, share >> 32 };
+}
+
+static uint32_t length(uint64_t share)
+{
+	return unpack(share).end - unpack(share).begin;
+}
+
+static struct span share_of(const struct loop *loop, int index, int count)
+{
+	return (struct span){ (uint64_t)loop->units * index / count,
+			      (uint64_t)loop->units * (index + 1) / count };
+}
+
+static bool is_stolen_from(const struct order *order)
+{
+	return order->threads > 1 && !(order->flags & BERTH_WORK_STATIC);
+}
+
+void berth_loop_deal(const struct loop *loop, struct crew *crew, const struct order *order)
+{
+	for (int i = 0; is_stolen_from(order) && i < order->threads; i++)
+		store_relaxed(&crew->workers[i].share, pack(share_of(loop, i, order->threads)));
+}
+
+static bool has_failed(const struct task *task)
+{
+	return load_relaxed(&task->failures->count);
+}
+
+static int run_tiles(const struct loop *loop, const struct task *task, size_t first, size_t end)
+{
+	size_t row = first / loop->tiles_across * loop->tile_rows;
+	size_t column = first % loop->tiles_across * loop->tile_columns;
+	int ret = 0;
+
+	for (size_t i = first; !ret && i < end && !has_failed(task); i++) {
+		struct berth_tile tile = { row, column, min_size(loop->tile_rows, loop->rows - row),
+					   min_size(loop->tile_columns, loop->columns - column) };
+
+		column += tile.columns;
+		if (column == loop->columns) {
+			column = 0;
+			row += tile.rows;
+		}
+		ret = loop->tile_fn(loop->arg, &task->info, &tile);
+	}
+	return ret;
+}
+
+/* The last unit may be short, and its full length might overflow. */
+static int run_span(const struct loop *loop, const struct task *task, struct span span)
+{
+	bool last = span.end == loop->units;
+	size_t first = span.begin * loop->tiles_per_unit;
+	size_t end = last ? loop->tiles : span.end * loop->tiles_per_unit;
+
+	if (loop->tile_fn)
+		return run_tiles(loop, task, first, end);
+	return loop->range_fn(loop->arg, &task->info, first * loop->tile_rows,
+			      last ? loop->rows : end * loop->tile_rows);
+}
+
+static bool bite(uint64_t *share, uint32_t most, struct span *bitten)
+{
+	uint64_t seen = load_relaxed(share);
+	struct span rest;
+
+	do {
+		if (!length(seen))
+			return false;
+		*bitten = rest = unpack(seen);
+		rest.begin += min_size(div_round_up(length(seen), BITES_PER_REST), most);
+		bitten->end = rest.begin;
+	} while (!compare_exchange(share, &seen, pack(rest)));
+	return true;
+}
+
+static int distance(const struct crew *crew, const struct topo_node *from,
+		    const struct topo_node *to)
+{
+	if (from == to)
+		return 0;
+	return from && to ? max_size(from->distances[to - crew->plan.topo->nodes], 1) : INT_MAX - 1;
+}
+
+/* The nearest worker that has anything left. Each thief starts its search at another. */
+static struct worker *find_victim(const struct task *task)
+{
+	const struct topo_node *home = load_relaxed(&task->worker->node);
+	struct crew *crew = task->worker->crew;
+	struct worker *victim = NULL;
+	int nearest = INT_MAX, index = task->info.index;
+
+	for (int left = task->info.count - 1; left && nearest; left--) {
+		struct worker *other;
+		int far;
+
+		index = index + 1 < task->info.count ? index + 1 : 0;
+		other = &crew->workers[index];
+		far = distance(crew, home, load_relaxed(&other->node));
+		if (far < nearest && length(load_relaxed(&other->share))) {
+			victim = other;
+			nearest = far;
+		}
+	}
+	return victim;
+}
+
+/* Refills @share, which no thief touches while it is empty. */
+static bool steal(const struct task *task, uint64_t *share)
+{
+	for (struct worker *victim; (victim = find_victim(task));) {
+		uint64_t seen = load_relaxed(&victim->share);
+		struct span kept = unpack(seen), taken = kept;
+
+		kept.end = taken.begin = kept.begin + length(seen) / 2;
+		if (length(seen) && compare_exchange(&victim->share, &seen, pack(kept))) {
+			store_relaxed(share, pack(taken));
+			return true;
+		}
+	}
+	return false;
+}
+
+int berth_loop_run(void *arg, const struct berth_task *info)
+{
+	const struct task *task = container_of(info, struct task, info);
+	/* A copy, since the original lies in a stack that the caller is writing to. */
+	const struct loop loop = *(const struct loop *)arg;
+	uint32_t most = div_round_up(loop.units, (size_t)info->count * BITES_PER_SHARE);
+	uint64_t *share;
+	struct span span;
+	int ret = 0;
+
+	if (!is_stolen_from(&task->order))
+		return run_span(&loop, task, share_of(&loop, info->index, info->count));
+	share = &task->worker->crew->workers[info->index].share;
+	while (!ret && !has_failed(task)) {
+		if (bite(share, most, &span))
+			ret = run_span(&loop, task, span);
+		else if (!steal(task, share))
+			break;
+	}
+	return ret;
+}
+
+static int begin_loop(struct berth_pool *pool, struct loop *loop,
+		      const struct berth_work_opts *opts)
+{
+	struct work work = { .fn = berth_loop_run, .loop = loop };
+
+	loop->tiles_across = div_round_up(loop->columns, loop->tile_columns);
+	if (mul_overflows(div_round_up(loop->rows, loop->tile_rows), loop->tiles_across,
+			  &loop->tiles))
+		return fail(-EOVERFLOW, "%zu by %zu has too many tiles of %zu by %zu to count",
+			    loop->rows, loop->columns, loop->tile_rows, loop->tile_columns);
+	loop->tiles_per_unit = loop->tiles / UINT32_MAX + 1;
+	loop->units = div_round_up(loop->tiles, loop->tiles_per_unit);
+	return berth_work_begin(pool_or_default(pool), &work, opts);
+}
+
+int berth_pool_for(struct berth_pool *pool, size_t count, size_t grain, berth_range_fn fn,
+		   void *arg, const struct berth_work_opts *opts)
+{
+	struct loop loop = { .range_fn = fn,
+			     .arg = arg,
+			     .rows = count,
+			     .columns = 1,
+			     .tile_rows = max_size(grain, 1),
+			     .tile_columns = 1 };
+
+	return fn ? begin_loop(pool, &loop, opts) : fail_null();
+}
+
+int berth_pool_for_tiles(struct berth_pool *pool, size_t rows, size_t columns, size_t tile_rows,
+			 size_t tile_columns, berth_tile_fn fn, void *arg,
+			 const struct berth_work_opts *opts)
+{
+	struct loop loop = { .tile_fn = fn,
+			     .arg = arg,
+			     .rows = rows,
+			     .columns = columns,
+			     .tile_rows = tile_rows ? tile_rows : SIZE_MAX,
+			     .tile_columns = tile_columns ? tile_columns : SIZE_MAX };
+
+	return fn ? begin_loop(pool, &loop, opts) : fail_null();
+}

@@ -1,0 +1,266 @@
+// SPDX-License-Identifier: MIT
+/* The handle: making a pool, replacing its crew, and taking it through fork(). */
+#include "internal.h"
+
+struct berth_pool berth_default_pool;
+
+/* Held while any pool's crew pointer changes, or is followed without the turn. */
+static pthread_mutex_t setup_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+/* The thread that held the lock is not in the child. */
+static void reset_setup_lock(void)
+{
+	pthread_mutex_init(&setup_lock, NULL);
+}
+
+static void watch_forks(void)
+{
+	berth_fork_watch();
+	pthread_atfork(NULL, NULL, reset_setup_lock);
+}
+
+static void take_setup_lock(void)
+{
+	pthread_once(&once, watch_forks);
+	pthread_mutex_lock(&setup_lock);
+}
+
+static void copy_from_crew(struct berth_pool *pool)
+{
+	const struct plan *plan = &pool->crew->plan;
+
+	store_relaxed(&pool->threads, plan->threads);
+	store_relaxed(&pool->no_caller, plan->no_caller);
+	store_relaxed(&pool->guest_spin_ns, plan->waiter.spin_ns);
+	store_relaxed(&pool->guest_crowding, berth_plan_crowding(plan, plan->threads + 1));
+	store_release(&pool->deputy_serves, pool->crew->has_deputy);
+}
+
+struct waiter berth_pool_guest(struct berth_pool *pool, struct bell *bell)
+{
+	return (struct waiter){ .bell = bell,
+				.spin_ns = load_relaxed(&pool->guest_spin_ns),
+				.crowding = load_relaxed(&pool->guest_crowding) };
+}
+
+/* Nobody uses the pool yet. In a forked child, threads that are gone may have left it any way. */
+static int begin_afresh(struct berth_pool *pool, const struct berth_pool_opts *opts, int most)
+{
+	struct crew *crew, *inherited = pool->crew;
+	int ret = berth_crew_create(pool, opts, most, &crew);
+
+	if (ret)
+		return ret;
+	pthread_mutex_init(&pool->lock, NULL);
+	pool->next_turn = pool->turn = 0;
+	pool->submitted = pool->backlog = NULL;
+	store_release(&pool->crew, crew);
+	copy_from_crew(pool);
+	store_release(&pool->ready, berth_fork_generation + 1);
+	if (inherited)
+		berth_crew_forget(inherited);
+	return 0;
+}
+
+/* @first is for a pool that has never had a crew. */
+static int set_up(struct berth_pool *pool, const struct berth_pool_opts *first)
+{
+	int ret = 0;
+
+	take_setup_lock();
+	if (!pool->crew)
+		ret = begin_afresh(pool, first, BERTH_MAX_THREADS);
+	else if (!pool_is_ready(pool))
+		/* No larger: the program may have sized its arrays by the parent's. */
+		ret = begin_afresh(pool, &pool->crew->plan.asked, pool->threads);
+	pthread_mutex_unlock(&setup_lock);
+	return ret;
+}
+
+int berth_pool_set_up(struct berth_pool *pool)
+{
+	return set_up(pool, &(struct berth_pool_opts){ 0 });
+}
+
+int berth_pool_start(struct berth_pool *pool)
+{
+	int ret = pool->crew->started ? 0 : berth_crew_start(pool->crew);
+
+	copy_from_crew(pool);
+	return ret;
+}
+
+/* The deputy comes first: without it there is no queue, and without a worker just a slower one. */
+static int start_all(struct crew *crew, bool with_deputy, bool required)
+{
+	int ret = with_deputy && !crew->has_deputy ? berth_crew_start_deputy(crew) : 0;
+
+	if (ret && !required && !crew->plan.fallbacks.strict) {
+		crew->plan.no_caller = false;
+		ret = berth_fall_back(&crew->plan.fallbacks, ret, "the caller runs task 0: %s",
+				      berth_last_error());
+	}
+	return ret || crew->started ? ret : berth_crew_start(crew);
+}
+
+int berth_pool_need_deputy(struct berth_pool *pool, bool required)
+{
+	int ret;
+
+	if (load_acquire(&pool->deputy_serves))
+		return 0;
+	pthread_mutex_lock(&pool->lock);
+	berth_turn_take(pool);
+	ret = start_all(pool->crew, true, required);
+	copy_from_crew(pool);
+	berth_turn_give(pool);
+	pthread_mutex_unlock(&pool->lock);
+	return ret;
+}
+
+static int start_if_strict(struct crew *crew)
+{
+	if (!crew->plan.fallbacks.strict)
+		return 0;
+	return start_all(crew, crew->plan.no_caller, true);
+}
+
+int berth_pool_create(const struct berth_pool_opts *user_opts, struct berth_pool **out)
+{
+	struct berth_pool_opts opts;
+	struct berth_pool *pool;
+	int ret = berth_plan_read_opts(&opts, user_opts);
+
+	if (ret)
+		return ret;
+	if (!out)
+		return fail_null();
+	pool = aligned_alloc(_Alignof(struct berth_pool), sizeof(*pool));
+	if (!pool)
+		return fail_no_memory();
+	memset(pool, 0, sizeof(*pool));
+	ret = set_up(pool, &opts);
+	if (!ret)
+		ret = start_if_strict(pool->crew);
+	if (ret) {
+		berth_pool_close(pool);
+		return ret;
+	}
+	copy_from_crew(pool);
+	*out = pool;
+	return 0;
+}
+
+void berth_pool_close(struct berth_pool *pool)
+{
+	if (!pool)
+		return;
+	if (pool_is_ready(pool))
+		berth_crew_close(pool->crew);
+	else if (pool->crew)
+		berth_crew_forget(pool->crew);
+	free(pool);
+}
+
+/* With the pool's lock held. All that can fail comes before the old crew is touched. */
+static int replace_crew(struct berth_pool *pool, const struct berth_pool_opts *opts)
+{
+	struct crew *crew, *old = pool->crew;
+	int ret = berth_crew_create(pool, opts, BERTH_MAX_THREADS, &crew);
+
+	if (ret)
+		return ret;
+	ret = old->has_deputy ? start_all(crew, true, true) : start_if_strict(crew);
+	if (ret) {
+		berth_crew_close(crew);
+		return ret;
+	}
+
+	berth_crew_stop_deputy(old);
+	berth_turn_take(pool);
+	take_setup_lock();
+	store_release(&pool->crew, crew);
+	copy_from_crew(pool);
+	pthread_mutex_unlock(&setup_lock);
+	berth_turn_give(pool);
+	/* The new deputy has waited for its crew to be the pool's. */
+	announce_on(&pool->submit_bell);
+	berth_crew_close(old);
+	return 0;
+}
+
+/* NULL keeps the present options, or the present number of threads. */
+static int replan(struct berth_pool *pool, const struct berth_pool_opts *new_opts,
+		  const int *threads)
+{
+	struct berth_pool_opts opts;
+	int ret;
+
+	if (berth_pool_of_thread())
+		return fail(-EDEADLK, "a task cannot change a pool, which waits for its tasks");
+	pool = pool_or_default(pool);
+	ret = pool_prepare(pool);
+	if (ret)
+		return ret;
+	pthread_mutex_lock(&pool->lock);
+	opts = new_opts ? *new_opts : pool->crew->plan.asked;
+	if (threads)
+		opts.threads = *threads;
+	ret = replace_crew(pool, &opts);
+	pthread_mutex_unlock(&pool->lock);
+	return ret;
+}
+
+int berth_pool_configure(struct berth_pool *pool, const struct berth_pool_opts *user_opts)
+{
+	struct berth_pool_opts opts;
+	int ret = berth_plan_read_opts(&opts, user_opts);
+
+	return ret ? ret : replan(pool, &opts, NULL);
+}
+
+int berth_pool_resize(struct berth_pool *pool, int threads)
+{
+	return replan(pool, NULL, &threads);
+}
+
+int berth_pool_reset(struct berth_pool *pool)
+{
+	return replan(pool, NULL, NULL);
+}
+
+int berth_pool_threads(struct berth_pool *pool)
+{
+	int ret;
+
+	pool = pool_or_default(pool);
+	ret = pool_prepare(pool);
+	return ret ? ret : load_relaxed(&pool->threads);
+}
+
+int berth_pool_info(struct berth_pool *pool, struct berth_pool_info *info)
+{
+	struct berth_pool_info result = { 0 };
+	const struct crew *crew;
+	int ret;
+
+	pool = pool_or_default(pool);
+	ret = pool_prepare(pool);
+	if (ret)
+		return ret;
+	take_setup_lock();
+	crew = pool->crew;
+	result.threads = load_relaxed(&pool->threads);
+	if (load_relaxed(&crew->started))
+		result.flags |= BERTH_POOL_IS_STARTED;
+	if (crew->plan.pinned && !load_relaxed(&crew->unbound))
+		result.flags |= BERTH_POOL_IS_PINNED;
+	if (berth_plan_crowding(&crew->plan, result.threads))
+		result.flags |= BERTH_POOL_IS_CROWDED;
+	result.cpus = &crew->plan.cpus;
+	result.node = berth_topo_node_of_cpus(crew->plan.topo, result.cpus);
+	result.fallbacks = crew->plan.fallbacks.text;
+	pthread_mutex_unlock(&setup_lock);
+	return result_write(berth_pool_info, fallbacks, info, &result);
+}

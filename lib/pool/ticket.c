@@ -1,0 +1,194 @@
+// SPDX-License-Identifier: MIT
+/* Work that is submitted now and waited for later, and the deputy that leads it. */
+#include <stdio.h>
+
+#include "internal.h"
+
+enum ticket_state {
+	TICKET_FREE,
+	TICKET_SUBMITTED,
+	TICKET_FINISHED,
+};
+
+struct berth_ticket {
+	struct berth_pool *pool;
+	unsigned int generation;
+	enum ticket_state state;
+	struct berth_ticket *next;
+	struct work work;
+	struct loop loop;
+	int result;
+	char message[MESSAGE_BYTES];
+};
+
+static void enqueue(struct berth_ticket *ticket, const struct work *work)
+{
+	struct berth_pool *pool = ticket->pool;
+
+	ticket->work = *work;
+	if (work->loop) {
+		ticket->loop = *work->loop;
+		ticket->work.loop = &ticket->loop;
+	}
+	ticket->next = load_relaxed(&pool->submitted);
+	while (!compare_exchange(&pool->submitted, &ticket->next, ticket))
+		cpu_relax();
+	announce_on(&pool->submit_bell);
+}
+
+int berth_ticket_submit(struct berth_ticket *ticket, struct berth_pool *pool,
+			const struct work *work)
+{
+	enum ticket_state expected = TICKET_FREE;
+	int ret = check_handle(ticket);
+
+	if (ret)
+		return ret;
+	if (ticket->pool != pool)
+		return fail(-EINVAL, "the ticket was made for another pool");
+	if (!compare_exchange(&ticket->state, &expected, TICKET_SUBMITTED))
+		return fail(-EBUSY, "the ticket is in use: wait for it, or create another");
+	enqueue(ticket, work);
+	return 0;
+}
+
+/* A deputy starts before its crew is the pool's, and leaves the backlog to its successor. */
+static int look_at_queue(void *arg)
+{
+	struct worker *deputy = arg;
+	struct berth_pool *pool = deputy->crew->pool;
+
+	if (load_acquire(&deputy->idle.stopped))
+		return -ECANCELED;
+	if (load_acquire(&pool->crew) != deputy->crew)
+		return LOOK_IDLE;
+	return pool->backlog || load_relaxed(&pool->submitted) ? 0 : LOOK_IDLE;
+}
+
+static struct berth_ticket *dequeue(struct berth_pool *pool)
+{
+	struct berth_ticket *ticket = pool->backlog;
+
+	if (!ticket) {
+		struct berth_ticket *older =
+			__atomic_exchange_n(&pool->submitted, NULL, __ATOMIC_ACQUIRE);
+
+		do {
+			struct berth_ticket *newer = ticket;
+
+			ticket = older;
+			older = ticket->next;
+			ticket->next = newer;
+		} while (older);
+	}
+	pool->backlog = ticket->next;
+	return ticket;
+}
+
+void berth_deputy_serve(struct worker *deputy)
+{
+	struct berth_pool *pool = deputy->crew->pool;
+	int ret;
+
+	while ((ret = wait_for(&deputy->idle, EVENT_POOL, BERTH_FOREVER, look_at_queue, deputy)) !=
+	       -ECANCELED) {
+		struct berth_ticket *ticket;
+
+		if (ret)
+			continue;
+		ticket = dequeue(pool);
+		ticket->result = berth_work_lead(pool, &ticket->work);
+		if (ticket->result)
+			snprintf(ticket->message, sizeof(ticket->message), "%s",
+				 berth_last_error());
+		/* The ticket may be freed from here on, which is why the bell is the pool's. */
+		store_release(&ticket->state, TICKET_FINISHED);
+		announce_on(&pool->finish_bell);
+	}
+}
+
+static int look_for_finish(void *arg)
+{
+	const struct berth_ticket *ticket = arg;
+
+	return load_acquire(&ticket->state) == TICKET_FINISHED ? 0 : LOOK_IDLE;
+}
+
+static void await_finish(struct berth_ticket *ticket)
+{
+	struct waiter guest = berth_pool_guest(ticket->pool, &ticket->pool->finish_bell);
+
+	wait_through_signals(&guest, guest.bell, look_for_finish, ticket);
+}
+
+static int read_result(const struct berth_ticket *ticket)
+{
+	return ticket->result ? fail(ticket->result, "%s", ticket->message) : 0;
+}
+
+int berth_work_delegate(struct berth_pool *pool, const struct work *work)
+{
+	struct berth_ticket ticket;
+	int ret = berth_pool_need_deputy(pool, false);
+
+	if (ret)
+		return ret;
+	if (!load_acquire(&pool->deputy_serves))
+		return berth_work_lead(pool, work);
+	ticket.pool = pool;
+	ticket.state = TICKET_SUBMITTED;
+	enqueue(&ticket, work);
+	await_finish(&ticket);
+	return read_result(&ticket);
+}
+
+int berth_ticket_create(struct berth_pool *pool, struct berth_ticket **out)
+{
+	struct berth_ticket *ticket;
+	int ret;
+
+	if (!out)
+		return fail_null();
+	if (berth_pool_of_thread())
+		return fail(-EDEADLK, "a task cannot create a ticket; do that before the launch");
+	pool = pool_or_default(pool);
+	ret = pool_prepare(pool);
+	if (!ret)
+		ret = berth_pool_need_deputy(pool, true);
+	if (ret)
+		return ret;
+	ticket = calloc(1, sizeof(*ticket));
+	if (!ticket)
+		return fail_no_memory();
+	ticket->pool = pool;
+	ticket->generation = berth_fork_generation;
+	*out = ticket;
+	return 0;
+}
+
+void berth_ticket_close(struct berth_ticket *ticket)
+{
+	if (ticket && ticket->generation == berth_fork_generation &&
+	    load_acquire(&ticket->state) == TICKET_SUBMITTED)
+		await_finish(ticket);
+	free(ticket);
+}
+
+int berth_ticket_wait(struct berth_ticket *ticket, int64_t timeout_ns)
+{
+	struct waiter guest;
+	int ret = check_handle(ticket);
+
+	if (ret)
+		return ret;
+	if (timeout_ns && berth_pool_of_thread() == ticket->pool)
+		return fail(-EDEADLK, "a task cannot wait for work that is queued behind it");
+	guest = berth_pool_guest(ticket->pool, &ticket->pool->finish_bell);
+	ret = wait_for(&guest, EVENT_POOL, timeout_ns, look_for_finish, ticket);
+	if (ret)
+		return berth_wait_explain(ret, "work to %s",
+					  load_relaxed(&ticket->state) ? "end" : "be submitted");
+	ret = read_result(ticket);
+	store_release(&ticket->state, TICKET_FREE);
+	return ret == -ETIMEDOUT || ret == -EINTR ? -EIO : ret;
+}
