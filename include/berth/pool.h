@@ -7,7 +7,7 @@
  * take turns in the order they came. A call made from a task of any pool runs
  * inline. A forked child may use its parent's pools, which start new workers
  * there, but only close its parent's tickets. A child forked by a task must not
- * return from it.
+ * return from it, nor use its struct berth_task.
  */
 #ifndef BERTH_POOL_H
 #define BERTH_POOL_H
@@ -124,7 +124,7 @@ BERTH_API int berth_task_fail(int code, const char *message);
  */
 BERTH_API int berth_task_barrier(const struct berth_task *task);
 
-/* Hears of a task that failed, on that task's thread, and of one at a time. */
+/* Hears of a task that failed, on that task's thread, and of one at a time. It must return. */
 typedef void (*berth_failure_fn)(void *context, int index, int code, const char *message);
 
 /*

@@ -58,13 +58,14 @@ int64_t berth_deadline(int64_t timeout_ns)
 	return deadline_from(berth_now_ns(), timeout_ns);
 }
 
+/* With a negative timeout, SA_RESTART hides a signal. */
 static int futex_wait(uint32_t *word, int scope, uint32_t value, int64_t timeout_ns)
 {
-	/* Always with a timeout: without one, SA_RESTART would hide a signal. */
-	int64_t ns = timeout_ns < 0 ? INT32_MAX * BERTH_SEC : timeout_ns;
-	struct timespec timeout = { .tv_sec = ns / BERTH_SEC, .tv_nsec = ns % BERTH_SEC };
+	struct timespec timeout = { .tv_sec = timeout_ns / BERTH_SEC,
+				    .tv_nsec = timeout_ns % BERTH_SEC };
 
-	if (!syscall(SYS_futex, word, FUTEX_WAIT | scope, value, &timeout, NULL, 0))
+	if (!syscall(SYS_futex, word, FUTEX_WAIT | scope, value, timeout_ns < 0 ? NULL : &timeout,
+		     NULL, 0))
 		return 0;
 	return errno == ETIMEDOUT || errno == EINTR ? -errno : 0;
 }
@@ -76,7 +77,7 @@ static void futex_wake(uint32_t *word, int scope)
 
 int berth_futex_wait(uint32_t *word, uint32_t value, int64_t timeout_ns)
 {
-	return futex_wait(word, 0, value, timeout_ns);
+	return futex_wait(word, 0, value, timeout_ns < 0 ? INT32_MAX * BERTH_SEC : timeout_ns);
 }
 
 void berth_futex_wake(uint32_t *word)
@@ -218,6 +219,8 @@ static int sleep_once(struct wait *wait, uint32_t events)
 		ns = STALL_NS;
 	if (waiter->watch && ns > WATCH_TICK_NS)
 		ns = WATCH_TICK_NS;
+	else if (waiter->ignores_signals && wait->deadline == INT64_MAX)
+		ns = -1;
 	if (futex_wait(&waiter->bell->word, scope_of(word), word, ns) == -EINTR)
 		return -EINTR;
 	return wait->look(wait->arg);
@@ -263,7 +266,8 @@ int berth_wait_slowly(struct waiter *waiter, uint32_t events, int64_t timeout_ns
 			ret = spin(&wait);
 		} else {
 			ret = sleep_once(&wait, events);
-			idle_ns = berth_now_ns() - wait.moved_at;
+			if (waiter->adaptive)
+				idle_ns = berth_now_ns() - wait.moved_at;
 		}
 		if (ret == LOOK_MOVED) {
 			do

@@ -31,6 +31,7 @@ static void init_worker(struct crew *crew, int index)
 	worker->task.failures = &crew->failures;
 	worker->task.worker = worker;
 	worker->busy = plan->waiter;
+	worker->busy.ignores_signals = true;
 	worker->busy.crowding = berth_plan_crowding(plan, plan->threads);
 	worker->busy.senses_crowding = plan->waiter.adaptive && !worker->busy.crowding;
 	worker->idle = worker->busy;
@@ -86,6 +87,19 @@ static void report(struct crew *crew, int code, const char *what)
 	pthread_mutex_unlock(&crew->report_lock);
 }
 
+/* A sandbox may deny the call, which is no loss to a thread that is where it should be. */
+static int move_thread(const struct berth_set *cpus)
+{
+	struct berth_set present = { 0 };
+	bool there =
+		!berth_affinity_get(&present) && berth_set_count(&present) == berth_set_count(cpus);
+
+	berth_set_intersect(&present, cpus);
+	there = there && berth_set_count(&present) == berth_set_count(cpus);
+	berth_set_clear(&present);
+	return there ? 0 : berth_affinity_set(cpus);
+}
+
 /* A thread starts on the CPUs of whichever thread first needed it, which may be any. */
 static void bind_thread(struct crew *crew, int index)
 {
@@ -97,7 +111,7 @@ static void bind_thread(struct crew *crew, int index)
 		report(crew, ret, "a worker is not under its policy");
 	ret = plan->pinned ? berth_set_add(&own, plan->pin_order[index]) : 0;
 	if (!ret)
-		ret = berth_affinity_set(plan->pinned ? &own : &plan->cpus);
+		ret = move_thread(plan->pinned ? &own : &plan->cpus);
 	if (ret) {
 		store_relaxed(&crew->unbound, true);
 		report(crew, ret, "a worker is not bound");

@@ -235,6 +235,7 @@ int berth_work_begin(struct berth_pool *pool, struct work *work,
 void berth_worker_serve(struct worker *worker);
 /* The pool whose task this thread is in, or NULL. */
 struct berth_pool *berth_pool_of_thread(void);
+void berth_thread_leave_task(void);
 
 /* failure.c */
 

@@ -32,6 +32,11 @@ struct berth_pool *berth_pool_of_thread(void)
 	return this_thread.worker ? this_thread.worker->crew->pool : NULL;
 }
 
+void berth_thread_leave_task(void)
+{
+	this_thread.worker = NULL;
+}
+
 struct turn {
 	struct berth_pool *pool;
 	uint32_t number;
@@ -381,16 +386,38 @@ int berth_work_begin(struct berth_pool *pool, struct work *work, const struct be
 					      : berth_work_lead(pool, work);
 }
 
+/*
+ * After a long idle spell every line and page on the way to the wake-up is a miss.
+ * Asking for them all at once overlaps those. The crew may be stale, or NULL.
+ */
+static __hot_inline void warm_up(const struct berth_pool *pool)
+{
+	const struct crew *crew = load_relaxed(&pool->crew);
+
+	__builtin_prefetch(&pool->next_turn);
+	__builtin_prefetch((const void *)berth_bell_wake);
+	if (unlikely(!crew))
+		return;
+	__builtin_prefetch(&crew->started);
+	__builtin_prefetch(&crew->plan.threads);
+	__builtin_prefetch(&crew->failures.on_failure);
+	__builtin_prefetch(&crew->workers[0].task.ended_state);
+	__builtin_prefetch(&crew->workers[1].posted);
+	prefetch_for_write(&crew->workers[1].state);
+}
+
 int berth_pool_launch(struct berth_pool *pool, int tasks, berth_task_fn fn, void *arg,
 		      const struct berth_work_opts *opts)
 {
-	struct thread *thread = get_thread();
+	struct thread *thread;
 
 	if (unlikely(!fn))
 		return fail_null();
 	if (unlikely(tasks < 0))
 		return fail(-EINVAL, "cannot launch %d tasks; 0 gives one a thread", tasks);
 	pool = pool_or_default(pool);
+	warm_up(pool);
+	thread = get_thread();
 	/* The usual case is compiled apart, with all that is known of it. */
 	if (likely((!opts || are_plain(opts)) && !thread->worker && pool_is_ready(pool) &&
 		   !load_relaxed(&pool->no_caller))) {

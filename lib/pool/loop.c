@@ -162,6 +162,8 @@ int berth_loop_run(void *arg, const struct berth_task *info)
 	struct span span;
 	int ret = 0;
 
+	if (has_failed(task))
+		return 0;
 	if (!is_stolen_from(&task->order))
 		return run_span(&loop, task, share_of(&loop, info->index, info->count));
 	share = &task->worker->crew->workers[info->index].share;

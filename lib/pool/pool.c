@@ -8,16 +8,17 @@ struct berth_pool berth_default_pool;
 static pthread_mutex_t setup_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 
-/* The thread that held the lock is not in the child. */
-static void reset_setup_lock(void)
+/* The thread that held the lock is not in the child, nor is the rest of a launch. */
+static void become_child(void)
 {
 	pthread_mutex_init(&setup_lock, NULL);
+	berth_thread_leave_task();
 }
 
 static void watch_forks(void)
 {
 	berth_fork_watch();
-	pthread_atfork(NULL, NULL, reset_setup_lock);
+	pthread_atfork(NULL, NULL, become_child);
 }
 
 static void take_setup_lock(void)
@@ -44,53 +45,6 @@ struct waiter berth_pool_guest(struct berth_pool *pool, struct bell *bell)
 				.crowding = load_relaxed(&pool->guest_crowding) };
 }
 
-/* Nobody uses the pool yet. In a forked child, threads that are gone may have left it any way. */
-static int begin_afresh(struct berth_pool *pool, const struct berth_pool_opts *opts, int most)
-{
-	struct crew *crew, *inherited = pool->crew;
-	int ret = berth_crew_create(pool, opts, most, &crew);
-
-	if (ret)
-		return ret;
-	pthread_mutex_init(&pool->lock, NULL);
-	pool->next_turn = pool->turn = 0;
-	pool->submitted = pool->backlog = NULL;
-	store_release(&pool->crew, crew);
-	copy_from_crew(pool);
-	store_release(&pool->ready, berth_fork_generation + 1);
-	if (inherited)
-		berth_crew_forget(inherited);
-	return 0;
-}
-
-/* @first is for a pool that has never had a crew. */
-static int set_up(struct berth_pool *pool, const struct berth_pool_opts *first)
-{
-	int ret = 0;
-
-	take_setup_lock();
-	if (!pool->crew)
-		ret = begin_afresh(pool, first, BERTH_MAX_THREADS);
-	else if (!pool_is_ready(pool))
-		/* No larger: the program may have sized its arrays by the parent's. */
-		ret = begin_afresh(pool, &pool->crew->plan.asked, pool->threads);
-	pthread_mutex_unlock(&setup_lock);
-	return ret;
-}
-
-int berth_pool_set_up(struct berth_pool *pool)
-{
-	return set_up(pool, &(struct berth_pool_opts){ 0 });
-}
-
-int berth_pool_start(struct berth_pool *pool)
-{
-	int ret = pool->crew->started ? 0 : berth_crew_start(pool->crew);
-
-	copy_from_crew(pool);
-	return ret;
-}
-
 /* The deputy comes first: without it there is no queue, and without a worker just a slower one. */
 static int start_all(struct crew *crew, bool with_deputy, bool required)
 {
@@ -102,6 +56,72 @@ static int start_all(struct crew *crew, bool with_deputy, bool required)
 				      berth_last_error());
 	}
 	return ret || crew->started ? ret : berth_crew_start(crew);
+}
+
+/* A strict crew starts at once, and so does one that inherits a queue to serve. */
+static int make_crew(struct berth_pool *pool, const struct berth_pool_opts *opts, int most,
+		     bool with_deputy, struct crew **crew)
+{
+	int ret = berth_crew_create(pool, opts, most, crew);
+
+	if (ret || !(with_deputy || opts->flags & BERTH_POOL_STRICT))
+		return ret;
+	ret = start_all(*crew, with_deputy || (*crew)->plan.no_caller, true);
+	if (ret)
+		berth_crew_close(*crew);
+	return ret;
+}
+
+/* Nobody uses the pool yet. In a forked child, threads that are gone may have left it any way. */
+static int begin_afresh(struct berth_pool *pool, const struct berth_pool_opts *opts, int most)
+{
+	struct crew *crew, *inherited = pool->crew;
+	int ret;
+
+	pthread_mutex_init(&pool->lock, NULL);
+	pool->next_turn = pool->turn = 0;
+	pool->submitted = pool->backlog = NULL;
+	ret = make_crew(pool, opts, most, false, &crew);
+	if (ret)
+		return ret;
+	store_release(&pool->crew, crew);
+	copy_from_crew(pool);
+	store_release(&pool->ready, berth_fork_generation + 1);
+	if (inherited)
+		berth_crew_forget(inherited);
+	return 0;
+}
+
+/* Returns 1 if the pool never had a crew, and has now been given one by @first. */
+static int set_up(struct berth_pool *pool, const struct berth_pool_opts *first)
+{
+	const struct crew *crew;
+	int ret = 0;
+
+	take_setup_lock();
+	crew = pool->crew;
+	if (!crew)
+		ret = begin_afresh(pool, first, BERTH_MAX_THREADS);
+	else if (!pool_is_ready(pool))
+		/* No larger: the program may have sized its arrays by the parent's. */
+		ret = begin_afresh(pool, &crew->plan.asked, crew->plan.threads);
+	pthread_mutex_unlock(&setup_lock);
+	return ret ? ret : !crew;
+}
+
+int berth_pool_set_up(struct berth_pool *pool)
+{
+	int ret = set_up(pool, &(struct berth_pool_opts){ 0 });
+
+	return ret < 0 ? ret : 0;
+}
+
+int berth_pool_start(struct berth_pool *pool)
+{
+	int ret = pool->crew->started ? 0 : berth_crew_start(pool->crew);
+
+	copy_from_crew(pool);
+	return ret;
 }
 
 int berth_pool_need_deputy(struct berth_pool *pool, bool required)
@@ -119,13 +139,6 @@ int berth_pool_need_deputy(struct berth_pool *pool, bool required)
 	return ret;
 }
 
-static int start_if_strict(struct crew *crew)
-{
-	if (!crew->plan.fallbacks.strict)
-		return 0;
-	return start_all(crew, crew->plan.no_caller, true);
-}
-
 int berth_pool_create(const struct berth_pool_opts *user_opts, struct berth_pool **out)
 {
 	struct berth_pool_opts opts;
@@ -141,13 +154,10 @@ int berth_pool_create(const struct berth_pool_opts *user_opts, struct berth_pool
 		return fail_no_memory();
 	memset(pool, 0, sizeof(*pool));
 	ret = set_up(pool, &opts);
-	if (!ret)
-		ret = start_if_strict(pool->crew);
-	if (ret) {
-		berth_pool_close(pool);
+	if (ret < 0) {
+		free(pool);
 		return ret;
 	}
-	copy_from_crew(pool);
 	*out = pool;
 	return 0;
 }
@@ -158,7 +168,7 @@ void berth_pool_close(struct berth_pool *pool)
 		return;
 	if (pool_is_ready(pool))
 		berth_crew_close(pool->crew);
-	else if (pool->crew)
+	else
 		berth_crew_forget(pool->crew);
 	free(pool);
 }
@@ -167,16 +177,10 @@ void berth_pool_close(struct berth_pool *pool)
 static int replace_crew(struct berth_pool *pool, const struct berth_pool_opts *opts)
 {
 	struct crew *crew, *old = pool->crew;
-	int ret = berth_crew_create(pool, opts, BERTH_MAX_THREADS, &crew);
+	int ret = make_crew(pool, opts, BERTH_MAX_THREADS, old->has_deputy, &crew);
 
 	if (ret)
 		return ret;
-	ret = old->has_deputy ? start_all(crew, true, true) : start_if_strict(crew);
-	if (ret) {
-		berth_crew_close(crew);
-		return ret;
-	}
-
 	berth_crew_stop_deputy(old);
 	berth_turn_take(pool);
 	take_setup_lock();
@@ -190,23 +194,24 @@ static int replace_crew(struct berth_pool *pool, const struct berth_pool_opts *o
 	return 0;
 }
 
-/* NULL keeps the present options, or the present number of threads. */
-static int replan(struct berth_pool *pool, const struct berth_pool_opts *new_opts,
-		  const int *threads)
+#define SAME_THREADS INT64_MIN
+
+/* NULL keeps the present options. */
+static int replan(struct berth_pool *pool, const struct berth_pool_opts *new_opts, int64_t threads)
 {
-	struct berth_pool_opts opts;
+	struct berth_pool_opts opts = { .threads = threads == SAME_THREADS ? 0 : (int)threads };
 	int ret;
 
 	if (berth_pool_of_thread())
 		return fail(-EDEADLK, "a task cannot change a pool, which waits for its tasks");
 	pool = pool_or_default(pool);
-	ret = pool_prepare(pool);
+	ret = set_up(pool, new_opts ? new_opts : &opts);
 	if (ret)
-		return ret;
+		return ret < 0 ? ret : 0;
 	pthread_mutex_lock(&pool->lock);
 	opts = new_opts ? *new_opts : pool->crew->plan.asked;
-	if (threads)
-		opts.threads = *threads;
+	if (threads != SAME_THREADS)
+		opts.threads = (int)threads;
 	ret = replace_crew(pool, &opts);
 	pthread_mutex_unlock(&pool->lock);
 	return ret;
@@ -217,17 +222,17 @@ int berth_pool_configure(struct berth_pool *pool, const struct berth_pool_opts *
 	struct berth_pool_opts opts;
 	int ret = berth_plan_read_opts(&opts, user_opts);
 
-	return ret ? ret : replan(pool, &opts, NULL);
+	return ret ? ret : replan(pool, &opts, SAME_THREADS);
 }
 
 int berth_pool_resize(struct berth_pool *pool, int threads)
 {
-	return replan(pool, NULL, &threads);
+	return replan(pool, NULL, threads);
 }
 
 int berth_pool_reset(struct berth_pool *pool)
 {
-	return replan(pool, NULL, NULL);
+	return replan(pool, NULL, SAME_THREADS);
 }
 
 int berth_pool_threads(struct berth_pool *pool)
