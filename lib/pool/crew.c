@@ -9,6 +9,9 @@
 #define IDLE_BUDGET_NS 400000
 #define IDLE_SPIN_NS 100000
 
+/* Until it has learnt better, a task outwaits one that began a whole wake-up later. */
+#define FIRST_BUSY_SPIN_NS BERTH_MSEC
+
 /* While others are still at work, the next launch may come as soon as they are done. */
 static bool is_in_use(void *owner)
 {
@@ -38,6 +41,8 @@ static void init_worker(struct crew *crew, int index)
 	worker->idle.bell = index ? &worker->posted : &crew->pool->submit_bell;
 	if (!plan->waiter.adaptive)
 		return;
+	if (!worker->busy.crowding)
+		worker->busy.spin_ns = FIRST_BUSY_SPIN_NS;
 	worker->idle.adaptive = false;
 	worker->idle.spin_ns = (int64_t)min_size(IDLE_BUDGET_NS / plan->threads, IDLE_SPIN_NS);
 	worker->idle.expects = index && !worker->busy.crowding ? is_in_use : NULL;
