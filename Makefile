@@ -24,7 +24,8 @@ else
 say = mkdir -p $(@D);
 endif
 
-LIB_SOURCES := $(sort $(wildcard lib/*/*.c lib/*/*/*.c))
+TVM_SOURCES := $(sort $(wildcard lib/compat/*.c))
+LIB_SOURCES := $(filter-out $(TVM_SOURCES),$(sort $(wildcard lib/*/*.c lib/*/*/*.c)))
 TOOL_SOURCES := $(sort $(wildcard tools/*.c))
 LIB_OBJECTS := $(LIB_SOURCES:%.c=$(O)/obj/%.o)
 TOOL_OBJECTS := $(TOOL_SOURCES:%.c=$(O)/obj/%.o)
@@ -33,7 +34,7 @@ TOOL_OBJECTS := $(TOOL_SOURCES:%.c=$(O)/obj/%.o)
 .DELETE_ON_ERROR:
 .SECONDARY:
 
-all: $(O)/bin/berth $(O)/lib/libberth.so $(O)/lib/libberth.a
+all: $(O)/bin/berth $(O)/lib/libberth.so $(O)/lib/libberth.a $(O)/lib/libberth-tvm.so
 
 # "make -j deps run" must install before it builds.
 ifneq ($(filter deps deps-test,$(MAKECMDGOALS)),)
@@ -42,6 +43,9 @@ endif
 
 $(O)/obj/lib/%.o: lib/%.c Makefile
 	$(call say,CC) $(COMPILE) -fPIC -fvisibility=hidden -fno-semantic-interposition -c $< -o $@
+
+# A task may throw, and its launch must then still wait for the others.
+$(O)/obj/lib/pool/launch.o $(O)/obj/lib/compat/tvm.o: COMPILE += -fexceptions
 
 $(O)/obj/tools/%.o: tools/%.c Makefile
 	$(call say,CC) $(COMPILE) -c $< -o $@
@@ -56,6 +60,10 @@ $(O)/lib/$(SONAME): $(LIB_OBJECTS) lib/libberth.map
 
 $(O)/lib/libberth.so: $(O)/lib/$(SONAME)
 	@ln -sf $(SONAME) $@
+
+$(O)/lib/libberth-tvm.so: $(TVM_SOURCES:%.c=$(O)/obj/%.o) $(O)/lib/libberth.so
+	$(call say,LD) $(LINK) -shared -Wl,-soname,$(@F),-z,nodelete $(filter %.o,$^) \
+		-L$(O)/lib -lberth -Wl,-rpath,'$$ORIGIN' -o $@
 
 $(O)/bin/berth: $(TOOL_OBJECTS) $(O)/lib/libberth.so
 	$(call say,LD) $(LINK) $(TOOL_OBJECTS) $(USE_SHARED) -ljansson -lm -o $@

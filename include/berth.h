@@ -12,6 +12,7 @@
 #include <berth/module.h>
 #include <berth/plan.h>
 #include <berth/policy.h>
+#include <berth/pool.h>
 #include <berth/region.h>
 #include <berth/set.h>
 #include <berth/topo.h>

@@ -13,6 +13,11 @@ const char *berth_last_error(void)
 	return sentence;
 }
 
+char *berth_error_buffer(void)
+{
+	return sentence;
+}
+
 /* Formats apart first, since an argument may be the old sentence. */
 static __printf(2, 0) void write_at(size_t at, const char *format, va_list args)
 {

@@ -104,6 +104,12 @@ static inline void cpu_relax(void)
 {
 	__asm__ volatile("pause" ::: "memory");
 }
+
+static inline void prefetch_for_write(const void *address)
+{
+	/* Compilers emit it only for a chosen CPU, but those that lack it ignore it. */
+	__asm__ volatile("prefetchw %0" ::"m"(*(const char *)address));
+}
 #elif defined(__aarch64__)
 static inline void full_barrier(void)
 {
@@ -113,6 +119,11 @@ static inline void full_barrier(void)
 static inline void cpu_relax(void)
 {
 	__asm__ volatile("isb" ::: "memory");
+}
+
+static inline void prefetch_for_write(const void *address)
+{
+	__builtin_prefetch(address, 1);
 }
 #else
 #error "berth runs on x86-64 and aarch64"
@@ -124,6 +135,9 @@ __cold __printf(1, 2) void berth_error_set(const char *format, ...);
 __cold __printf(1, 2) void berth_error_append(const char *format, ...);
 /* Appends the text of errno, and returns its negative. */
 __cold __printf(1, 2) int berth_error_from_errno(const char *format, ...);
+
+/* This thread's sentence, for a hot path to empty without a call. */
+char *berth_error_buffer(void);
 
 /* Sets this thread's sentence, and evaluates to @code. */
 #define fail(code, ...) (berth_error_set(__VA_ARGS__), (code))
@@ -231,6 +245,7 @@ enum setting {
 	SETTING_RUN_SOCKET,
 	SETTING_MODULE,
 	SETTING_SPIN_US,
+	SETTING_THREADS,
 	SETTING_ISA,
 	SETTING_PCI_NODES,
 	SETTING_SYSROOT,
@@ -253,6 +268,11 @@ enum setting {
 	SETTING_COLLNET_NODE_THRESHOLD,
 	SETTING_ENABLE_INTRANET,
 	SETTING_P2P_NET_DISABLE,
+	SETTING_TVM_NUM_THREADS,
+	SETTING_OMP_NUM_THREADS,
+	SETTING_TVM_BIND_THREADS,
+	SETTING_TVM_EXCLUDE_WORKER0,
+	SETTING_TVM_SPIN_COUNT,
 	SETTING_COUNT,
 };
 
@@ -334,8 +354,10 @@ struct bell {
 };
 
 #define BELL_EVENTS 0xffU
+/* The only event of a bell that one process keeps to itself, whose futex is then cheaper. */
+#define BELL_PRIVATE 0x80U
 
-__cold void berth_bell_wake(struct bell *bell);
+void berth_bell_wake(struct bell *bell);
 
 /*
  * Call it after publishing the event and a full barrier. That pairs with the
@@ -367,11 +389,19 @@ struct waiter {
 	struct bell *bell;
 	/* Notes which peers are gone, for the look that follows. NULL if there are none. */
 	void (*watch)(void *owner);
+	/* Whether to spin on, for a few milliseconds at most, when @spin_ns is up. May be NULL. */
+	bool (*expects)(void *owner);
 	void *owner;
 	int64_t spin_ns;
 	bool adaptive;
+	bool ignores_signals; /* so it can sleep without a timer, and wake sooner */
 	enum crowding crowding;
 	int64_t no_yield_until;
+	/* Sets @crowding from whether other threads, of any process, turn out to want the CPU. */
+	bool senses_crowding;
+	int lone_yields;
+	long switches;
+	int64_t sense_at;
 	uint32_t stopped;
 };
 

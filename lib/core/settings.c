@@ -1,5 +1,7 @@
 // SPDX-License-Identifier: MIT
 /* The table of every environment variable that the library reads. */
+#include <berth/pool.h>
+
 #include "internal.h"
 
 struct definition {
@@ -9,6 +11,7 @@ struct definition {
 	const char *choices; /* separated by '|' */
 	int64_t min, max; /* a number if they differ */
 	bool secret;
+	bool listed; /* the number may be the first of a list, as OpenMP's are */
 };
 
 static const struct definition table[SETTING_COUNT] = {
@@ -34,6 +37,10 @@ static const struct definition table[SETTING_COUNT] = {
 			      .help = "microseconds to spin before sleeping; -1 never sleeps",
 			      .min = -1,
 			      .max = INT32_MAX },
+	[SETTING_THREADS] = { .name = "BERTH_THREADS",
+			      .help = "the threads of a pool, with the caller",
+			      .min = 1,
+			      .max = BERTH_MAX_THREADS },
 	[SETTING_ISA] = { .name = "BERTH_ISA",
 			  .help = "the instruction set for copying and reducing",
 			  .choices = "auto|generic|avx2|avx512|neon" },
@@ -116,6 +123,25 @@ static const struct definition table[SETTING_COUNT] = {
 				      .other = "RCCL_P2P_NET_DISABLE",
 				      .help = "1 stops RCCL from using NICs beside P2P",
 				      .max = 1 },
+	[SETTING_TVM_NUM_THREADS] = { .name = "TVM_NUM_THREADS",
+				      .help = "the default pool's threads, after BERTH_THREADS",
+				      .min = 1,
+				      .max = BERTH_MAX_THREADS,
+				      .listed = true },
+	[SETTING_OMP_NUM_THREADS] = { .name = "OMP_NUM_THREADS",
+				      .help = "the default pool's threads, after TVM_NUM_THREADS",
+				      .min = 1,
+				      .max = BERTH_MAX_THREADS,
+				      .listed = true },
+	[SETTING_TVM_BIND_THREADS] = { .name = "TVM_BIND_THREADS",
+				       .help = "1 pins the default pool's workers" },
+	[SETTING_TVM_EXCLUDE_WORKER0] = { .name = "TVM_EXCLUDE_WORKER0",
+					  .help = "0 keeps callers from running the default pool's tasks",
+					  .min = INT32_MIN,
+					  .max = INT32_MAX },
+	[SETTING_TVM_SPIN_COUNT] = { .name = "TVM_THREAD_POOL_SPIN_COUNT",
+				     .help = "the default pool's spin, after BERTH_SPIN_US, in halves of a microsecond",
+				     .max = UINT32_MAX },
 };
 
 static const char *read_variable(const char *name)
@@ -171,7 +197,8 @@ static int parse_number(const struct definition *definition, const char *text, i
 	const char *at = text + (*text == '-');
 	uint64_t magnitude;
 
-	if (berth_scan_number(&at, INT64_MAX, &magnitude) && !*at) {
+	if (berth_scan_number(&at, INT64_MAX, &magnitude) &&
+	    (!*at || (*at == ',' && definition->listed))) {
 		int64_t number = *text == '-' ? -(int64_t)magnitude : (int64_t)magnitude;
 
 		if (number >= definition->min && number <= definition->max) {

@@ -12,14 +12,7 @@ cases=(shm.send.{8,14336,1048576,16777216} shm.inplace.{14336,1048576,16777216}
 	shm.oversubscribed.14336)
 (($# == 0)) || cases=("$@")
 
-# The first CPUs of two different cores.
-read -r -a cpus < <("$build/bin/berth" topo --json | jq -r '.allowed.cpus as $allowed |
-	[.cpus[] | select(.id | IN($allowed[]))] | unique_by(.core)[:2] | map(.id) | join(" ")')
-if ((${#cpus[@]} < 2)); then
-	say "this needs two cores, and jq"
-	exit 1
-fi
-taskset -cp "${cpus[0]},${cpus[1]}" $$ >/dev/null
+keep_two_cores "$build"
 
 enter_all() {
 	local ranks=$1 open_mpi mpich

@@ -8,6 +8,17 @@ contestants=()
 
 say() { echo "$*" >&2; }
 
+# keep_two_cores BUILD: confines this script to the first CPUs of two cores, listed in $cpus.
+keep_two_cores() {
+	read -r -a cpus < <("$1/bin/berth" topo --json | jq -r '.allowed.cpus as $allowed |
+		[.cpus[] | select(.id | IN($allowed[]))] | unique_by(.core)[:2] | map(.id) | join(" ")')
+	if ((${#cpus[@]} < 2)); then
+		say "this needs two cores, and jq"
+		exit 1
+	fi
+	taskset -cp "${cpus[0]},${cpus[1]}" $$ >/dev/null
+}
+
 # Ends every contestant.
 dismiss() {
 	local name

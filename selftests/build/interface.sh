@@ -19,7 +19,7 @@ test_exactly_the_declared_calls_are_exported() {
 }
 
 test_the_static_library_keeps_to_its_prefix() {
-	same "" "$(nm -g --defined-only "$BUILD/lib/libberth.a" | awk 'NF == 3 && $3 !~ /^berth_/')"
+	same "" "$(nm -g --defined-only "$BUILD/lib/libberth.a" | awk 'NF == 3 && $3 !~ /^(berth_|DW\.ref\.)/')"
 }
 
 test_the_library_never_prints_exits_or_handles_signals() {
@@ -33,7 +33,7 @@ test_the_version_script_ends_in_this_version() {
 
 test_parts_use_only_those_below_them() {
 	local below="" part used
-	for part in core dev topo policy region comm; do
+	for part in core dev topo policy region pool comm; do
 		while read -r used; do
 			[[ " $below " == *" ${used%%/*} "* && $used == */internal.h ]] || fail "lib/$part includes $used"
 		done < <(grep -rhoP '#include "(\.\./)+\K[a-z]+/[^"]+' "lib/$part")
@@ -43,8 +43,8 @@ test_parts_use_only_those_below_them() {
 }
 
 test_every_setting_is_documented() {
-	diff <(grep -oP 'name = "\KBERTH_[A-Z_]+' lib/core/settings.c | sort) \
-		<(grep -oP '^\| .\KBERTH_[A-Z_]+' docs/settings.md | sort)
+	diff <(grep -oP 'name = "\K[A-Z0-9_]+' lib/core/settings.c | sort) \
+		<(grep -oP '^\| .\K[A-Z0-9]+_[A-Z0-9_]+' docs/settings.md | sort)
 }
 
 test_neon_kernels_under_emulation() {

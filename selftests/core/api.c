@@ -1,5 +1,7 @@
 // SPDX-License-Identifier: MIT
 /* The rules that every call follows: structs, errors, the log and settings. */
+#include <fnmatch.h>
+
 #include "support/job.h"
 
 #include "support/internals.h"
@@ -130,7 +132,7 @@ TEST(settings_are_listed_and_keys_hidden)
 	setenv("BERTH_JOB_KEY", "a-key-of-some-length", 1);
 	setenv("BERTH_SPIN_US", "soon", 1);
 	for (int i = 0; !berth_setting_info(i, &info); i++) {
-		CHECK(!strncmp(info.name, "BERTH_", 6) && *info.help);
+		CHECK(!fnmatch("@(BERTH|TVM|OMP)_*", info.name, FNM_EXTMATCH) && *info.help);
 		malformed += info.flags & BERTH_SETTING_MALFORMED ? 1 : 0;
 		hidden += info.value && !strcmp(info.value, "(hidden)");
 	}

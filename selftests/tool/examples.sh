@@ -18,4 +18,6 @@ test_weights() {
 
 test_channel() { same "the steps add up to 5050|the steps add up to 5050" "$(example 1 channel)"; }
 
+test_pool() { same "the first value is 1/5000050000" "$("$BUILD/examples/pool")"; }
+
 run_tests
