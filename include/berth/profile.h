@@ -1,0 +1,142 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * The profile cache: how long each algorithm took on a problem, kept in a blob
+ * cache. The category names the device and the operation, and the key the
+ * problem. Keys and values are MegEngine's, whatever the locale.
+ *
+ * Threads, fork() and timeouts are as in <berth/cache.h>. Reading results that
+ * the table holds takes no lock and, up to 8 KiB of them, allocates nothing.
+ *
+ * In an array of structs, every element has the same size field.
+ */
+#ifndef BERTH_PROFILE_H
+#define BERTH_PROFILE_H
+
+#include <berth/cache.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum berth_platform {
+	BERTH_PLATFORM_CPU = 0,
+	BERTH_PLATFORM_CUDA = 1,
+	BERTH_PLATFORM_HIP = 2,
+};
+
+/*
+ * What results depend on. A CPU's fields default to this host's, and a GPU's
+ * must all be given. Those of the other kind of device stay zero.
+ */
+struct berth_profile_device {
+	uint32_t size;
+	uint32_t flags;
+	uint32_t platform; /* enum berth_platform */
+	uint32_t threads; /* CPU; default: the allowed CPUs, within the cgroup's quota */
+	const char *name; /* the model */
+	const char *isa; /* CPU: the instruction set that the algorithms may use */
+	uint32_t capability_major; /* GPU, as are the rest */
+	uint32_t capability_minor;
+	uint32_t driver_version; /* as the runtime reports them, such as 12040 */
+	uint32_t runtime_version;
+};
+
+/*
+ * Writes the category of @operation on @device, or on this host's CPU if NULL.
+ * Put the versions of your own code and libraries in @operation. Gives -EMSGSIZE
+ * if @capacity is too little; BERTH_CACHE_CATEGORY_MAX + 1 never is. It may read
+ * /proc, so keep the result.
+ */
+BERTH_API int berth_profile_category(const struct berth_profile_device *device,
+				     const char *operation, char *category, size_t capacity);
+
+#define BERTH_PROFILE_DIMENSIONS_MAX 7
+
+struct berth_profile_layout {
+	uint32_t size;
+	uint32_t flags;
+	const char *dtype; /* a letter, then letters, digits or _; MegEngine's are like "Float32" */
+	const int64_t *shape;
+	const int64_t *strides; /* in elements; NULL if dense */
+	uint32_t dimensions;
+	uint32_t row_alignment; /* low-bit types: dense rows take a multiple of so many elements */
+};
+
+/*
+ * Writes the key of a problem and sets *@key_bytes, also with -EMSGSIZE. Every
+ * byte of @params counts, so clear a struct's padding. Parameters that would
+ * read as one more layout give -EINVAL.
+ */
+BERTH_API int berth_profile_key(const struct berth_profile_layout *layouts, size_t count,
+				const void *params, size_t param_bytes, void *key, size_t capacity,
+				size_t *key_bytes);
+
+/* Attributes of an algorithm. Bits 16 to 31 are the caller's to define. */
+#define BERTH_ALGORITHM_REPRODUCIBLE (1U << 0)
+#define BERTH_ALGORITHM_NAIVE (1U << 1)
+#define BERTH_ALGORITHM_USABLE_DEPENDS_ON_SHAPE (1U << 2)
+#define BERTH_ALGORITHM_ACCURACY_DEPENDS_ON_BATCH (1U << 3)
+
+#define BERTH_ALGORITHM_NAME_MAX 255
+#define BERTH_ALGORITHM_PARAMS_MAX 256
+
+/* @flags: the algorithm is more than its name, as in MegEngine 1.4 and later. */
+#define BERTH_PROFILE_DESCRIPTOR (1U << 0)
+
+struct berth_profile_result {
+	uint32_t size;
+	uint32_t flags;
+	double seconds;
+	uint64_t workspace_bytes;
+	uint32_t attributes;
+	uint32_t handle_type; /* of a descriptor, as are the next three */
+	uint32_t algorithm_type;
+	uint32_t param_bytes;
+	uint8_t params[BERTH_ALGORITHM_PARAMS_MAX];
+	char name[BERTH_ALGORITHM_NAME_MAX + 1];
+};
+
+/*
+ * Adds @results to those stored, in place of any of the same algorithms. Only
+ * those are kept for which none with equal attributes is as fast and as small.
+ * In a file or in memory this is one step, so concurrent puts lose nothing.
+ */
+BERTH_API int berth_profile_put(struct berth_cache *cache, const char *category, const void *key,
+				size_t key_bytes, const struct berth_profile_result *results,
+				size_t count, int64_t timeout_ns);
+
+/*
+ * Gives the stored results, fastest first, and sets *@count, also with
+ * -EMSGSIZE. The caller sets the size field of the first. A value that is not a
+ * list of results counts as damage.
+ */
+BERTH_API int berth_profile_get(struct berth_cache *cache, const char *category, const void *key,
+				size_t key_bytes, struct berth_profile_result *results,
+				size_t capacity, size_t *count, int64_t timeout_ns);
+
+/* The same from a value at hand, or -EBADMSG. */
+BERTH_API int berth_profile_decode(const void *value, size_t bytes,
+				   struct berth_profile_result *results, size_t capacity,
+				   size_t *count);
+
+/* @flags: @workspace_bytes is set. */
+#define BERTH_PROFILE_WORKSPACE (1U << 0)
+
+struct berth_profile_limits {
+	uint32_t size;
+	uint32_t flags;
+	uint32_t required; /* attributes, all of them */
+	uint32_t forbidden;
+	uint64_t workspace_bytes; /* at most */
+};
+
+/* Gives the fastest stored result within @limits, or -ENOENT. */
+BERTH_API int berth_profile_pick(struct berth_cache *cache, const char *category, const void *key,
+				 size_t key_bytes, const struct berth_profile_limits *limits,
+				 struct berth_profile_result *result, int64_t timeout_ns);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
