@@ -1,0 +1,76 @@
+// SPDX-License-Identifier: MIT
+/* Deciding who tunes a key, and waiting for locks that can only be tried. */
+#include "hash.h"
+#include "internal.h"
+
+#define FIRST_PAUSE_NS 50000
+
+int64_t berth_time_left(int64_t deadline)
+{
+	int64_t left = deadline - berth_now_ns();
+
+	return deadline == INT64_MAX ? BERTH_FOREVER : left > 0 ? left : 0;
+}
+
+int berth_back_off(unsigned int tries, int64_t deadline)
+{
+	int64_t now = berth_now_ns();
+	size_t ns = min_size((size_t)FIRST_PAUSE_NS << min_size(tries, 16), WATCH_TICK_NS);
+	uint32_t word = 0;
+
+	if (now >= deadline)
+		return -ETIMEDOUT;
+	/* At random, or ranks that started together would go on colliding. */
+	ns -= mix_bits(now) % (ns / 2);
+	return berth_futex_wait(&word, 0, min_size(ns, deadline - now)) == -EINTR ? -EINTR : 0;
+}
+
+static int try_claim(struct berth_cache *cache, struct claim *claim)
+{
+	const struct claim *other;
+	int ret;
+
+	LIST_FOREACH(other, &cache->claims, link)
+		if (other->token == claim->token)
+			return -EBUSY;
+	ret = cache->store->claim ? cache->store->claim(cache, claim) : 0;
+	claim->is_shared = !ret;
+	if (ret && ret != -EBUSY)
+		ret = berth_cache_do_without(cache, ret, "each process tunes for itself");
+	if (!ret)
+		LIST_INSERT_HEAD(&cache->claims, claim, link);
+	return ret;
+}
+
+int berth_claim_take(struct berth_cache *cache, const struct berth_cache_entry *entry,
+		     int64_t deadline, struct claim *claim)
+{
+	uint64_t seed = XXH3_64bits(entry->category, strlen(entry->category));
+	int ret;
+
+	*claim = (struct claim){ .token = XXH3_64bits_withSeed(entry->key, entry->key_bytes, seed),
+				 .generation = berth_fork_generation };
+	for (unsigned int tries = 0;; tries++) {
+		pthread_mutex_lock(&cache->lock);
+		ret = try_claim(cache, claim);
+		pthread_mutex_unlock(&cache->lock);
+		if (ret != -EBUSY)
+			return ret;
+		ret = berth_back_off(tries, deadline);
+		if (ret)
+			return berth_wait_explain(ret, "whoever is tuning this key of \"%.200s\"",
+						  entry->category);
+	}
+}
+
+void berth_claim_drop(struct berth_cache *cache, struct claim *claim)
+{
+	/* A candidate forked, and this is the child. */
+	if (claim->generation != berth_fork_generation)
+		return;
+	pthread_mutex_lock(&cache->lock);
+	LIST_REMOVE(claim, link);
+	if (claim->is_shared && cache->store->release)
+		cache->store->release(cache, claim);
+	pthread_mutex_unlock(&cache->lock);
+}

@@ -1,0 +1,88 @@
+/* SPDX-License-Identifier: MIT */
+/* Lists of profile results, as they are stored. */
+#ifndef BERTH_CACHE_RESULTS_H
+#define BERTH_CACHE_RESULTS_H
+
+#include <berth/profile.h>
+
+#include "internal.h"
+
+/* MegEngine reads no more. */
+#define RESULTS_MOST_BYTES MIB
+/* What readers keep on the stack. */
+#define RESULTS_USUAL_BYTES (8 * KIB)
+
+#define PROFILE_PREFIX "profile:"
+/* Before a category, for the tuner's lists of the candidates that it has tried. */
+#define TRIED_PREFIX "tried:"
+
+/* Its pointers lead into a stored value, or into a caller's struct. */
+struct result {
+	double seconds;
+	uint64_t workspace_bytes;
+	uint32_t attributes;
+	bool is_descriptor;
+	/* Not among a tuner's candidates. It and they have different users, so both are kept. */
+	bool is_foreign;
+	uint32_t handle_type, algorithm_type;
+	const char *name, *params;
+	size_t name_bytes, param_bytes;
+	size_t position; /* for sorting */
+};
+
+/* codec.c */
+
+struct result_reader {
+	struct reader reader;
+	uint32_t left;
+};
+
+/* False if the value cannot be a list of results. */
+bool berth_results_start(struct result_reader *reader, const void *value, size_t bytes);
+/* Returns 1 for a result, 0 at the value's end, or -EBADMSG. */
+int berth_results_next(struct result_reader *reader, struct result *result);
+int berth_results_write(struct buffer *value, const struct result *results, size_t count);
+
+/* results.c: a list is a buffer of struct result */
+
+#define results_in(list) ((struct result *)(list)->data)
+#define results_count(list) ((list)->bytes / sizeof(struct result))
+
+/* Adds a value's results to @list or, with -EBADMSG, none. */
+int berth_results_read(struct buffer *list, const void *value, size_t bytes);
+/*
+ * Sorts and prunes @list, and writes it. Of two results for one algorithm, the
+ * later in the list counts.
+ */
+int berth_results_settle(struct buffer *list, struct buffer *value);
+
+/* profile.c */
+
+/* Copies element @index of a caller's array, whose stride is the size in its first. */
+#define element_read(type, last, copy, array, index, flags)                                   \
+	berth_element_read(copy, sizeof(struct type), size_through(struct type, last), array, \
+			   index, flags, #type)
+int berth_element_read(void *copy, size_t size, size_t least, const void *array, size_t index,
+		       uint32_t known_flags, const char *type);
+
+int berth_limits_read(const struct berth_profile_limits *given,
+		      struct berth_profile_limits *limits);
+
+static inline bool is_within(const struct berth_profile_limits *limits, uint32_t attributes,
+			     uint64_t workspace_bytes)
+{
+	return (attributes & limits->required) == limits->required &&
+	       !(attributes & limits->forbidden) && workspace_bytes <= limits->workspace_bytes;
+}
+
+typedef bool (*result_fn)(const struct result *result, const void *arg);
+
+/* The fastest result in @entry's @value that @suits, or -ENOENT. */
+int berth_results_choose(struct berth_cache *cache, const struct berth_cache_entry *entry,
+			 const struct buffer *value, result_fn suits, const void *arg,
+			 struct result *best);
+/* For a body: adds the results that the store has for @entry, if any are sound, to @list. */
+int berth_results_fetch(struct berth_cache *cache, const struct berth_cache_entry *entry,
+			struct buffer *value, struct buffer *list);
+
+#endif

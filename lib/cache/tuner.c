@@ -1,0 +1,390 @@
+// SPDX-License-Identifier: MIT
+/*
+ * Tuning once for all.
+ *
+ * Results alone cannot tell a candidate that lost, or failed, from one that is new or
+ * was outside the limits at the time. So a second entry lists those that were tried.
+ */
+#include <endian.h>
+
+#include "hash.h"
+#include "tuner.h"
+
+#define DEFAULT_WARMUPS 2
+#define DEFAULT_ROUNDS 9
+#define MOST_RUNS 1000
+#define MOST_CANDIDATES 65536
+
+struct tuning {
+	struct berth_cache *cache;
+	struct berth_cache_entry entry, tried_entry;
+	const struct berth_tune_candidate *candidates; /* the caller's: see candidate_at() */
+	size_t count;
+	struct berth_tune_opts opts;
+	struct berth_profile_limits limits;
+	struct buffer value, tried; /* of the two entries */
+	struct trial *trials;
+	size_t trial_count;
+	struct berth_tune_winner winner;
+};
+
+/* For the fields of the first release, once the array has been checked. */
+static const struct berth_tune_candidate *candidate_at(const struct tuning *tuning, size_t index)
+{
+	return (const void *)((const char *)tuning->candidates + index * tuning->candidates->size);
+}
+
+static bool is_eligible(const struct tuning *tuning, const struct berth_tune_candidate *candidate)
+{
+	return is_within(&tuning->limits, candidate->attributes, candidate->workspace_bytes);
+}
+
+static bool is_result_of(const struct result *result, const struct berth_tune_candidate *candidate)
+{
+	return !strncmp(candidate->name, result->name, result->name_bytes) &&
+	       !candidate->name[result->name_bytes];
+}
+
+/* Its index, or the count. */
+static size_t find_candidate(const struct tuning *tuning, const struct result *result)
+{
+	size_t index = 0;
+
+	while (index < tuning->count && !is_result_of(result, candidate_at(tuning, index)))
+		index++;
+	return index;
+}
+
+/* By what the candidate says of itself today, not by what was stored. */
+static bool suits(const struct result *result, const void *arg)
+{
+	const struct tuning *tuning = arg;
+	size_t index = find_candidate(tuning, result);
+
+	return index < tuning->count && is_eligible(tuning, candidate_at(tuning, index));
+}
+
+static int choose_winner(struct tuning *tuning)
+{
+	struct result best;
+	int ret = berth_results_choose(tuning->cache, &tuning->entry, &tuning->value, suits, tuning,
+				       &best);
+
+	if (!ret) {
+		tuning->winner.index = find_candidate(tuning, &best);
+		tuning->winner.seconds = best.seconds;
+	}
+	return ret;
+}
+
+static uint64_t mark_of(const struct berth_tune_candidate *candidate)
+{
+	return XXH3_64bits_withSeed(candidate->name, strlen(candidate->name),
+				    candidate->attributes);
+}
+
+static uint64_t mark_at(const struct buffer *tried, size_t index)
+{
+	uint64_t mark;
+
+	memcpy(&mark, tried->data + index * sizeof(mark), sizeof(mark));
+	return le64toh(mark);
+}
+
+/* Marks are in rising order. Sets *@place to where @mark is, or belongs. */
+static bool find_mark(const struct buffer *tried, uint64_t mark, size_t *place)
+{
+	size_t count = tried->bytes / sizeof(mark), low = 0, high = count;
+
+	while (low < high) {
+		size_t middle = (low + high) / 2;
+
+		if (mark_at(tried, middle) < mark)
+			low = middle + 1;
+		else
+			high = middle;
+	}
+	*place = low * sizeof(mark);
+	return low < count && mark_at(tried, low) == mark;
+}
+
+static bool all_were_tried(const struct tuning *tuning)
+{
+	size_t place;
+
+	for (size_t i = 0; i < tuning->count; i++)
+		if (is_eligible(tuning, candidate_at(tuning, i)) &&
+		    !find_mark(&tuning->tried, mark_of(candidate_at(tuning, i)), &place))
+			return false;
+	return true;
+}
+
+static int mark_as_tried(struct tuning *tuning)
+{
+	struct buffer *tried = &tuning->tried;
+
+	tried->bytes -= tried->bytes % sizeof(uint64_t);
+	for (size_t i = 0; i < tuning->count; i++) {
+		uint64_t mark = mark_of(candidate_at(tuning, i)), stored = htole64(mark);
+		size_t place;
+		int ret;
+
+		if (!is_eligible(tuning, candidate_at(tuning, i)) || find_mark(tried, mark, &place))
+			continue;
+		ret = berth_buffer_add(tried, &stored, sizeof(stored));
+		if (ret)
+			return ret;
+		memmove(tried->data + place + sizeof(stored), tried->data + place,
+			tried->bytes - place - sizeof(stored));
+		memcpy(tried->data + place, &stored, sizeof(stored));
+	}
+	return 0;
+}
+
+static int look_up_winner(struct tuning *tuning, bool fresh, int64_t timeout_ns)
+{
+	return berth_cache_load(tuning->cache, &tuning->entry, fresh, timeout_ns, &tuning->value)
+		       ?: choose_winner(tuning);
+}
+
+/* The list first: it is stored last, so the results are then no older. */
+static int look_up(struct tuning *tuning, bool fresh, int64_t timeout_ns)
+{
+	int ret = berth_cache_load(tuning->cache, &tuning->tried_entry, fresh, timeout_ns,
+				   &tuning->tried);
+
+	if (!ret && !all_were_tried(tuning))
+		ret = -ENOENT;
+	return ret ? ret : look_up_winner(tuning, fresh, timeout_ns);
+}
+
+/* Results that were imported, or put, come with no list. They are taken to be complete. */
+static bool is_given(struct tuning *tuning, int64_t timeout_ns)
+{
+	return !tuning->tried.bytes && !look_up_winner(tuning, true, timeout_ns);
+}
+
+/* Into the value, from the stored results in @list and those just measured. */
+static int combine(struct tuning *tuning, struct buffer *list)
+{
+	struct result *stored = results_in(list);
+	size_t kept = 0;
+	int ret = 0;
+
+	for (size_t i = 0; i < results_count(list); i++) {
+		stored[i].is_foreign = find_candidate(tuning, &stored[i]) == tuning->count;
+		if (!suits(&stored[i], tuning))
+			stored[kept++] = stored[i];
+	}
+	list->bytes = kept * sizeof(*stored);
+	for (size_t i = 0; !ret && i < tuning->trial_count; i++) {
+		const struct trial *trial = &tuning->trials[i];
+		struct result result = { .seconds = trial->seconds,
+					 .workspace_bytes = trial->candidate.workspace_bytes,
+					 .attributes = trial->candidate.attributes,
+					 .name = trial->candidate.name,
+					 .name_bytes = strlen(trial->candidate.name) };
+
+		if (!trial->error)
+			ret = berth_buffer_add(list, &result, sizeof(result));
+	}
+	return ret ? ret : berth_results_settle(list, &tuning->value);
+}
+
+static int store_body(struct berth_cache *cache, void *arg)
+{
+	struct tuning *tuning = arg;
+	struct buffer old = { 0 }, list = { 0 };
+	int ret = 0;
+
+	if (tuning->trial_count) {
+		ret = berth_results_fetch(cache, &tuning->entry, &old, &list);
+		/* What was tried no longer counts if its results are gone. */
+		if (!list.bytes)
+			tuning->tried.bytes = 0;
+		ret = ret ?: combine(tuning, &list)
+			  ?: berth_cache_put_now(cache, &tuning->entry, &tuning->value);
+	}
+	berth_buffer_free(&list);
+	berth_buffer_free(&old);
+	return ret ?: mark_as_tried(tuning)
+		   ?: berth_cache_put_now(cache, &tuning->tried_entry, &tuning->tried);
+}
+
+static void remember(struct tuning *tuning, struct berth_cache_entry *entry,
+		     const struct buffer *value)
+{
+	entry->value = value->data;
+	entry->value_bytes = value->bytes;
+	berth_cache_remember(tuning->cache, entry);
+}
+
+/* Results that cannot be stored still go in the table, so that this process tunes only once. */
+static int store(struct tuning *tuning, int64_t timeout_ns)
+{
+	struct berth_cache *cache = tuning->cache;
+	bool hurried = timeout_ns >= 0 && timeout_ns < BERTH_SEC;
+	struct work work = { store_body, tuning, WORK_WRITES,
+			     berth_deadline(hurried ? BERTH_SEC : timeout_ns) };
+	struct buffer list = { 0 };
+	int ret;
+
+	pthread_mutex_lock(&cache->lock);
+	ret = berth_cache_run(cache, &work);
+	if (ret) {
+		ret = berth_cache_do_without(cache, ret, "tuning results stay in this process");
+		if (!ret && tuning->trial_count) {
+			tuning->winner.flags |= BERTH_TUNE_WAS_NOT_STORED;
+			tuning->tried.bytes = 0;
+			ret = combine(tuning, &list);
+		}
+		ret = ret ? ret : mark_as_tried(tuning);
+	}
+	if (!ret) {
+		remember(tuning, &tuning->entry, &tuning->value);
+		remember(tuning, &tuning->tried_entry, &tuning->tried);
+	}
+	pthread_mutex_unlock(&cache->lock);
+	berth_buffer_free(&list);
+	return ret;
+}
+
+static int by_name(const void *a, const void *b)
+{
+	return strcmp(((const struct trial *)a)->candidate.name,
+		      ((const struct trial *)b)->candidate.name);
+}
+
+static int measure(struct tuning *tuning)
+{
+	struct trial *trials = calloc(tuning->count, sizeof(*trials));
+
+	if (!trials)
+		return fail_no_memory();
+	tuning->trials = trials;
+	for (size_t i = 0; i < tuning->count; i++)
+		memcpy(&trials[i].candidate, candidate_at(tuning, i),
+		       min_size(tuning->candidates->size, sizeof(trials->candidate)));
+	qsort(trials, tuning->count, sizeof(*trials), by_name);
+	for (size_t i = 1; i < tuning->count; i++)
+		if (!by_name(&trials[i - 1], &trials[i]))
+			return fail(-EINVAL, "two candidates are named %s",
+				    trials[i].candidate.name);
+	for (size_t i = 0; i < tuning->count; i++)
+		if (is_eligible(tuning, &trials[i].candidate))
+			trials[tuning->trial_count++] = trials[i];
+	tuning->winner.flags |= BERTH_TUNE_WAS_MEASURED;
+	return berth_measure(trials, tuning->trial_count, tuning->opts.warmups ?: DEFAULT_WARMUPS,
+			     tuning->opts.rounds ?: DEFAULT_ROUNDS);
+}
+
+static int tune_once(struct tuning *tuning, int64_t timeout_ns)
+{
+	int64_t deadline = berth_deadline(timeout_ns);
+	struct claim claim;
+	int ret = berth_claim_take(tuning->cache, &tuning->entry, deadline, &claim);
+
+	if (ret)
+		return ret;
+	ret = look_up(tuning, true, berth_time_left(deadline));
+	if (ret == -ENOENT) {
+		ret = is_given(tuning, berth_time_left(deadline)) ? 0 : measure(tuning);
+		ret = ret ?: store(tuning, timeout_ns) ?: choose_winner(tuning);
+	}
+	berth_claim_drop(tuning->cache, &claim);
+	free(tuning->trials);
+	return ret;
+}
+
+static int check_candidates(const struct tuning *tuning)
+{
+	bool any = false;
+
+	if (!tuning->count || tuning->count > MOST_CANDIDATES)
+		return fail(-EINVAL, "there are %zu candidates, not 1 to %d", tuning->count,
+			    MOST_CANDIDATES);
+	for (size_t i = 0; i < tuning->count; i++) {
+		struct berth_tune_candidate candidate;
+		int ret = element_read(berth_tune_candidate, reserved, &candidate,
+				       tuning->candidates, i, 0)
+				  ?: check_reserved(candidate.reserved);
+
+		if (ret)
+			return ret;
+		if (!candidate.run || !candidate.name || !*candidate.name ||
+		    strlen(candidate.name) > BERTH_ALGORITHM_NAME_MAX)
+			return fail(-EINVAL, "candidate %zu needs run, and a name of 1 to %d bytes",
+				    i, BERTH_ALGORITHM_NAME_MAX);
+		any |= is_eligible(tuning, &candidate);
+	}
+	return any ? 0
+		   : fail(-ERANGE, "none of the %zu candidates is within the limits",
+			  tuning->count);
+}
+
+static int check_arguments(struct tuning *tuning, const struct berth_tune_opts *given,
+			   struct berth_tune_winner *winner)
+{
+	struct berth_tune_opts *opts = &tuning->opts;
+	int ret = opts_read(berth_tune_opts, rounds, opts, given, BERTH_TUNE_READ_ONLY);
+
+	if (ret)
+		return ret;
+	if (opts->warmups > MOST_RUNS || opts->rounds > MOST_RUNS)
+		return fail(-EINVAL, "warmups is %u and rounds %u, of at most %d each",
+			    opts->warmups, opts->rounds, MOST_RUNS);
+	if (strlen(TRIED_PREFIX) + strlen(tuning->entry.category) > BERTH_CACHE_CATEGORY_MAX)
+		return fail(-EINVAL, "a category to tune takes at most %zu bytes",
+			    BERTH_CACHE_CATEGORY_MAX - strlen(TRIED_PREFIX));
+	/* The winner too, so that a mistake in it does not show only after the measuring. */
+	return berth_limits_read(opts->limits, &tuning->limits)
+		       ?: check_candidates(tuning)
+		       ?: result_write(berth_tune_winner, seconds, winner, &tuning->winner);
+}
+
+static int find_or_tune(struct tuning *tuning, int64_t timeout_ns)
+{
+	int ret;
+
+	if (!(tuning->opts.flags & BERTH_TUNE_READ_ONLY) &&
+	    !(tuning->cache->flags & BERTH_CACHE_READ_ONLY)) {
+		ret = look_up(tuning, false, timeout_ns);
+		return ret == -ENOENT ? tune_once(tuning, timeout_ns) : ret;
+	}
+	ret = look_up_winner(tuning, false, timeout_ns);
+	if (ret == -ENOENT && tuning->value.bytes)
+		ret = look_up_winner(tuning, true, timeout_ns);
+	if (ret == -ENOENT)
+		berth_error_append(", and tuning is read-only");
+	return ret;
+}
+
+int berth_tune(struct berth_cache *cache, const char *category, const void *key, size_t key_bytes,
+	       const struct berth_tune_candidate *candidates, size_t count,
+	       const struct berth_tune_opts *opts, int64_t timeout_ns,
+	       struct berth_tune_winner *winner)
+{
+	char value[RESULTS_USUAL_BYTES], tried[RESULTS_USUAL_BYTES];
+	char tried_category[BERTH_CACHE_CATEGORY_MAX + 1];
+	struct tuning tuning = { .cache = cache,
+				 .candidates = candidates,
+				 .count = count,
+				 .value = { .data = value, .capacity = sizeof(value) },
+				 .tried = { .data = tried, .capacity = sizeof(tried) } };
+	int ret;
+
+	if (!cache || (!candidates && count))
+		return fail_null();
+	ret = berth_entry_init(&tuning.entry, category, key, key_bytes)
+		      ?: check_arguments(&tuning, opts, winner);
+	if (ret)
+		return ret;
+	memcpy(stpcpy(tried_category, TRIED_PREFIX), category, strlen(category) + 1);
+	tuning.tried_entry = tuning.entry;
+	tuning.tried_entry.category = tried_category;
+
+	ret = find_or_tune(&tuning, timeout_ns);
+	berth_buffer_free(&tuning.value);
+	berth_buffer_free(&tuning.tried);
+	return ret ? ret : result_write(berth_tune_winner, seconds, winner, &tuning.winner);
+}
