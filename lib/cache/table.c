@@ -120,8 +120,9 @@ static __hot_inline int read_value(struct table *table, const struct name *name,
 	return 0;
 }
 
-int berth_table_get(struct table *table, const char *category, const void *key, size_t key_bytes,
-		    void *buffer, size_t capacity, size_t *bytes)
+__attribute__((flatten)) int berth_table_get(struct table *table, const char *category,
+					     const void *key, size_t key_bytes, void *buffer,
+					     size_t capacity, size_t *bytes)
 {
 	const struct name name = name_of(category, key, key_bytes);
 	uint64_t epoch;

@@ -107,7 +107,13 @@ static inline bool is_same_file(const struct stat *a, const struct stat *b)
 	return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
 }
 
-/* Every use of the file shares this byte of the lock file. Making or moving it needs it alone. */
+/* SQLite would delete the log of such a file. */
+static inline bool is_empty_to_sqlite(const struct stat *status)
+{
+	return status->st_size <= 1;
+}
+
+/* Users of the file share this byte of the lock file. Making or moving it needs it alone. */
 #define LOCK_GATE 0
 
 /* A private fd, or a negative errno. If @make, it makes the lock file and its folders. */
@@ -125,6 +131,7 @@ struct file {
 	struct database database;
 	struct stat status; /* of the file that is open, or was last */
 	int gate; /* the lock file, or -1 */
+	bool in_gate;
 	bool writable; /* these are of the connection */
 	bool write_ahead;
 	bool unlocked; /* it reads without locks, so it must check that nothing changed */

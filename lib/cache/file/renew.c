@@ -84,6 +84,7 @@ static int replace(struct berth_cache *cache, const struct stat *old, const char
 {
 	struct file *file = cache->file;
 	struct path aside = name_aside(file->path);
+	unsigned long long saved = 0;
 	int ret;
 
 	if (cache->fallbacks.strict)
@@ -96,9 +97,10 @@ static int replace(struct berth_cache *cache, const struct stat *old, const char
 		return -EUCLEAN;
 	}
 	ret = create(cache, old);
+	if (!ret && !is_empty_to_sqlite(old))
+		saved = salvage(&file->database, aside.text);
 	berth_fall_back(&cache->fallbacks, 0, "%s; it is now %s, and %llu entries were saved", why,
-			strrchr(aside.text, '/') + 1,
-			ret ? 0 : (unsigned long long)salvage(&file->database, aside.text));
+			strrchr(aside.text, '/') + 1, saved);
 	return ret;
 }
 

@@ -12,15 +12,25 @@
 /* A filesystem without locks lets nobody move the file, so only contention matters. */
 static bool pass_gate(struct file *file)
 {
-	if (file->gate < 0 || berth_lock_byte(file->gate, LOCK_GATE, F_RDLCK) != -EBUSY)
+	if (file->gate < 0)
 		return true;
-	file->database.trouble = TROUBLE_BUSY;
-	return false;
+	file->in_gate = berth_lock_byte(file->gate, LOCK_GATE, F_RDLCK) != -EBUSY;
+	if (!file->in_gate)
+		file->database.trouble = TROUBLE_BUSY;
+	return file->in_gate;
+}
+
+static void leave_gate(struct file *file)
+{
+	if (file->in_gate)
+		berth_lock_byte(file->gate, LOCK_GATE, F_UNLCK);
+	file->in_gate = false;
 }
 
 static bool is_in_place(const struct file *file, struct stat *status)
 {
-	return !stat(file->path, status) && is_same_file(status, &file->status) && status->st_size;
+	return !stat(file->path, status) && is_same_file(status, &file->status) &&
+	       is_empty_to_sqlite(status) == is_empty_to_sqlite(&file->status);
 }
 
 /* Tidying removes the log by its name, which may be a new file's by now. */
@@ -32,8 +42,8 @@ static void disconnect(struct file *file, bool tidy)
 	if (file->database.handle)
 		berth_database_close(&file->database,
 				     tidy && pass_gate(file) && is_in_place(file, &status));
-	if (file->gate >= 0)
-		berth_lock_drop(file->gate, LOCK_GATE);
+	leave_gate(file);
+	berth_private_fd_close(file->gate);
 	file->gate = -1;
 	file->database.trouble = trouble;
 }
@@ -78,6 +88,11 @@ static int open_behind_gate(struct file *file, bool make_gate)
 	if (!is_in_place(file, &status))
 		return fail_changed(file);
 	file->status = status;
+	if (is_empty_to_sqlite(&status)) {
+		database->trouble = TROUBLE_DAMAGE;
+		return fail(-EUCLEAN, "%s is damaged, or is not a cache (it has one byte)",
+			    file->path);
+	}
 	return berth_database_inspect(database, &file->write_ahead);
 }
 
@@ -118,7 +133,7 @@ static int connect(struct berth_cache *cache, bool writes, bool sparing)
 	return ret ? ret : berth_database_configure(database, file->write_ahead);
 }
 
-/* Leaves the file connected and its gate shared, or neither. */
+/* On success the file is connected, and cannot be moved to our harm. */
 static int enter(struct berth_cache *cache, bool writes, bool sparing)
 {
 	struct file *file = cache->file;
@@ -126,7 +141,8 @@ static int enter(struct berth_cache *cache, bool writes, bool sparing)
 	int ret;
 
 	if (file->database.handle) {
-		if (!pass_gate(file))
+		/* To read through a log that it has open, SQLite uses no file by name. */
+		if ((writes || !file->write_ahead) && !pass_gate(file))
 			return -EBUSY;
 		if (is_in_place(file, &status) && (file->writable || !writes))
 			return 0;
@@ -178,8 +194,7 @@ static int attempt(struct berth_cache *cache, const struct work *work, bool spar
 		disconnect(file, false);
 	else if (file->unlocked || database->trouble == TROUBLE_PASSING)
 		disconnect(file, true);
-	else if (file->gate >= 0)
-		berth_lock_byte(file->gate, LOCK_GATE, F_UNLCK);
+	leave_gate(file);
 	return ret;
 }
 
