@@ -3,7 +3,10 @@
 #ifndef BERTH_CACHE_HASH_H
 #define BERTH_CACHE_HASH_H
 
+/* The analyser would spend its time in there, rather than on our code. */
+#ifndef __clang_analyzer__
 #define XXH_INLINE_ALL
+#endif
 #include <xxhash.h>
 
 #if XXH_VERSION_NUMBER < 800

@@ -7,6 +7,8 @@
 
 #define STRING(x) #x
 #define NUMBER(x) STRING(x)
+#define APPLICATION_ID_TEXT NUMBER(FILE_APPLICATION_ID)
+#define VERSION_TEXT NUMBER(FILE_VERSION)
 
 /* One transaction, with a rollback journal, so a file is either empty or whole. */
 static const char schema[] =
@@ -14,9 +16,7 @@ static const char schema[] =
 	"CREATE TABLE entries (id INTEGER PRIMARY KEY, category INTEGER NOT NULL,"
 	" written INTEGER NOT NULL, checksum INTEGER NOT NULL, key BLOB NOT NULL,"
 	" value BLOB NOT NULL, UNIQUE (category, key));"
-	"PRAGMA application_id = " NUMBER(FILE_APPLICATION_ID) ";"
-							       "PRAGMA user_version = " NUMBER(
-								       FILE_VERSION);
+	"PRAGMA application_id = " APPLICATION_ID_TEXT "; PRAGMA user_version = " VERSION_TEXT;
 
 /* rows.c names these columns. */
 #define COLUMNS "SELECT value, written, checksum, key, name, entries.id FROM "

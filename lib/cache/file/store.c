@@ -217,45 +217,50 @@ static bool may_renew(const struct berth_cache *cache)
 		!(cache->flags & BERTH_CACHE_READ_ONLY));
 }
 
+/* Makes the file if it can, after which the trouble has passed. Returns what to report. */
+static int renew(struct berth_cache *cache)
+{
+	struct file *file = cache->file;
+	int ret = berth_file_renew(cache, file->database.trouble == TROUBLE_DAMAGE);
+
+	if (ret)
+		return ret;
+	file->database.trouble = TROUBLE_PASSING;
+	return fail(-EUCLEAN, "%s was damaged or removed, and has been made anew", file->path);
+}
+
 static int file_run(struct berth_cache *cache, const struct work *work)
 {
 	struct database *database = &cache->file->database;
-	bool writes = work->flags & WORK_WRITES, sparing = false;
+	bool writes = work->flags & WORK_WRITES;
 	int failures = 0;
 
 	for (unsigned int tries = 0;; tries++) {
-		bool began = false, renewed = false;
+		bool began = false;
 		int ret;
 
 		database->trouble = TROUBLE_NONE;
 		database->interrupted = false;
 		database->patient_until = min_size(work->deadline, berth_deadline(SLICE_NS));
-		ret = attempt(cache, work, sparing, &began);
+		ret = attempt(cache, work, !writes && failures == MOST_FAILURES - 1, &began);
 		if (database->trouble == TROUBLE_ABSENT && !writes)
 			return work->body(cache, work->arg);
-		if (may_renew(cache)) {
-			int outcome = berth_file_renew(cache, database->trouble == TROUBLE_DAMAGE);
+		if (may_renew(cache))
+			ret = renew(cache);
 
-			renewed = !outcome;
-			ret = renewed ? fail(ret,
-					     "%s was damaged or removed, and has been made anew",
-					     cache->file->path)
-				      : outcome;
+		if (began && work->flags & WORK_ONCE) {
+			/* Once the body has begun, only setting the file aside can have to wait. */
+			if (database->trouble == TROUBLE_BUSY)
+				return fail(-EUCLEAN, "%s is damaged", cache->file->path);
+			return ret;
 		}
-		if (began && work->flags & WORK_ONCE)
-			return ret == -EBUSY && database->trouble
-				       ? fail(-EUCLEAN, "%s is damaged", cache->file->path)
-				       : ret;
-
-		if (!renewed && database->trouble == TROUBLE_BUSY) {
+		if (database->trouble == TROUBLE_BUSY) {
 			ret = wait_for_lock(cache, tries, work->deadline);
 			if (ret)
 				return ret;
-		} else if ((!renewed && database->trouble != TROUBLE_PASSING) ||
-			   ++failures == MOST_FAILURES) {
+		} else if (database->trouble != TROUBLE_PASSING || ++failures == MOST_FAILURES) {
 			return ret;
 		}
-		sparing = !writes && failures == MOST_FAILURES - 1;
 	}
 }
 
