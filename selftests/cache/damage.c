@@ -105,6 +105,30 @@ TEST(garbled_file_never_gives_a_wrong_value)
 	unmount_scratch();
 }
 
+/* Only the format's number and the program's id can make it somebody else's file. */
+TEST(any_garbled_byte_of_the_header_is_survived)
+{
+	mount_scratch("64m");
+	make_file(_metadata, DB, 3);
+	load(_metadata, DB, &sound);
+	for (int at = 14; at < 72; at++) {
+		broken = sound;
+		broken.data[at] ^= 0x44;
+		clear_folder();
+		save(_metadata, DB, broken.data, broken.bytes);
+		FAILS(at >= 68		    ? EINVAL
+		      : at >= 60 && at < 64 ? EPROTONOSUPPORT
+					    : 0,
+		      "", try_open(&cache, 0, .path = DB));
+		if (cache) {
+			OK(put(cache, "after", "v"));
+			count_found(_metadata, cache, 3);
+		}
+		berth_cache_close(cache);
+	}
+	unmount_scratch();
+}
+
 TEST(salvage_reaches_both_sides_of_a_hole)
 {
 	const char *middle;

@@ -55,6 +55,12 @@ static int fail_in_system(struct database *database, int error)
 		    strerror(error ? error : EIO));
 }
 
+int berth_database_damaged(struct database *database, const char *evidence)
+{
+	database->trouble = TROUBLE_DAMAGE;
+	return fail(-EUCLEAN, "%s is damaged, or is not a cache (%s)", database->path, evidence);
+}
+
 static int explain(struct database *database, int code)
 {
 	const char *path = database->path;
@@ -82,9 +88,7 @@ static int explain(struct database *database, int code)
 	case SQLITE_CONSTRAINT:
 	case SQLITE_MISMATCH:
 	case SQLITE_TOOBIG:
-		database->trouble = TROUBLE_DAMAGE;
-		return fail(-EUCLEAN, "%s is damaged, or is not a cache (%s)", path,
-			    sqlite3_errmsg(database->handle));
+		return berth_database_damaged(database, sqlite3_errmsg(database->handle));
 	default:
 		return fail(-EIO, "cannot use %s: %s", path, sqlite3_errmsg(database->handle));
 	}
@@ -210,6 +214,9 @@ int berth_database_inspect(struct database *database, bool *write_ahead)
 			    database->path);
 	if ((int32_t)be32toh(header.user_version) > FILE_VERSION)
 		return refuse_newer(database, (int32_t)be32toh(header.user_version));
+	/* SQLite would take it for a file of the future, and never write to it again. */
+	if (header.write_version > 2)
+		return berth_database_damaged(database, "its header is garbled");
 	*write_ahead = header.read_version == 2;
 	return 0;
 }
@@ -272,9 +279,7 @@ int berth_database_begin(struct database *database, bool writes)
 		return ret;
 	if (version > FILE_VERSION)
 		return refuse_newer(database, version);
-	database->trouble = TROUBLE_DAMAGE;
-	return fail(-EUCLEAN, "%s is damaged, or is not a cache (it has no format version)",
-		    database->path);
+	return berth_database_damaged(database, "it has no format version");
 }
 
 int berth_database_end(struct database *database, int ret)

@@ -71,6 +71,7 @@ int berth_database_begin(struct database *database, bool writes);
 /* Commits, or rolls back if @ret is an error. Returns the outcome. */
 int berth_database_end(struct database *database, int ret);
 
+int berth_database_damaged(struct database *database, const char *evidence);
 int berth_database_execute(struct database *database, const char *sql);
 int berth_database_prepare(struct database *database, enum statement which,
 			   sqlite3_stmt **statement);

@@ -88,11 +88,8 @@ static int open_behind_gate(struct file *file, bool make_gate)
 	if (!is_in_place(file, &status))
 		return fail_changed(file);
 	file->status = status;
-	if (is_empty_to_sqlite(&status)) {
-		database->trouble = TROUBLE_DAMAGE;
-		return fail(-EUCLEAN, "%s is damaged, or is not a cache (it has one byte)",
-			    file->path);
-	}
+	if (is_empty_to_sqlite(&status))
+		return berth_database_damaged(database, "it has one byte");
 	return berth_database_inspect(database, &file->write_ahead);
 }
 
