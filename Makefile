@@ -12,7 +12,7 @@ LANGUAGE := -std=gnu11 -D_GNU_SOURCE -Iinclude
 # EXTRA is for the builds that checks make: sanitizers and -Werror.
 COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) -MMD -MP -pthread $(CPPFLAGS) $(CFLAGS) $(EXTRA)
 LINK = $(CC) -pthread $(CFLAGS) $(EXTRA) $(LDFLAGS)
-LIB_LIBS := -lnuma -lsodium -lexpat
+LIB_LIBS := -lnuma -lsodium -lexpat -lsqlite3
 USE_SHARED = -L$(O)/lib -lberth -Wl,-rpath,'$$ORIGIN/../lib'
 JOBS := $(if $(findstring -j,$(MAKEFLAGS)),,-j$(shell nproc))
 

@@ -4,6 +4,7 @@
 #define BERTH_H
 
 #include <berth/allocator.h>
+#include <berth/cache.h>
 #include <berth/channel.h>
 #include <berth/collective.h>
 #include <berth/comm.h>
@@ -13,9 +14,11 @@
 #include <berth/plan.h>
 #include <berth/policy.h>
 #include <berth/pool.h>
+#include <berth/profile.h>
 #include <berth/region.h>
 #include <berth/set.h>
 #include <berth/topo.h>
+#include <berth/tuner.h>
 #include <berth/window.h>
 #include <berth/wiring.h>
 

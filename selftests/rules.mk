@@ -73,7 +73,7 @@ include $(wildcard selftests/*/rules.mk)
 
 B ?= shm
 bench:
-	@test -f selftests/bench/$(B).c || { echo "there is no group $(B); try B=shm, B=pool or B=faults" >&2; exit 2; }
+	@test -f selftests/bench/$(B).c || { echo "there is no group $(B); try B=shm, B=faults, B=pool or B=cache" >&2; exit 2; }
 	@$(MAKE) $(JOBS) benches >&2
 	@selftests/bench/$(B).sh $(O) $(CASES)
 

@@ -16,6 +16,7 @@ static const struct command {
 	{ "bench", command_bench, "measure and check messages and collectives" },
 	{ "status", command_status, "show the kernel module's limits, memory and regions" },
 	{ "region", command_region, "list and remove the kernel module's regions" },
+	{ "cache", command_cache, "list, merge, prune, import and export tuning results" },
 };
 
 static void print_usage(FILE *stream)

@@ -142,6 +142,13 @@ static const struct definition table[SETTING_COUNT] = {
 	[SETTING_TVM_SPIN_COUNT] = { .name = "TVM_THREAD_POOL_SPIN_COUNT",
 				     .help = "the default pool's spin, after BERTH_SPIN_US, in halves of a microsecond",
 				     .max = UINT32_MAX },
+	[SETTING_CACHE_FILE] = { .name = "BERTH_CACHE_FILE", .help = "the default cache's file" },
+	[SETTING_CACHE_READ_ONLY] = { .name = "BERTH_CACHE_READ_ONLY",
+				      .help = "1 makes the default cache read-only",
+				      .max = 1 },
+	[SETTING_XDG_CACHE_HOME] = { .name = "XDG_CACHE_HOME",
+				     .help = "the folder under which the default cache lies" },
+	[SETTING_HOME] = { .name = "HOME", .help = "its .cache stands in for XDG_CACHE_HOME" },
 };
 
 static const char *read_variable(const char *name)
