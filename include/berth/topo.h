@@ -52,15 +52,15 @@ struct berth_cpu_info {
 	uint32_t max_khz; /* 0 if unknown */
 };
 
-enum berth_cache_kind {
-	BERTH_CACHE_UNIFIED = 0,
-	BERTH_CACHE_DATA = 1,
-	BERTH_CACHE_INSTRUCTION = 2,
+enum berth_cpu_cache_kind {
+	BERTH_CPU_CACHE_UNIFIED = 0,
+	BERTH_CPU_CACHE_DATA = 1,
+	BERTH_CPU_CACHE_INSTRUCTION = 2,
 };
 
 struct berth_cpu_cache_info {
 	uint32_t size;
-	uint32_t kind; /* enum berth_cache_kind */
+	uint32_t kind; /* enum berth_cpu_cache_kind */
 	uint32_t level;
 	uint32_t line_bytes;
 	uint64_t bytes;

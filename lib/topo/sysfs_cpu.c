@@ -58,9 +58,9 @@ static void describe_cache(struct berth_cpu_cache_info *info, const char *folder
 	const char *unit = size;
 
 	if (kind && !strcmp(kind, "Data"))
-		info->kind = BERTH_CACHE_DATA;
+		info->kind = BERTH_CPU_CACHE_DATA;
 	if (kind && !strcmp(kind, "Instruction"))
-		info->kind = BERTH_CACHE_INSTRUCTION;
+		info->kind = BERTH_CPU_CACHE_INSTRUCTION;
 	if (size && berth_scan_number(&unit, UINT32_MAX, &info->bytes))
 		info->bytes *= *unit == 'K' ? KIB : *unit == 'M' ? MIB : 1;
 	berth_file_number(&level, "%s/level", folder);

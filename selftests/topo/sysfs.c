@@ -47,7 +47,7 @@ TEST(packages_cores_and_caches)
 	FAILS(ENOENT, "-1", berth_topo_cpu(topo, -1, &cpu));
 
 	OK(berth_topo_cache(topo, 0, &cache));
-	CHECK(cache.level == 1 && cache.kind == BERTH_CACHE_DATA && cache.bytes == 48 * KIB &&
+	CHECK(cache.level == 1 && cache.kind == BERTH_CPU_CACHE_DATA && cache.bytes == 48 * KIB &&
 	      cache.line_bytes == 64);
 	ASSERT_STREQ("0,8", list(cache.cpus));
 	OK(berth_topo_cache(topo, 3, &cache));
