@@ -1,6 +1,6 @@
 #!/bin/bash
 # SPDX-License-Identifier: MIT
-# Installs what a part of the work needs. usage: deps.sh build|test
+# Installs what a part of the work needs. usage: deps.sh build|test|kernel
 set -eu
 
 build=(gcc libc6-dev make libnuma-dev libsodium-dev libjansson-dev libexpat1-dev libsqlite3-dev
@@ -10,13 +10,14 @@ peers=(openmpi-bin libopenmpi-dev mpich libmpich-dev libomp-dev libpthreadpool-d
 	liblmdb-dev)
 guests=(qemu-system-x86 busybox-static cpio libelf1)
 tests=(g++ libclang-rt-dev jq graphviz locales xz-utils procps util-linux hwloc-nox libhwloc-dev
-	libseccomp-dev "${linters[@]}" "${peers[@]}" "${guests[@]}")
+	libseccomp-dev "${linters[@]}" "${peers[@]}")
 kernel=(flex bison bc libelf-dev libssl-dev)
 # The NEON kernels are tested under emulation.
-[[ $(uname -m) != x86_64 ]] || tests+=(gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user)
+[[ $(uname -m) != x86_64 ]] || tests+=("${guests[@]}" gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user)
 
 wanted=("${build[@]}")
 [[ $1 != test ]] || wanted+=("${tests[@]}")
+[[ $1 != kernel ]] || wanted+=("${kernel[@]}")
 
 if ! command -v apt-get >/dev/null; then
 	echo "This is not Debian or a relative. Install its equivalents of these, then run make:"

@@ -79,7 +79,8 @@ bench:
 
 # Lint
 
-C_FILES := $(shell find include lib tools selftests -name '*.[ch]' | sort)
+# The module and its header are checkpatch's.
+C_FILES := $(shell find include/berth* lib tools selftests -name '*.[ch]' | sort)
 SCRIPTS := .ci/run $(shell find .ci selftests -name '*.sh' | sort)
 TIDY_FLAGS = $(LANGUAGE) $(filter-out -DHOSTS%,$(TEST_FLAGS)) -DHOSTS=__FILE__ $(addprefix -isystem ,$(shell mpicc.openmpi --showme:incdirs))
 

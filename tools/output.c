@@ -32,7 +32,9 @@ int complain_of_library(int code)
 
 int print_json(json_t *json)
 {
-	int failed = !json || json_dumpf(json, stdout, JSON_INDENT(2) | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(6));
+	int failed =
+		!json || json_dumpf(json, stdout,
+				    JSON_INDENT(2) | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(6));
 
 	json_decref(json);
 	putchar('\n');
@@ -86,7 +88,9 @@ const char *escaped(const char *text)
 	for (; *text; text++) {
 		unsigned char byte = *text;
 
-		end += sprintf(end, byte > ' ' && byte < 0x7f && !strchr("\\\"", byte) ? "%c" : "\\x%02x", byte);
+		end += sprintf(
+			end, byte > ' ' && byte < 0x7f && !strchr("\\\"", byte) ? "%c" : "\\x%02x",
+			byte);
 	}
 	*end = '\0';
 	return start;

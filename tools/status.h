@@ -6,11 +6,11 @@
 #include "tool.h"
 
 /* Walks a list of the module's: @call may use @item.index and fills in @item.info. */
-#define module_for_each(item, type, call)                       \
-	for (struct {                                           \
-		     int index;                                 \
-		     struct type info;                          \
-	     } item = { .info.size = sizeof(struct type) };     \
+#define module_for_each(item, type, call)                   \
+	for (struct {                                       \
+		     int index;                             \
+		     struct type info;                      \
+	     } item = { .info.size = sizeof(struct type) }; \
 	     !(call); item.index++)
 
 #define for_each_region(item, module)                   \

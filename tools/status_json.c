@@ -20,8 +20,8 @@ static json_t *nodes(const struct berth_module *module, int region)
 	json_t *array = json_array();
 
 	for_each_usage(usage, module, region)
-		json_array_append_new(array,
-				      add_usage(json_pack("{si}", "id", usage.info.node), &usage.info));
+		json_array_append_new(
+			array, add_usage(json_pack("{si}", "id", usage.info.node), &usage.info));
 	return array;
 }
 
@@ -69,19 +69,19 @@ json_t *regions_to_json(const struct berth_module *module)
 
 json_t *status_to_json(const struct berth_module *module, const struct berth_module_info *info)
 {
-	json_t *limits = json_pack("{so so so so so so}", "max_pinned_bytes",
-				   number(info->max_pinned_bytes), "max_cgroup_bytes",
-				   number(info->max_cgroup_bytes), "user_grant_bytes",
-				   number(info->user_grant_bytes), "max_user_regions",
-				   number(info->max_user_regions), "max_persistent_bytes",
-				   number(info->max_persistent_bytes), "persist_seconds",
-				   number(info->persist_seconds));
+	json_t *limits = json_pack(
+		"{so so so so so so}", "max_pinned_bytes", number(info->max_pinned_bytes),
+		"max_cgroup_bytes", number(info->max_cgroup_bytes), "user_grant_bytes",
+		number(info->user_grant_bytes), "max_user_regions", number(info->max_user_regions),
+		"max_persistent_bytes", number(info->max_persistent_bytes), "persist_seconds",
+		number(info->persist_seconds));
 	json_t *host = json_pack("{so so so so}", "regions", number(info->regions), "holders",
 				 number(info->holders), "pinned_bytes", number(info->pinned_bytes),
 				 "persistent_bytes", number(info->persistent_bytes));
-	json_t *counters = json_pack("{so so so so so}", "created", number(info->created), "opened",
-				     number(info->opened), "deaths", number(info->deaths), "expired",
-				     number(info->expired), "refusals", number(info->refusals));
+	json_t *counters =
+		json_pack("{so so so so so}", "created", number(info->created), "opened",
+			  number(info->opened), "deaths", number(info->deaths), "expired",
+			  number(info->expired), "refusals", number(info->refusals));
 
 	return json_pack("{so sb sb so so so so so}", "version", json_text(info->version),
 			 "draining", info->flags & BERTH_MODULE_IS_DRAINING, "admin",

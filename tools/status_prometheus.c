@@ -29,8 +29,9 @@ static void print_label(const char *text)
 
 static uint64_t field_of(const struct berth_module_usage *usage, size_t field)
 {
-	return field == 0 ? usage->resident_bytes :
-	       field == 1 ? usage->pinned_bytes : usage->orphaned_bytes;
+	return field == 0   ? usage->resident_bytes
+	       : field == 1 ? usage->pinned_bytes
+			    : usage->orphaned_bytes;
 }
 
 static void print_region_sample(const char *name, const struct berth_module_region_info *region,
@@ -49,7 +50,8 @@ static void print_usage(const struct berth_module *module)
 	} fields[] = {
 		{ "node_resident_bytes", "region_resident_bytes", "Allocated." },
 		{ "node_pinned_bytes", "region_pinned_bytes", "Pinned." },
-		{ "node_orphaned_bytes", "region_orphaned_bytes", "Pinned, and of use to no holder." },
+		{ "node_orphaned_bytes", "region_orphaned_bytes",
+		  "Pinned, and of use to no holder." },
 	};
 
 	for (size_t i = 0; i < ARRAY_SIZE(fields); i++) {
@@ -66,7 +68,8 @@ static void print_usage(const struct berth_module *module)
 	}
 	begin_family("region_holders", "Holders that are present.");
 	for_each_region(region, module)
-		print_region_sample("region_holders", &region.info, count_present(module, region.index));
+		print_region_sample("region_holders", &region.info,
+				    count_present(module, region.index));
 }
 
 void print_metrics(const struct berth_module *module, const struct berth_module_info *info)

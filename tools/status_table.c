@@ -113,8 +113,9 @@ void print_status(const struct berth_module *module, const struct berth_module_i
 
 	printf("%5s %10s %10s %10s\n", "NODE", "RESIDENT", "PINNED", "ORPHANED");
 	for_each_usage(usage, module, BERTH_ALL_REGIONS)
-		printf("%5d %10s %10s %10s\n", usage.info.node, human_bytes(usage.info.resident_bytes),
-		       human_bytes(usage.info.pinned_bytes), human_bytes(usage.info.orphaned_bytes));
+		printf("%5d %10s %10s %10s\n", usage.info.node,
+		       human_bytes(usage.info.resident_bytes), human_bytes(usage.info.pinned_bytes),
+		       human_bytes(usage.info.orphaned_bytes));
 	putchar('\n');
 
 	for_each_region(region, module)

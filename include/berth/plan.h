@@ -130,9 +130,8 @@ enum berth_transport {
 #define BERTH_CONNECTION_IS_DIRECT (1U << 2) /* P2P by pointer, in one process; otherwise IPC */
 #define BERTH_CONNECTION_IS_FOREIGN (1U << 3) /* a BERTH_PLAN_NATIVE plan chooses otherwise */
 #define BERTH_CONNECTION_SHARES_BUFFERS (1U << 4)
-#define BERTH_CONNECTION_MAY_USE_NICS                              \
-	(1U << 5) /* RCCL may send long messages over them instead \
-		   */
+/* RCCL may send long messages over them instead. */
+#define BERTH_CONNECTION_MAY_USE_NICS (1U << 5)
 
 /* A part that has no role is BERTH_NO_PART, and a text that does not apply is "". */
 struct berth_connection_info {

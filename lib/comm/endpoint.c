@@ -108,7 +108,8 @@ int berth_endpoint_commit(struct endpoint *endpoint, void *data, size_t bytes)
 {
 	int ret = berth_arena_commit(&endpoint->arena, data, bytes);
 
-	return ret || !endpoint_is_adopted(endpoint) ? ret : berth_endpoint_pin(endpoint, data, bytes);
+	return ret || !endpoint_is_adopted(endpoint) ? ret
+						     : berth_endpoint_pin(endpoint, data, bytes);
 }
 
 static bool share_a_cpu(const struct seat *a, const struct seat *b)

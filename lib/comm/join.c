@@ -255,8 +255,9 @@ static int await_others(struct join *join)
 
 	change_state(header, (union join_state){ .joined = 1 });
 	/* Only now, or a visitor could take the host's own seat. */
-	ret = comm->endpoint.host ? berth_host_publish(comm->endpoint.host, comm->endpoint.arena.access.memfd)
-				  : 0;
+	ret = comm->endpoint.host
+		      ? berth_host_publish(comm->endpoint.host, comm->endpoint.arena.access.memfd)
+		      : 0;
 	if (!ret)
 		ret = wait_for(&waiter, EVENT_ARRIVAL, left < 0 ? 0 : left, look_at_state, join);
 	if (!wait_was_cut(ret))
@@ -275,7 +276,8 @@ static int await_others(struct join *join)
 static int try_joining(struct join *join)
 {
 	struct endpoint *endpoint = &join->comm->endpoint;
-	int ret = berth_meet(&join->meeting, join->deadline, &endpoint->host, &endpoint->arena.access);
+	int ret = berth_meet(&join->meeting, join->deadline, &endpoint->host,
+			     &endpoint->arena.access);
 
 	join->old_job_in_the_way = false;
 	if (!ret)

@@ -190,8 +190,8 @@ static __cold int grow_bulk(struct endpoint *endpoint, struct extent *extent, si
 	if (!ret)
 		ret = berth_extent_map(arena, offset, bytes, extent);
 	if (!ret)
-		ret = berth_populate(arena->access.memfd, extent, BERTH_PAGES_AUTO, &endpoint->placement,
-				     &endpoint->fallbacks);
+		ret = berth_populate(arena->access.memfd, extent, BERTH_PAGES_AUTO,
+				     &endpoint->placement, &endpoint->fallbacks);
 	if (!ret)
 		ret = berth_endpoint_pin(endpoint, extent->data, bytes);
 	if (ret)

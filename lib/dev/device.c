@@ -36,7 +36,8 @@ static int explain_absence(int error)
 				       "; add it to the group berth");
 	if (error == EPERM || berth_dev_is_loaded())
 		return fail(NO_MODULE,
-			    "cannot open " BERTH_DEVICE_PATH ": %s; pass the device into this container",
+			    "cannot open " BERTH_DEVICE_PATH
+			    ": %s; pass the device into this container",
 			    strerror(error));
 	return fail(
 		NO_MODULE,
@@ -74,7 +75,8 @@ int berth_dev_open(uint64_t features, struct berth_ioc_info *info, int *device)
 		return fail(NO_MODULE, "BERTH_MODULE is off");
 
 	*device = private_fd(open(BERTH_DEVICE_PATH, O_RDWR | O_CLOEXEC));
-	ret = *device < 0 ? explain_absence(errno) : agree(*device, features, info ? info : &unwanted);
+	ret = *device < 0 ? explain_absence(errno)
+			  : agree(*device, features, info ? info : &unwanted);
 	if (ret) {
 		berth_private_fd_close(*device);
 		*device = -1;

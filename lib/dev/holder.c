@@ -36,7 +36,8 @@ static int explain_refusal(const struct berth_ioc_refusal *refusal, size_t bytes
 			    "max_cgroup_bytes",
 			    bytes, allowed);
 	case BERTH_LIMIT_REGIONS:
-		return fail(-EDQUOT, "this user has its %llu regions; " PARAMETER "max_user_regions",
+		return fail(-EDQUOT,
+			    "this user has its %llu regions; " PARAMETER "max_user_regions",
 			    allowed);
 	case BERTH_LIMIT_PERSISTENT:
 		return fail(-EDQUOT,
@@ -46,8 +47,8 @@ static int explain_refusal(const struct berth_ioc_refusal *refusal, size_t bytes
 	case BERTH_LIMIT_DRAINING:
 		return fail(-EDQUOT, "the module is draining, and takes no new regions");
 	default:
-		return fail(-EDQUOT, "the module's limit number %u, of %llu, was hit", refusal->limit,
-			    allowed);
+		return fail(-EDQUOT, "the module's limit number %u, of %llu, was hit",
+			    refusal->limit, allowed);
 	}
 }
 
@@ -139,7 +140,8 @@ int berth_dev_adopt(int holder, int memfd, bool persistent)
 					.memfd = memfd };
 	int ret = dev_ioctl(holder, BERTH_IOC_ADOPT, &args);
 
-	return ret == -EDQUOT ? explain_refusal(&args.refusal, 0) : explain(ret, "adopt the memory");
+	return ret == -EDQUOT ? explain_refusal(&args.refusal, 0)
+			      : explain(ret, "adopt the memory");
 }
 
 static int command(int holder, unsigned long number)

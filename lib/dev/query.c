@@ -10,7 +10,8 @@ static int ask(int fd, const struct dev_choice *choice, unsigned long command, v
 	int ret;
 
 	if (choice)
-		head = (struct berth_ioc_remove){ .flags = choice->flags, .select = choice->select };
+		head = (struct berth_ioc_remove){ .flags = choice->flags,
+						  .select = choice->select };
 	memcpy(args, &head, sizeof(head));
 	ret = berth_dev_ioctl(fd, command, args, size);
 	if (ret == -ENOENT)

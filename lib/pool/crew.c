@@ -105,15 +105,29 @@ static int move_thread(const struct berth_set *cpus)
 	return there ? 0 : berth_affinity_set(cpus);
 }
 
+static void apply_policy(struct crew *crew, const struct berth_policy *policy)
+{
+	struct berth_binding_info info = { .size = sizeof(info) };
+	struct berth_binding *binding = NULL;
+	int ret = berth_policy_apply(policy, NULL, &binding) ?: berth_binding_info(binding, &info);
+
+	if (!ret && info.memory_error)
+		ret = fail(info.memory_error, "%.*s", (int)strcspn(info.fallbacks, "\n"),
+			   info.fallbacks);
+	if (ret)
+		report(crew, ret, "a worker is not under its policy");
+	berth_binding_close(binding);
+}
+
 /* A thread starts on the CPUs of whichever thread first needed it, which may be any. */
 static void bind_thread(struct crew *crew, int index)
 {
 	const struct plan *plan = &crew->plan;
 	struct berth_set own = { 0 };
-	int ret = plan->asked.policy ? berth_policy_apply(plan->asked.policy, NULL) : 0;
+	int ret;
 
-	if (ret)
-		report(crew, ret, "a worker is not under its policy");
+	if (plan->asked.policy)
+		apply_policy(crew, plan->asked.policy);
 	ret = plan->pinned ? berth_set_add(&own, plan->pin_order[index]) : 0;
 	if (!ret)
 		ret = move_thread(plan->pinned ? &own : &plan->cpus);

@@ -48,7 +48,8 @@ int berth_arena_create(struct arena *arena, const char *label, size_t fixed_byte
 
 	*arena = (struct arena){ .access = NO_ACCESS };
 	arena->access.memfd = private_fd(berth_memfd(label, false));
-	if (arena->access.memfd < 0 || fcntl(arena->access.memfd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL))
+	if (arena->access.memfd < 0 ||
+	    fcntl(arena->access.memfd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL))
 		return fail_errno("cannot create shared memory");
 	ret = berth_memfd_extend(arena->access.memfd, fixed_bytes);
 	if (!ret)
@@ -126,6 +127,6 @@ void berth_extent_free(struct arena *arena, struct extent *extent)
 
 	berth_extent_leave(arena, extent);
 	if (old.data)
-		fallocate(arena->access.memfd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)old.offset,
-			  (off_t)align_up(old.bytes, berth_huge_page_bytes()));
+		fallocate(arena->access.memfd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+			  (off_t)old.offset, (off_t)align_up(old.bytes, berth_huge_page_bytes()));
 }

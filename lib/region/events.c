@@ -46,7 +46,8 @@ int berth_region_wait(struct berth_region *region, struct berth_region_events *e
 		};
 		if (taken.rings || taken.departures || taken.deaths)
 			return result_write(berth_region_events, deaths, events, &result);
-		ret = berth_wait_explain(berth_await_readable(fd, deadline), "an event on the region");
+		ret = berth_wait_explain(berth_await_readable(fd, deadline),
+					 "an event on the region");
 	}
 	return ret;
 }

@@ -85,8 +85,9 @@ int berth_hold_pin_once(int holder, void *data, size_t bytes, bool *pinned,
 	if (ret || *pinned)
 		return ret;
 	if ((fcntl(holder, F_GETFL) & O_ACCMODE) == O_RDONLY)
-		return berth_fall_back(fallbacks, -EACCES,
-				       "not pinned: its creator did not pin it, and a reader cannot");
+		return berth_fall_back(
+			fallbacks, -EACCES,
+			"not pinned: its creator did not pin it, and a reader cannot");
 	return pin_in_module(holder, data, bytes, region.own_holder == BERTH_CREATOR_ID, pinned,
 			     fallbacks);
 }

@@ -77,7 +77,8 @@ static void set_name(struct meeting *meeting, enum meeting_kind kind, const char
 {
 	struct berth_ioc_name *in_module = &meeting->name.name;
 
-	snprintf(in_module->text, sizeof(in_module->text), "%s%s%s", name, *group ? "/" : "", group);
+	snprintf(in_module->text, sizeof(in_module->text), "%s%s%s", name, *group ? "/" : "",
+		 group);
 	in_module->tag = kind | strlen(group) << 8;
 	meeting->name.flags = berth_key_for_module(&meeting->key, in_module->key);
 	snprintf(meeting->title, sizeof(meeting->title), "%s \"%s\"", berth_meeting_kind_name(kind),
@@ -97,7 +98,8 @@ int berth_meeting_init(struct meeting *meeting, enum meeting_kind kind, const ch
 	if (strlen(group) > BERTH_NAME_MAX)
 		return fail(-EINVAL, "a group's name has at most %d bytes", BERTH_NAME_MAX);
 	if (!name || !*name || strlen(name) > BERTH_NAME_MAX)
-		return fail(-EINVAL, "a %s's name must have 1 to %d bytes", kind_name, BERTH_NAME_MAX);
+		return fail(-EINVAL, "a %s's name must have 1 to %d bytes", kind_name,
+			    BERTH_NAME_MAX);
 
 	*meeting = (struct meeting){ .in_folder = folder };
 	ret = folder ? check_folder(folder) : 0;
@@ -180,7 +182,8 @@ int berth_meeting_pause(int64_t deadline, int64_t *pause_ns)
 											  : 0;
 }
 
-int berth_meet(const struct meeting *meeting, int64_t deadline, struct host **host, struct access *access)
+int berth_meet(const struct meeting *meeting, int64_t deadline, struct host **host,
+	       struct access *access)
 {
 	int64_t pause_ns = 0;
 	int ret;

@@ -72,7 +72,8 @@ int berth_memory_map_aligned(int fd, struct extent *extent, size_t used_bytes, b
 	start = room + (-(uintptr_t)room & (align - 1));
 
 	/* Under mlockall() an accessible mapping would be filled at once, holes and all. */
-	if (mmap(start, bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, fd, (off_t)extent->offset) == MAP_FAILED)
+	if (mmap(start, bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, fd, (off_t)extent->offset) ==
+	    MAP_FAILED)
 		goto fail;
 	syscall(SYS_munlock, start, bytes);
 	if (mprotect(start, bytes, writable ? PROT_READ | PROT_WRITE : PROT_READ))

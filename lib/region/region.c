@@ -32,8 +32,9 @@ static int check_creation(const char *name, size_t bytes, const struct berth_reg
 	if (!bytes || bytes > MAX_BYTES)
 		return fail(bytes ? -ENOMEM : -EINVAL, "a region cannot have %zu bytes", bytes);
 	if ((opts->flags & BERTH_REGION_PERSISTENT) && (!name || !opts->key))
-		return fail(name ? -ENOKEY : -EINVAL,
-			    "a persistent region needs a name and a key, by which a successor finds it");
+		return fail(
+			name ? -ENOKEY : -EINVAL,
+			"a persistent region needs a name and a key, by which a successor finds it");
 	return 0;
 }
 
@@ -173,7 +174,8 @@ static int attach(const struct access *access, size_t expected,
 
 	if (!region)
 		return fail_no_memory();
-	return finish(region, opts, berth_region_map_shared(region, access, expected, read_only), out);
+	return finish(region, opts, berth_region_map_shared(region, access, expected, read_only),
+		      out);
 }
 
 /* @fd is a memfd, or another process's holder. */

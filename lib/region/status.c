@@ -77,7 +77,8 @@ static int read_holders(struct listed *listed, int device, const struct dev_choi
 static int add_region(struct berth_module *module, int device, const struct dev_choice *choice,
 		      const struct berth_ioc_region *region)
 {
-	struct listed *listed = reallocarray(module->regions, module->region_count + 1, sizeof(*listed));
+	struct listed *listed =
+		reallocarray(module->regions, module->region_count + 1, sizeof(*listed));
 	int ret;
 
 	if (!listed)
@@ -195,11 +196,14 @@ int berth_module_region(const struct berth_module *module, int index,
 		return ret;
 	from = &module->regions[index].region;
 	result = (struct berth_module_region_info){
-		.flags = flag_if(from->state, BERTH_STATE_NAMED, BERTH_MODULE_REGION_IS_NAMED) |
-			 flag_if(from->state, BERTH_STATE_KEYED, BERTH_MODULE_REGION_IS_KEYED) |
-			 flag_if(from->state, BERTH_STATE_PUBLISHED, BERTH_MODULE_REGION_IS_PUBLISHED) |
-			 flag_if(from->state, BERTH_STATE_PERSISTENT, BERTH_MODULE_REGION_IS_PERSISTENT) |
-			 flag_if(from->state, BERTH_STATE_EXPIRING, BERTH_MODULE_REGION_IS_EXPIRING),
+		.flags =
+			flag_if(from->state, BERTH_STATE_NAMED, BERTH_MODULE_REGION_IS_NAMED) |
+			flag_if(from->state, BERTH_STATE_KEYED, BERTH_MODULE_REGION_IS_KEYED) |
+			flag_if(from->state, BERTH_STATE_PUBLISHED,
+				BERTH_MODULE_REGION_IS_PUBLISHED) |
+			flag_if(from->state, BERTH_STATE_PERSISTENT,
+				BERTH_MODULE_REGION_IS_PERSISTENT) |
+			flag_if(from->state, BERTH_STATE_EXPIRING, BERTH_MODULE_REGION_IS_EXPIRING),
 		.id = from->id,
 		.kind = berth_meeting_kind_name(from->tag),
 		.name = from->name,
@@ -255,8 +259,8 @@ int berth_module_usage(const struct berth_module *module, int region, int index,
 
 		result.resident_bytes += from->resident_bytes;
 		result.pinned_bytes += from->pinned_bytes;
-		result.orphaned_bytes +=
-			module->regions[i].region.holders ? from->punched_bytes : from->pinned_bytes;
+		result.orphaned_bytes += module->regions[i].region.holders ? from->punched_bytes
+									   : from->pinned_bytes;
 	}
 	return result_write(berth_module_usage, orphaned_bytes, usage, &result);
 }

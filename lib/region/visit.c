@@ -18,9 +18,10 @@ struct visit {
 
 static int explain_refusal(const struct meeting *meeting)
 {
-	return fail(-EACCES,
-		    "%s refused this process; all must have the same user and the same key, or none",
-		    meeting->title);
+	return fail(
+		-EACCES,
+		"%s refused this process; all must have the same user and the same key, or none",
+		meeting->title);
 }
 
 /* Returns the packet's length, and keeps any fd that came with it. */
@@ -56,8 +57,8 @@ static int receive(struct visit *visit, struct meeting_packet *packet)
 	ssize_t length;
 
 	if (ret)
-		return berth_wait_explain(ret, "the process that holds %s to answer; is it stopped?",
-					  title);
+		return berth_wait_explain(
+			ret, "the process that holds %s to answer; is it stopped?", title);
 	*packet = (struct meeting_packet){ 0 };
 	length = take_packet(visit, packet);
 	if (length <= 0)

@@ -122,7 +122,8 @@ static int add_tree(struct berth_topo *topo, const struct berth_table_device *re
 	int parent = -1, ret = 0;
 
 	for (size_t at = 0; !ret && (at < count || parent >= 0); at++) {
-		uint64_t wanted = parent < 0 ? BERTH_TABLE_NO_PARENT : records[indexes[parent]].address;
+		uint64_t wanted =
+			parent < 0 ? BERTH_TABLE_NO_PARENT : records[indexes[parent]].address;
 
 		if (at == count) {
 			at = indexes[parent];
@@ -147,7 +148,8 @@ int berth_table_read_pci(struct berth_topo *topo, const struct berth_table *tabl
 	topo->devices = calloc(count + 1, sizeof(*topo->devices));
 	if (records && indexes && topo->devices) {
 		for (size_t i = 0; i < count; i++)
-			memcpy(&records[i], table_record(table, &table->devices, i), sizeof(*records));
+			memcpy(&records[i], table_record(table, &table->devices, i),
+			       sizeof(*records));
 		qsort(records, count, sizeof(*records), compare_addresses);
 		ret = add_tree(topo, records, count, indexes);
 	} else {

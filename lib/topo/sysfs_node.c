@@ -35,7 +35,7 @@ static void take_meminfo(struct topo_node *node, char *text)
 {
 	node->info.memory_bytes = berth_text_number(text, "MemTotal:") * KIB;
 	node->info.free_bytes = berth_text_number(text, "MemFree:") * KIB;
-	
+
 	free(text);
 }
 

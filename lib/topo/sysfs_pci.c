@@ -185,7 +185,6 @@ static void read_device(struct berth_topo *topo, int index)
 	info->max_link_width = read_width(path, "max_link_width");
 	info->acs_control = read_acs_control(path);
 	info->iommu = read_iommu(path);
-	
 }
 
 /* A node given for a bridge holds for all that is below it. */

@@ -146,8 +146,9 @@ static void play(RANK)
 
 static void play_with(TESTER, int ranks, int count, size_t bytes)
 {
-	rounds = SLOWED ? count / 8 : count;
-	max_bytes = bytes;
+	rounds = SLOWED ? count / (in_guest() ? 16 : 8) : count;
+	/* Emulated floating point is a hundred times slower. */
+	max_bytes = in_guest() ? bytes / 4 : bytes;
 	run_job(_metadata, ranks, play, -1);
 }
 
@@ -179,7 +180,7 @@ TEST(many_ranks)
 TEST(five_threads)
 {
 	rounds = SLOWED ? 40 : 200;
-	max_bytes = 512 * KIB;
+	max_bytes = (in_guest() ? 64 : 512) * KIB;
 	run_job_in_threads(_metadata, 5, play);
 }
 

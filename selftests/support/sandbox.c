@@ -3,13 +3,13 @@
 #include <errno.h>
 #include <grp.h>
 #include <linux/capability.h>
-#include <sys/stat.h>
 #include <sched.h>
 #include <seccomp.h>
 #include <signal.h>
 #include <sys/mount.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 

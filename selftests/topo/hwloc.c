@@ -50,7 +50,7 @@ static void compare_caches(TESTER, const struct berth_topo_info *host)
 	ASSERT_EQ(count, host->caches);
 	for (int i = 0; !berth_topo_cache(ours, i, &cache); i++) {
 		int first = cache.kind == BERTH_CPU_CACHE_INSTRUCTION ? HWLOC_OBJ_L1ICACHE
-								  : HWLOC_OBJ_L1CACHE;
+								      : HWLOC_OBJ_L1CACHE;
 		hwloc_obj_t object =
 			ancestor(berth_set_next(cache.cpus, -1), first + cache.level - 1);
 

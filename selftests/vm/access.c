@@ -27,10 +27,14 @@ static void check_out_of_reach(TESTER, uint64_t id, uint8_t key)
 	struct berth_ioc_selector select = { .id = id, .key = { key } };
 	uint32_t flags = key ? BERTH_IOC_KEYED : 0;
 
-	ASSERT_EQ(-ENOENT, call(device(), BERTH_IOC_REGION, ARGS(region, .flags = flags, .select = select)));
-	ASSERT_EQ(-ENOENT, call(device(), BERTH_IOC_HOLDER, ARGS(holder, .flags = flags, .select = select)));
-	ASSERT_EQ(-ENOENT, call(device(), BERTH_IOC_PLACEMENT, ARGS(placement, .flags = flags, .select = select)));
-	ASSERT_EQ(-ENOENT, call(device(), BERTH_IOC_REMOVE, ARGS(remove, .flags = flags, .select = select)));
+	ASSERT_EQ(-ENOENT,
+		  call(device(), BERTH_IOC_REGION, ARGS(region, .flags = flags, .select = select)));
+	ASSERT_EQ(-ENOENT,
+		  call(device(), BERTH_IOC_HOLDER, ARGS(holder, .flags = flags, .select = select)));
+	ASSERT_EQ(-ENOENT, call(device(), BERTH_IOC_PLACEMENT,
+				ARGS(placement, .flags = flags, .select = select)));
+	ASSERT_EQ(-ENOENT,
+		  call(device(), BERTH_IOC_REMOVE, ARGS(remove, .flags = flags, .select = select)));
 }
 
 /* As OWNER or, with an @index of 0, as root. */
@@ -197,7 +201,8 @@ TEST(a_read_only_grant_cannot_be_upgraded)
 	ASSERT_EQ(-EACCES, call(reader, BERTH_IOC_REMOVE, ARGS(remove, .flags = 0)));
 	snprintf(path, sizeof(path), "/proc/self/fd/%d", reader);
 	CHECK(open(path, O_RDWR | O_CLOEXEC) < 0);
-	snprintf(path, sizeof(path), "/proc/self/map_files/%lx-%lx", (long)data, (long)(data + PAGE));
+	snprintf(path, sizeof(path), "/proc/self/map_files/%lx-%lx", (long)data,
+		 (long)(data + PAGE));
 	CHECK(open(path, O_RDWR | O_CLOEXEC) < 0 && errno == EPERM);
 
 	snprintf(path, sizeof(path), "/proc/self/fd/%d", raw.memfd);

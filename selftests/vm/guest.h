@@ -130,7 +130,8 @@ struct raw {
 /* Adopted, mapped and published, but not pinned. */
 static inline struct raw raw_region(TESTER, const char *text, uint8_t key, size_t bytes)
 {
-	struct raw raw = { .holder = raw_create(text, key), .memfd = new_memfd(bytes, SIZE_SEALS, 0) };
+	struct raw raw = { .holder = raw_create(text, key),
+			   .memfd = new_memfd(bytes, SIZE_SEALS, 0) };
 
 	OK(raw_adopt(raw.holder, raw.memfd, 0));
 	raw.data = map(raw.holder, bytes, PROT_READ | PROT_WRITE);

@@ -41,10 +41,10 @@ is_empty() {
 }
 
 # Messages at the level of a warning or above, which takes in every splat. Those left out come
-# of emulation, of a test's deliberate call, and of a module that is not signed.
+# of emulation, of tests' deliberate calls, and of a module that is not signed.
 complaints() {
-	dmesg -rc | grep '^<[0-4]>' |
-		grep -vE 'hrtimer: interrupt took|replenish lagged|deprecated remap_file_pages|taints kernel'
+	dmesg -rc | grep '^<[0-4]>' | grep -vF -e 'hrtimer: interrupt took' -e 'replenish lagged' \
+		-e 'deprecated remap_file_pages' -e '__vm_enough_memory: pid' -e 'taints kernel'
 }
 
 await_empty() {

@@ -52,7 +52,7 @@ static int persist(TESTER, int fd, unsigned long command, void *args)
 		if (ret >= 0)
 			return ret;
 		ASSERT_TRUE(struck && (ret == -ENOMEM || ret == -EFAULT))
-			TH_LOG("command %lu gave %d at fault %d", _IOC_NR(command), ret, nth);
+		TH_LOG("command %lu gave %d at fault %d", _IOC_NR(command), ret, nth);
 		after = module_info(_metadata);
 		CHECK(after.regions == before.regions && after.holders == before.holders);
 		CHECK(after.pinned_bytes == before.pinned_bytes);
@@ -75,16 +75,19 @@ TEST(a_failed_allocation_changes_nothing)
 
 	holder = persist(_metadata, device(), BERTH_IOC_CREATE, ARGS(create, .name.text = "name"));
 	persist(_metadata, holder, BERTH_IOC_ADOPT, ARGS(adopt, .memfd = memfd));
-	persist(_metadata, holder, BERTH_IOC_PIN, ARGS(pin, .address = (uintptr_t)data, .bytes = MIB));
+	persist(_metadata, holder, BERTH_IOC_PIN,
+		ARGS(pin, .address = (uintptr_t)data, .bytes = MIB));
 	persist(_metadata, holder, BERTH_IOC_PUBLISH, ARGS(plain, .flags = 0));
 	persist(_metadata, device(), BERTH_IOC_OPEN, ARGS(open, .name.text = "name"));
 	persist(_metadata, device(), BERTH_IOC_OPEN_MEMFD, ARGS(open_memfd, .memfd = memfd));
 	persist(_metadata, holder, BERTH_IOC_REOPEN, ARGS(plain, .flags = 0));
 	persist(_metadata, holder, BERTH_IOC_MEMFD, ARGS(plain, .flags = 0));
 	persist(_metadata, holder, BERTH_IOC_HOLDER, ARGS(holder, .flags = 0));
-	persist(_metadata, holder, BERTH_IOC_PLACEMENT, ARGS(placement, .usage = (uintptr_t)out, .capacity = 3));
+	persist(_metadata, holder, BERTH_IOC_PLACEMENT,
+		ARGS(placement, .usage = (uintptr_t)out, .capacity = 3));
 	persist(_metadata, device(), BERTH_IOC_TOPOLOGY,
-		ARGS(topology, .flags = BERTH_TOPOLOGY_NO_PCI, .buffer = (uintptr_t)out, .capacity = sizeof(out)));
+		ARGS(topology, .flags = BERTH_TOPOLOGY_NO_PCI, .buffer = (uintptr_t)out,
+		     .capacity = sizeof(out)));
 	ASSERT_GT(failures, 15);
 	CHECK(NOW(holders) == 4 && NOW(pinned_bytes) == MIB);
 }

@@ -9,7 +9,10 @@ enum {
 	ON_HOLDER = 2
 };
 
-#define COMMAND(name, type, where) { #name, BERTH_IOC_##name, sizeof(struct berth_ioc_##type), where }
+#define COMMAND(name, type, where)                                              \
+	{                                                                       \
+#name, BERTH_IOC_##name, sizeof(struct berth_ioc_##type), where \
+	}
 
 static const struct command {
 	const char *name;
@@ -85,7 +88,8 @@ static void check_arguments(TESTER, const struct command *command, int fd)
 	for (int bit = 3; bit < 32; bit++)
 		ASSERT_EQ(-EOPNOTSUPP, try(fd, number, area, size, 1U << bit, 0));
 	/* A later header may put a size and a direction in the number. */
-	ASSERT_EQ(usual, try(fd, number | _IOC(_IOC_READ | _IOC_WRITE, 0, 0, 12), area, size, 0, 0));
+	ASSERT_EQ(usual,
+		  try(fd, number | _IOC(_IOC_READ | _IOC_WRITE, 0, 0, 12), area, size, 0, 0));
 }
 
 TEST(short_long_misaligned_unmapped_and_unknown)
@@ -101,7 +105,8 @@ TEST(short_long_misaligned_unmapped_and_unknown)
 			if (command->where & 1 << kind)
 				check_arguments(_metadata, command, fds[kind]);
 			else
-				ASSERT_EQ(-ENOTTY, try(fds[kind], command->number, area, command->size, 0, 0));
+				ASSERT_EQ(-ENOTTY, try(fds[kind], command->number, area,
+						       command->size, 0, 0));
 		}
 	}
 	/* So the list above is whole. */
@@ -180,8 +185,9 @@ TEST(only_a_sealed_writable_memfd_is_adopted)
 
 	for (size_t i = 0; i < ARRAY_SIZE(wrong); i++) {
 		ASSERT_EQ(-EINVAL, raw_adopt(holder, wrong[i], 0));
-		ASSERT_EQ(-ENOENT, call(device(), BERTH_IOC_OPEN_MEMFD,
-					ARGS(open_memfd, .flags = BERTH_IOC_READ_ONLY, .memfd = wrong[i])));
+		ASSERT_EQ(-ENOENT,
+			  call(device(), BERTH_IOC_OPEN_MEMFD,
+			       ARGS(open_memfd, .flags = BERTH_IOC_READ_ONLY, .memfd = wrong[i])));
 	}
 	snprintf(path, sizeof(path), "/proc/self/fd/%d", memfd);
 	ASSERT_EQ(-EACCES, raw_adopt(holder, open(path, O_RDONLY | O_CLOEXEC), 0));
@@ -209,7 +215,8 @@ TEST(only_the_regions_own_pages_are_pinned)
 	ASSERT_EQ(-EINVAL, raw_pin(raw.holder, raw.data, 5 * PAGE, 0));
 	ASSERT_EQ(-EINVAL, raw_pin(raw.holder, raw.data, -PAGE, 0));
 	ASSERT_EQ(-EINVAL, raw_pin(raw.holder, (void *)0xfffffffffffff000, 2 * PAGE, 0));
-	ASSERT_EQ(-EINVAL, call(raw.holder, BERTH_IOC_UNPIN, ARGS(unpin, .address = 2, .bytes = -1)));
+	ASSERT_EQ(-EINVAL,
+		  call(raw.holder, BERTH_IOC_UNPIN, ARGS(unpin, .address = 2, .bytes = -1)));
 	ASSERT_EQ(-EFAULT, raw_pin(raw.holder, NULL, PAGE, 0));
 	ASSERT_EQ(-EFAULT, raw_pin(raw.holder, (void *)0xffffffff81000000, PAGE, 0));
 	ASSERT_EQ(-EFAULT, raw_pin(raw.holder, map(raw.memfd, PAGE, PROT_READ), PAGE, 0));
@@ -217,12 +224,12 @@ TEST(only_the_regions_own_pages_are_pinned)
 	ASSERT_EQ(-EINVAL, raw_pin(raw.holder, raw_region(_metadata, "", 0, PAGE).data, PAGE, 0));
 
 	/* It fails at the last page, and lets the first three go. */
-	CHECK(mmap(last, PAGE, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_SHARED | MAP_ANONYMOUS, -1, 0) == last);
+	CHECK(mmap(last, PAGE, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_SHARED | MAP_ANONYMOUS, -1,
+		   0) == last);
 	ASSERT_EQ(-EINVAL, raw_pin(raw.holder, raw.data, 4 * PAGE, 0));
 	CHECK(!munmap(last, PAGE));
 	ASSERT_EQ(-EFAULT, raw_pin(raw.holder, raw.data, 4 * PAGE, 0));
 	ASSERT_EQ(0, NOW(pinned_bytes));
-	
 }
 
 TEST(mappings_stay_shared_and_within_the_memfd)

@@ -10,7 +10,8 @@ TEST_JOB(queues_windows_and_long_messages_are_pinned_while_they_last, 2)
 	char *own;
 
 	ASSERT_EQ(BERTH_COMM_IS_ADOPTED | BERTH_COMM_IS_PINNED,
-		  comm_info(_metadata, comm).flags & (BERTH_COMM_IS_ADOPTED | BERTH_COMM_IS_PINNED));
+		  comm_info(_metadata, comm).flags &
+			  (BERTH_COMM_IS_ADOPTED | BERTH_COMM_IS_PINNED));
 	SEND(!rank, 100, rank);
 	RECV(!rank, 100, !rank);
 	BARRIER();
@@ -101,7 +102,9 @@ TEST(a_job_that_meets_in_a_folder_is_adopted_too)
 
 TEST(a_channel_is_pinned_once_for_all_its_readers)
 {
-	struct berth_channel_opts opts = { .size = sizeof(opts), .flags = BERTH_CHANNEL_STRICT, .key = KEY };
+	struct berth_channel_opts opts = { .size = sizeof(opts),
+					   .flags = BERTH_CHANNEL_STRICT,
+					   .key = KEY };
 	struct berth_channel_info info = { .size = sizeof(info) };
 	struct berth_channel *writer, *reader;
 	uint64_t pinned;

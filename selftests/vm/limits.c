@@ -180,7 +180,8 @@ TEST(persistent_bytes_are_none_by_default)
 
 	OK(berth_region_create("name", PAGE, opts, &region));
 	CHECK_TEXT(region_info(_metadata, region).fallbacks, "max_persistent_bytes");
-	ASSERT_EQ(BERTH_REGION_IS_ADOPTED | BERTH_REGION_IS_PINNED, region_info(_metadata, region).flags);
+	ASSERT_EQ(BERTH_REGION_IS_ADOPTED | BERTH_REGION_IS_PINNED,
+		  region_info(_metadata, region).flags);
 	berth_region_close(region);
 
 	SET(max_persistent_bytes, "8K");
@@ -194,8 +195,15 @@ TEST(persistent_bytes_are_none_by_default)
 
 TEST(a_parameter_takes_a_size_and_nothing_else)
 {
-	static const char *const wrong[] = { "-1", "1.5G", "G", "12x", "1GG", "16777216T", "\n",
-					     "99999999999999999999", "0000000000000000000000000001" };
+	static const char *const wrong[] = { "-1",
+					     "1.5G",
+					     "G",
+					     "12x",
+					     "1GG",
+					     "16777216T",
+					     "\n",
+					     "99999999999999999999",
+					     "0000000000000000000000000001" };
 
 	SET(max_cgroup_bytes, "3G\n");
 	for (size_t i = 0; i < ARRAY_SIZE(wrong); i++)

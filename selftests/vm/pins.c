@@ -48,14 +48,16 @@ TEST(pages_are_on_the_node_asked_for_and_stay_there)
 {
 	for (int i = 0; i < 6; i++) {
 		int node = i % 3, other = (node + 1) % 3;
-		struct berth_region_opts *opts = OPTS(.flags = BERTH_REGION_NODE | BERTH_REGION_STRICT,
-						      .node = node, .pages = i / 3 ? BERTH_PAGES_SMALL : BERTH_PAGES_AUTO);
+		struct berth_region_opts *opts =
+			OPTS(.flags = BERTH_REGION_NODE | BERTH_REGION_STRICT, .node = node,
+			     .pages = i / 3 ? BERTH_PAGES_SMALL : BERTH_PAGES_AUTO);
 		struct berth_region *region = create(_metadata, 2 * MIB, opts);
 
 		ASSERT_EQ(2 * MIB, NOW(pinned_bytes));
 		ASSERT_EQ(0, move_to(region, other));
 		ASSERT_EQ(2 * MIB / PAGE, move_to(region, node));
-		CHECK(bytes_on(_metadata, region, node) == 2 * MIB && !bytes_on(_metadata, region, other));
+		CHECK(bytes_on(_metadata, region, node) == 2 * MIB &&
+		      !bytes_on(_metadata, region, other));
 		berth_region_close(region);
 
 		/* It is the pin that keeps them. */
@@ -73,7 +75,8 @@ static void read_frames(TESTER, const char *data, uint64_t *frames)
 {
 	int pagemap = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
 
-	ASSERT_EQ(SCATTERED * 8, pread(pagemap, frames, SCATTERED * 8UL, (uintptr_t)data / PAGE * 8));
+	ASSERT_EQ(SCATTERED * 8,
+		  pread(pagemap, frames, SCATTERED * 8UL, (uintptr_t)data / PAGE * 8));
 	for (int i = 0; i < SCATTERED; i++)
 		frames[i] &= (UINT64_C(1) << 55) - 1;
 	close(pagemap);
@@ -90,7 +93,8 @@ TEST(compaction_moves_loose_pages_and_not_pinned_ones)
 		raws[i] = raw_region(_metadata, "", 0, SCATTERED * PAGE);
 	for (int pinned = 0; pinned < 2; pinned++)
 		for (size_t page = 0; page < SCATTERED; page++)
-			raws[pinned].data[page * PAGE] = raws[2].data[(page / 2 + pinned * SCATTERED / 2) * PAGE] = 1;
+			raws[pinned].data[page * PAGE] =
+				raws[2].data[(page / 2 + pinned * SCATTERED / 2) * PAGE] = 1;
 	CHECK(!madvise(raws[2].data, SCATTERED * PAGE, MADV_REMOVE));
 	OK(raw_pin(raws[1].holder, raws[1].data, SCATTERED * PAGE, 0));
 	for (int pinned = 0; pinned < 2; pinned++)
@@ -112,8 +116,10 @@ static void attach_huge(TESTER, int read_only)
 	struct berth_region_info info;
 	struct berth_region *region;
 
-	OK(berth_region_attach(unique_name(), OPTS(.flags = BERTH_REGION_STRICT | (read_only ? BERTH_REGION_READ_ONLY : 0)),
-			       PATIENCE, &region));
+	OK(berth_region_attach(
+		unique_name(),
+		OPTS(.flags = BERTH_REGION_STRICT | (read_only ? BERTH_REGION_READ_ONLY : 0)),
+		PATIENCE, &region));
 	info = region_info(_metadata, region);
 	CHECK((info.flags & BERTH_REGION_IS_ADOPTED) && (info.flags & BERTH_REGION_IS_PINNED));
 	CHECK(info.huge_bytes == 4 * MIB && info.pages == shared->values[0]);
@@ -125,8 +131,9 @@ static void attach_huge(TESTER, int read_only)
 
 static void share_huge(TESTER, enum berth_pages pages)
 {
-	struct berth_region *region = create(_metadata, 4 * MIB,
-		       OPTS(.flags = BERTH_REGION_STRICT | BERTH_REGION_NODE, .node = 1, .pages = pages));
+	struct berth_region *region = create(
+		_metadata, 4 * MIB,
+		OPTS(.flags = BERTH_REGION_STRICT | BERTH_REGION_NODE, .node = 1, .pages = pages));
 
 	shared->values[0] = pages;
 	run_processes(_metadata, 2, attach_huge);
@@ -150,7 +157,8 @@ TEST(so_it_does_hugetlb_pages_but_never_a_part_of_one)
 
 	OK(raw_adopt(holder, new_memfd(2 * MIB, SIZE_SEALS, MFD_HUGETLB), 0));
 	room += -(uintptr_t)room % (2 * MIB);
-	CHECK(mmap(room + PAGE, 2 * MIB, PROT_READ, MAP_SHARED | MAP_FIXED, holder, 0) == MAP_FAILED);
+	CHECK(mmap(room + PAGE, 2 * MIB, PROT_READ, MAP_SHARED | MAP_FIXED, holder, 0) ==
+	      MAP_FAILED);
 	CHECK(map(holder, PAGE, PROT_READ) == MAP_FAILED);
 	CHECK(map(holder, 4 * MIB, PROT_READ | PROT_WRITE) == MAP_FAILED);
 	room = map(holder, 2 * MIB, PROT_READ);
@@ -171,7 +179,8 @@ static struct berth_module_usage usage_on(TESTER, int node)
 
 TEST(a_punched_hole_shows_as_orphaned)
 {
-	struct berth_region *region = create(_metadata, MIB, OPTS(.flags = BERTH_REGION_NODE, .node = 2));
+	struct berth_region *region =
+		create(_metadata, MIB, OPTS(.flags = BERTH_REGION_NODE, .node = 2));
 	struct berth_module_usage usage = usage_on(_metadata, 2);
 
 	CHECK(usage.resident_bytes == MIB && usage.pinned_bytes == MIB && !usage.orphaned_bytes);
@@ -185,7 +194,9 @@ TEST(a_punched_hole_shows_as_orphaned)
 /* By the kernel's own count. */
 static size_t kernels_pins(void)
 {
-	char *text = write_setting("/proc/sys/vm/stat_refresh", "1") ? berth_file_read("/proc/vmstat") : NULL;
+	char *text = write_setting("/proc/sys/vm/stat_refresh", "1")
+			     ? berth_file_read("/proc/vmstat")
+			     : NULL;
 	size_t count = berth_text_number(text, "nr_foll_pin_acquired") -
 		       berth_text_number(text, "nr_foll_pin_released");
 
@@ -204,7 +215,8 @@ TEST(a_pin_ends_with_its_owner_and_the_mapping_outlives_it)
 	OK(raw_pin(other, raw.data + 3 * PAGE, 4 * PAGE, 0));
 	OK(raw_pin(other, raw.data + 7 * PAGE, PAGE, 0));
 	CHECK(NOW(pinned_bytes) == 8 * PAGE && kernels_pins() == before + 8);
-	OK(call(other, BERTH_IOC_UNPIN, ARGS(unpin, .address = (uintptr_t)raw.data, .bytes = 7 * PAGE)));
+	OK(call(other, BERTH_IOC_UNPIN,
+		ARGS(unpin, .address = (uintptr_t)raw.data, .bytes = 7 * PAGE)));
 	ASSERT_EQ(4 * PAGE, NOW(pinned_bytes));
 	close(raw.holder);
 	ASSERT_EQ(2 * PAGE, NOW(pinned_bytes));

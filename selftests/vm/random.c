@@ -48,7 +48,8 @@ static void choose(union args *args, unsigned long command, int slot, uint64_t *
 	args->plain.size = sizeof(*args);
 	if (command == BERTH_IOC_CREATE || command == BERTH_IOC_OPEN) {
 		args->open.name = raw_name(names[bits % ARRAY_SIZE(names)], key);
-		args->open.flags = key | (command == BERTH_IOC_OPEN ? bits >> 9 & BERTH_IOC_READ_ONLY : 0);
+		args->open.flags =
+			key | (command == BERTH_IOC_OPEN ? bits >> 9 & BERTH_IOC_READ_ONLY : 0);
 	} else if (command == BERTH_IOC_ADOPT || command == BERTH_IOC_OPEN_MEMFD) {
 		args->adopt.memfd = MEMFD(slot);
 		args->adopt.flags = command == BERTH_IOC_ADOPT && key;
@@ -68,9 +69,9 @@ static void choose(union args *args, unsigned long command, int slot, uint64_t *
 
 static bool is_clean(int ret)
 {
-	static const int known[] = { EINVAL, E2BIG, EOPNOTSUPP, ENOTTY, EFAULT, EBADF,	      ENOENT,
-				     EEXIST, EACCES, EPERM,	EBUSY,	EDQUOT, ENOKEY,	      EIDRM,
-				     ESRCH,  EMSGSIZE, ENAMETOOLONG };
+	static const int known[] = { EINVAL, E2BIG,  EOPNOTSUPP, ENOTTY,   EFAULT,	EBADF,
+				     ENOENT, EEXIST, EACCES,	 EPERM,	   EBUSY,	EDQUOT,
+				     ENOKEY, EIDRM,  ESRCH,	 EMSGSIZE, ENAMETOOLONG };
 
 	for (size_t i = 0; i < ARRAY_SIZE(known); i++)
 		if (ret == -known[i])
@@ -169,7 +170,8 @@ TEST(the_module_survives_and_ends_empty)
 	SET(max_pinned_bytes, "128K");
 	SET(persist_seconds, "0");
 	for (int round = 0; round < KILLS; round++) {
-		int victim = round % PROCESSES, steps = announced(0) + 200 + (int)random_size(&random, 2000);
+		int victim = round % PROCESSES,
+		    steps = announced(0) + 200 + (int)random_size(&random, 2000);
 
 		if (pids[victim])
 			kill_and_reap(_metadata, pids[victim]);

@@ -5,13 +5,23 @@ KERNELS ?= build/kernels
 SERIES := 6.1 6.12
 VM_SOURCES := $(sort $(wildcard selftests/vm/*.c))
 VM_PROGRAMS := $(VM_SOURCES:selftests/%.c=$(O)/tests/%)
-# The kernels' reductions have nothing to do with the module, and hwloc is not in the guest.
-GUEST_PROGRAMS := $(VM_PROGRAMS) $(filter-out %/kernels,$(filter $(addprefix $(O)/tests/,region/% comm/%),$(TEST_PROGRAMS)))
+# With them go the tests that use the module, and those that need several nodes.
+GUEST_TESTS := $(addprefix $(O)/tests/,region/% comm/% policy/binding pool/nodes)
+GUEST_PROGRAMS := $(VM_PROGRAMS) $(filter-out %/kernels,$(filter $(GUEST_TESTS),$(TEST_PROGRAMS)))
 VM_RESULTS := $(SERIES:%=$(O)/vm/%.tap)
+
+ifneq ($(shell uname -m),x86_64)
+SERIES :=
+VM_RESULTS := $(O)/vm/skipped.tap
+
+$(VM_RESULTS):
+	$(call say,GEN) echo 'ok 1 guests # SKIP they are x86-64, and this host is not' >$@
+endif
 
 .PHONY: check-vm check-vm-debug lint-module FORCE
 
 $(KERNELS)/debug/vmlinuz: selftests/vm/debug.config
+	@.ci/deps.sh kernel
 	@selftests/vm/build-debug-kernel.sh $(@D)
 
 $(KERNELS)/%/vmlinuz:

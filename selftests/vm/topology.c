@@ -37,7 +37,8 @@ static void check_same_nodes(TESTER, const struct berth_topo *a, const struct be
 
 		ASSERT_EQ(first->info.id, second->info.id);
 		ASSERT_EQ(first->info.memory_bytes, second->info.memory_bytes);
-		ASSERT_LT(llabs((int64_t)(first->info.free_bytes - second->info.free_bytes)), 64 * MIB);
+		ASSERT_LT(llabs((int64_t)(first->info.free_bytes - second->info.free_bytes)),
+			  64 * MIB);
 		ASSERT_EQ(berth_set_count(&first->cpus), berth_set_count(&second->cpus));
 		CHECK(!memcmp(first->distances, second->distances, a->info.nodes * sizeof(int)));
 	}
@@ -52,20 +53,23 @@ static void check_same(TESTER, const struct berth_topo *a, const struct berth_to
 	CHECK(a->info.packages == b->info.packages && a->info.devices == b->info.devices);
 	CHECK(!memcmp(a->cpus, b->cpus, a->info.cpus * sizeof(*a->cpus)));
 	for (int i = 0; i < a->info.devices; i++) {
-		const struct berth_pci_info *first = &a->devices[i].info, *second = &b->devices[i].info;
+		const struct berth_pci_info *first = &a->devices[i].info,
+					    *second = &b->devices[i].info;
 
 		ASSERT_STREQ(first->bus_id, second->bus_id);
 		ASSERT_EQ(first->kind, second->kind);
 		for (size_t at = from; at < sizeof(*first); at += 4) {
-			ASSERT_EQ(*(const int *)((const char *)first + at), *(const int *)((const char *)second + at))
-				TH_LOG("%s differs at byte %zu", first->bus_id, at);
+			ASSERT_EQ(*(const int *)((const char *)first + at),
+				  *(const int *)((const char *)second + at))
+			TH_LOG("%s differs at byte %zu", first->bus_id, at);
 		}
 	}
 }
 
 static void check_agrees_with_sysfs(TESTER)
 {
-	struct berth_topo *module = open_topo(_metadata, "require"), *sysfs = open_topo(_metadata, "off");
+	struct berth_topo *module = open_topo(_metadata, "require"),
+			  *sysfs = open_topo(_metadata, "off");
 
 	check_same(_metadata, module, sysfs);
 	ASSERT_EQ(module->info.caches, sysfs->info.caches);
@@ -86,14 +90,16 @@ TEST(it_is_the_guest_that_was_asked_for)
 
 	CHECK(topo->info.packages == 2 && topo->info.cores == 4 && topo->info.nodes == 3);
 	CHECK(topo->cpus[1].node == 0 && topo->cpus[2].node == 1 && topo->cpus[3].package == 1);
-	CHECK(topo->nodes[2].info.memory_bytes > 512 * MIB && !berth_set_count(&topo->nodes[2].cpus));
+	CHECK(topo->nodes[2].info.memory_bytes > 512 * MIB &&
+	      !berth_set_count(&topo->nodes[2].cpus));
 	CHECK(topo->nodes[1].distances[0] == 21 && topo->nodes[1].distances[2] == 17);
 	CHECK(device->class_code == 0x038000 && device->node == 1);
 	ASSERT_EQ(BERTH_IOMMU_TRANSLATED, device->iommu);
 	for (; device->parent >= 0; bridges++)
 		device = &topo->devices[device->parent].info;
 	CHECK(bridges == 3 && !strcmp(device->bus_id, ROOT_PORT));
-	CHECK(device->acs_control == 0x1d && device->max_link_mts == 16000 && device->link_width == 1);
+	CHECK(device->acs_control == 0x1d && device->max_link_mts == 16000 &&
+	      device->link_width == 1);
 	ASSERT_EQ(BERTH_NO_NODE, find(_metadata, topo, "0000:00:00.0")->node);
 }
 
@@ -101,7 +107,8 @@ TEST(it_tells_a_user_the_acs_controls_that_sysfs_does_not)
 {
 	CHECK(become_user(1000));
 	ASSERT_EQ(0x1d, find(_metadata, open_topo(_metadata, "require"), ROOT_PORT)->acs_control);
-	ASSERT_EQ(BERTH_ACS_UNKNOWN, find(_metadata, open_topo(_metadata, "off"), ROOT_PORT)->acs_control);
+	ASSERT_EQ(BERTH_ACS_UNKNOWN,
+		  find(_metadata, open_topo(_metadata, "off"), ROOT_PORT)->acs_control);
 }
 
 TEST(it_follows_a_change_of_iommu_mode)
@@ -109,7 +116,8 @@ TEST(it_follows_a_change_of_iommu_mode)
 	const char *type = "/sys/bus/pci/devices/0000:00:00.0/iommu_group/type";
 
 	CHECK(write_setting(type, "identity"));
-	ASSERT_EQ(BERTH_IOMMU_PASSTHROUGH, find(_metadata, open_topo(_metadata, "require"), "0000:00:00.0")->iommu);
+	ASSERT_EQ(BERTH_IOMMU_PASSTHROUGH,
+		  find(_metadata, open_topo(_metadata, "require"), "0000:00:00.0")->iommu);
 	check_agrees_with_sysfs(_metadata);
 	CHECK(write_setting(type, "DMA"));
 }

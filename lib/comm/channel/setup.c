@@ -81,7 +81,8 @@ static int check_sizes(uint64_t queue_bytes, uint32_t max_readers, uint32_t firs
 static int find_meeting(struct meeting *meeting, const char *handle,
 			const struct berth_channel_opts *opts)
 {
-	return berth_meeting_init(meeting, MEETING_CHANNEL, handle, NULL, opts->key, opts->socket_dir);
+	return berth_meeting_init(meeting, MEETING_CHANNEL, handle, NULL, opts->key,
+				  opts->socket_dir);
 }
 
 static int take_name(struct berth_channel *channel, const struct berth_channel_opts *opts)

@@ -232,8 +232,8 @@ static __hot_inline int begin(struct berth_comm *comm, const struct algorithm *a
 	struct collective *collective = &comm->collective;
 
 	if (unlikely(!collective->has_staging) && algorithm->uses_stage) {
-		int ret = berth_endpoint_commit(&comm->endpoint,
-					     job_area(&comm->job, comm->rank), 2 * STAGE_BYTES);
+		int ret = berth_endpoint_commit(&comm->endpoint, job_area(&comm->job, comm->rank),
+						2 * STAGE_BYTES);
 
 		if (ret)
 			return refuse(comm, ret);

@@ -73,7 +73,8 @@ static int allocate_part(struct berth_window *window, uint64_t offset)
 	ret = berth_populate(endpoint->arena.access.memfd, &own, BERTH_PAGES_AUTO, &placement,
 			     &window->fallbacks);
 	if (!ret)
-		ret = berth_hold_pin(endpoint->arena.access.holder, own.data, own.bytes, &pinned, &window->fallbacks);
+		ret = berth_hold_pin(endpoint->arena.access.holder, own.data, own.bytes, &pinned,
+				     &window->fallbacks);
 	if (!ret)
 		window->flags = (pinned ? BERTH_WINDOW_IS_PINNED : 0) |
 				(placement.enforced ? BERTH_WINDOW_IS_NODE_ENFORCED : 0);
