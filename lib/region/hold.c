@@ -31,29 +31,36 @@ static int find_creator(const struct host *host, enum meeting_kind kind, int *ho
 	return berth_dev_create(&(struct dev_name){ .name.tag = kind }, holder);
 }
 
+/* Gives -EDQUOT if the region can still be adopted as an ordinary one. */
+static int adopt_persistent(const struct host *host, int holder, int memfd)
+{
+	if (berth_host_holder(host) < 0)
+		return fail(-EDQUOT, "its name is in a socket folder, not in the module");
+	return berth_dev_adopt(holder, memfd, true);
+}
+
 int berth_hold_adopt(const struct host *host, enum meeting_kind kind, int memfd, bool *persistent,
 		     struct fallbacks *fallbacks, int *holder)
 {
 	bool wanted = persistent && *persistent;
 	int ret = find_creator(host, kind, holder);
 
-	if (wanted && !ret) {
-		ret = berth_host_holder(host) >= 0
-			      ? berth_dev_adopt(*holder, memfd, true)
-			      : fail(-EDQUOT, "its name is in a socket folder, not in the module");
+	if (ret == NO_MODULE && !wanted)
+		return 0;
+	if (ret == NO_MODULE || ret == -EDQUOT) {
+		if (wanted)
+			*persistent = false;
+		return berth_dev_do_without(ret, wanted ? "not persistent" : "not adopted",
+					    fallbacks);
+	}
+	if (!ret && wanted) {
+		ret = adopt_persistent(host, *holder, memfd);
 		if (ret != -EDQUOT)
 			return ret;
 		*persistent = false;
 		ret = berth_fall_back(fallbacks, ret, "not persistent: %s", berth_last_error());
-	} else if (wanted && (ret == NO_MODULE || ret == -EDQUOT)) {
-		*persistent = false;
-		return berth_dev_do_without(ret, "not persistent", fallbacks);
-	} else if (ret == -EDQUOT) {
-		return berth_dev_do_without(ret, "not adopted", fallbacks);
 	}
-	if (ret)
-		return ret == NO_MODULE ? 0 : ret;
-	return berth_dev_adopt(*holder, memfd, false);
+	return ret ?: berth_dev_adopt(*holder, memfd, false);
 }
 
 static int pin_in_module(int holder, void *data, size_t bytes, bool lasting, bool *pinned,
