@@ -9,6 +9,8 @@ VM_PROGRAMS := $(VM_SOURCES:selftests/%.c=$(O)/tests/%)
 GUEST_TESTS := $(addprefix $(O)/tests/,region/% comm/% policy/binding pool/nodes)
 GUEST_PROGRAMS := $(VM_PROGRAMS) $(filter-out %/kernels,$(filter $(GUEST_TESTS),$(TEST_PROGRAMS)))
 VM_RESULTS := $(SERIES:%=$(O)/vm/%.tap)
+BUILD_TESTS += selftests/vm/backport.sh
+export KERNELS
 
 ifneq ($(shell uname -m),x86_64)
 SERIES :=
