@@ -25,6 +25,19 @@ TEST(pinning_fills_every_core_before_any_sibling)
 	berth_set_close(cpus);
 }
 
+TEST(pinning_takes_the_fastest_cores_first)
+{
+	struct plan plan = { 0 };
+
+	PUT("sys/devices/system/cpu/online", "0-1");
+	PUT("sys/devices/system/cpu/cpu0/cpufreq/cpuinfo_max_freq", "1000000");
+	PUT("sys/devices/system/cpu/cpu1/cpufreq/cpuinfo_max_freq", "3000000");
+	setenv("BERTH_SYSROOT", scratch_folder(), 1);
+	OK(berth_plan_make(&plan, POOL_OPTS(), false));
+	CHECK(plan.pin_order[0] == 1 && plan.pin_order[1] == 0);
+	berth_plan_clear(&plan);
+}
+
 static struct bell bell;
 
 static int look_in_vain(void *arg)
