@@ -112,6 +112,20 @@ static int read_host(struct plan *plan)
 	return ret;
 }
 
+/*
+ * A task may be the first to use the default pool, from a worker that its own pool has
+ * narrowed. The whole process would then be left with that worker's CPUs.
+ */
+static int undo_narrowing(struct plan *plan)
+{
+	const struct berth_pool *outer = berth_pool_of_thread();
+	struct berth_set *allowed = &plan->topo->allowed_cpus;
+	int ret = outer ? berth_set_merge(allowed, &outer->crew->plan.topo->allowed_cpus) : 0;
+
+	berth_set_intersect(allowed, &plan->topo->online_cpus);
+	return ret;
+}
+
 int berth_plan_make(struct plan *plan, const struct berth_pool_opts *opts, bool is_default)
 {
 	int64_t threads = opts->threads, spin_ns = opts->spin_ns;
@@ -136,6 +150,8 @@ int berth_plan_make(struct plan *plan, const struct berth_pool_opts *opts, bool 
 		ret = berth_set_merge(&plan->asked_cpus, opts->cpus);
 	if (!ret)
 		ret = read_host(plan);
+	if (!ret && is_default)
+		ret = undo_narrowing(plan);
 	if (ret)
 		return ret;
 

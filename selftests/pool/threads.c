@@ -121,6 +121,21 @@ TEST(workers_are_pinned_only_on_request_and_the_caller_never)
 	CHECK(CPU_COUNT(&notes[0].cpus) == 1 && CPU_EQUAL(&all, &notes[1].cpus));
 }
 
+static int use_default_pool(void *arg, const struct berth_task *task)
+{
+	REQUIRE(!task->index || berth_pool_threads(NULL) > 0);
+	return 0;
+}
+
+TEST(a_pinned_worker_does_not_narrow_the_default_pool)
+{
+	if (!keep_cpus(2))
+		SKIP(return, "this needs two CPUs");
+	OPEN(.threads = 2, .flags = BERTH_POOL_PIN);
+	OK(berth_pool_launch(pool, 2, use_default_pool, NULL, STATIC));
+	ASSERT_EQ(2, berth_set_count(info_of(_metadata, NULL).cpus));
+}
+
 TEST(ranks_under_policies_get_cpus_apart)
 {
 	struct berth_policy *policies[2];
