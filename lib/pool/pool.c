@@ -92,26 +92,45 @@ static int begin_afresh(struct berth_pool *pool, const struct berth_pool_opts *o
 	return 0;
 }
 
-/* Returns 1 if the pool never had a crew, and has now been given one by @first. */
-static int set_up(struct berth_pool *pool, const struct berth_pool_opts *first)
+/* What a call asks of a pool. NULL keeps what it has. */
+struct change {
+	const struct berth_pool_opts *opts;
+	const int *threads;
+};
+
+static struct berth_pool_opts opts_after(const struct berth_pool *pool, const struct change *change)
 {
-	const struct crew *crew;
+	struct berth_pool_opts opts = { 0 };
+
+	if (change && change->opts)
+		opts = *change->opts;
+	else if (pool->crew)
+		opts = pool->crew->plan.asked;
+	if (change && change->threads)
+		opts.threads = *change->threads;
+	return opts;
+}
+
+/* Returns 1 if the pool had no crew in this process, and now has one with any @change made. */
+static int set_up(struct berth_pool *pool, const struct change *change)
+{
 	int ret = 0;
 
 	take_setup_lock();
-	crew = pool->crew;
-	if (!crew)
-		ret = begin_afresh(pool, first, BERTH_MAX_THREADS);
-	else if (!pool_is_ready(pool))
-		/* No larger: the program may have sized its arrays by the parent's. */
-		ret = begin_afresh(pool, &crew->plan.asked, crew->plan.threads);
+	if (!pool_is_ready(pool)) {
+		struct berth_pool_opts opts = opts_after(pool, change);
+		/* No larger unasked: a child may use arrays that were sized by its parent's. */
+		int most = pool->crew && !change ? pool->crew->plan.threads : BERTH_MAX_THREADS;
+
+		ret = begin_afresh(pool, &opts, most) ?: 1;
+	}
 	pthread_mutex_unlock(&setup_lock);
-	return ret ? ret : !crew;
+	return ret;
 }
 
 int berth_pool_set_up(struct berth_pool *pool)
 {
-	int ret = set_up(pool, &(struct berth_pool_opts){ 0 });
+	int ret = set_up(pool, NULL);
 
 	return ret < 0 ? ret : 0;
 }
@@ -153,7 +172,7 @@ int berth_pool_create(const struct berth_pool_opts *user_opts, struct berth_pool
 	if (!pool)
 		return fail_no_memory();
 	memset(pool, 0, sizeof(*pool));
-	ret = set_up(pool, &opts);
+	ret = set_up(pool, &(struct change){ .opts = &opts });
 	if (ret < 0) {
 		free(pool);
 		return ret;
@@ -194,24 +213,19 @@ static int replace_crew(struct berth_pool *pool, const struct berth_pool_opts *o
 	return 0;
 }
 
-#define SAME_THREADS INT64_MIN
-
-/* NULL keeps the present options. */
-static int replan(struct berth_pool *pool, const struct berth_pool_opts *new_opts, int64_t threads)
+static int replan(struct berth_pool *pool, const struct change *change)
 {
-	struct berth_pool_opts opts = { .threads = threads == SAME_THREADS ? 0 : (int)threads };
+	struct berth_pool_opts opts;
 	int ret;
 
 	if (berth_pool_of_thread())
 		return fail(-EDEADLK, "a task cannot change a pool, which waits for its tasks");
 	pool = pool_or_default(pool);
-	ret = set_up(pool, new_opts ? new_opts : &opts);
+	ret = set_up(pool, change);
 	if (ret)
 		return ret < 0 ? ret : 0;
 	pthread_mutex_lock(&pool->lock);
-	opts = new_opts ? *new_opts : pool->crew->plan.asked;
-	if (threads != SAME_THREADS)
-		opts.threads = (int)threads;
+	opts = opts_after(pool, change);
 	ret = replace_crew(pool, &opts);
 	pthread_mutex_unlock(&pool->lock);
 	return ret;
@@ -222,17 +236,17 @@ int berth_pool_configure(struct berth_pool *pool, const struct berth_pool_opts *
 	struct berth_pool_opts opts;
 	int ret = berth_plan_read_opts(&opts, user_opts);
 
-	return ret ? ret : replan(pool, &opts, SAME_THREADS);
+	return ret ? ret : replan(pool, &(struct change){ .opts = &opts });
 }
 
 int berth_pool_resize(struct berth_pool *pool, int threads)
 {
-	return replan(pool, NULL, threads);
+	return replan(pool, &(struct change){ .threads = &threads });
 }
 
 int berth_pool_reset(struct berth_pool *pool)
 {
-	return replan(pool, NULL, SAME_THREADS);
+	return replan(pool, &(struct change){ 0 });
 }
 
 int berth_pool_threads(struct berth_pool *pool)

@@ -250,6 +250,25 @@ TEST(a_forked_child_can_launch)
 	ASSERT_EQ(3, survey(_metadata, pool));
 }
 
+static void replan_in_child(TESTER, int index)
+{
+	CHECK(move_to(allowed_cpu(0)));
+	FAILS(EINVAL, "strict", berth_pool_launch(pool, 0, nothing, NULL, NULL));
+	OK(index ? berth_pool_resize(pool, 1)
+		 : berth_pool_configure(pool, POOL_OPTS(.threads = 3)));
+	ASSERT_EQ(index ? 1 : 3, survey(_metadata, pool));
+	berth_pool_close(pool);
+}
+
+TEST(a_child_can_replace_options_that_it_cannot_meet)
+{
+	SKIP_IF_THREADS_CANNOT_FOLLOW_FORK();
+	if (!keep_cpus(2))
+		SKIP(return, "this needs two CPUs");
+	OPEN(.threads = 2, .flags = BERTH_POOL_PIN | BERTH_POOL_STRICT);
+	run_processes(_metadata, 2, replan_in_child);
+}
+
 static int fork_and_launch(void *arg, const struct berth_task *task)
 {
 	pid_t pid = fork();
