@@ -189,6 +189,21 @@ TEST(the_trees_of_eight_ranks_merge_by_bus_id)
 	check_merged(_metadata);
 }
 
+TEST(a_switch_is_not_merged_with_a_device_that_has_its_bus_id)
+{
+	static const char both[] = NCCL(NODE(0, "", SWITCH(10, GPU(11, 0, "")) NIC(10, 0)));
+	const char *const merges[][3] = {
+		{ both, both },
+		{ NCCL(NODE(0, "", SWITCH(10, GPU(11, 0, "")))), both },
+		{ NCCL(NODE(0, "", NIC(10, 0))), both },
+	};
+
+	for (size_t i = 0; i < ARRAY_SIZE(merges); i++) {
+		OK(open_texts(merges[i]));
+		CHECK(host.gpus == 1 && host.nics == 1 && host.parts == 5);
+	}
+}
+
 TEST(what_cannot_be_planned_says_why)
 {
 	FAILS(EINVAL, "RCCL's topology cannot be merged",

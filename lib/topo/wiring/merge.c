@@ -15,11 +15,27 @@ static bool is_same_node(const struct element *a, const struct element *b)
 		!*berth_element_get(b, "host_hash"));
 }
 
+static bool is_switch_and_device(const struct element *a, const struct element *b)
+{
+	return berth_element_child(a, TAG_PCI) && !berth_element_child(b, TAG_PCI) &&
+	       (berth_element_child(b, TAG_GPU) || berth_element_child(b, TAG_NIC));
+}
+
+/* A file that was edited by hand may give a switch and a device the same bus id. */
+static struct element *find_pci_twin(struct element *root, const struct element *element)
+{
+	element_for_each(pci, root)
+		if (pci->tag == TAG_PCI && pci->key == element->key &&
+		    !is_switch_and_device(pci, element) && !is_switch_and_device(element, pci))
+			return pci;
+	return NULL;
+}
+
 /* A device or a named NIC is the same wherever it hangs. The rest must have the same parent. */
 static struct element *find_twin(struct element *root, const struct element *element)
 {
 	if (element->tag == TAG_PCI)
-		return berth_element_find(root, TAG_PCI, element->key);
+		return find_pci_twin(root, element);
 	if (element->tag == TAG_NET && *berth_element_get(element, "name")) {
 		element_for_each(net, root)
 			if (net->tag == TAG_NET && same_value(net, element, "name") &&
