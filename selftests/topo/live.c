@@ -186,6 +186,37 @@ TEST(a_skeleton_completes_a_flat_virtual_machine)
 	FAILS(ENOENT, "BERTH_TOPO_FILE: cannot read", open_host(HOSTS "/vm"));
 }
 
+TEST(each_port_of_a_nic_is_completed_apart)
+{
+#define LISTED(port, speed) "<net name='mlx4_0' port='" #port "' speed='" #speed "'/>"
+	static const struct {
+		const char *file;
+		double first, second;
+	} cases[] = {
+		{ NCCL(""), 5, 5 },
+		{ NCCL(NODE(0, "", ADAPTER(05, LISTED(2, 16000) LISTED(1, 8000)))), 1, 2 },
+		{ NCCL(NODE(0, "", ADAPTER(05, LISTED(2, 16000)))), 5, 2 },
+		{ NCCL(NODE(0, "", ADAPTER(05, LISTED(0, 8000)))), 1, 5 },
+	};
+	const char *root = scratch_folder();
+
+	make_container(_metadata, "0x10de");
+	CHECK(write_file(root, "sys/bus/pci/devices/0000:05:00.0/class", "0x020700"));
+	for (int i = 0; i < 4; i++) {
+		snprintf(path, sizeof(path),
+			 "sys/bus/pci/devices/0000:05:00.0/infiniband/mlx4_0/ports/%d/%s",
+			 1 + i / 2, i % 2 ? "rate" : "state");
+		CHECK(write_file(root, path, "%s", i % 2 ? "40 Gb/sec (4X QDR)" : "4: ACTIVE"));
+	}
+	for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
+		setenv("NCCL_TOPO_FILE", save(cases[i].file), 1);
+		OK(open_host(root));
+		ASSERT_EQ(2, host.nics);
+		CHECK(part(nic(0)).bandwidth == cases[i].first &&
+		      part(nic(1)).bandwidth == cases[i].second);
+	}
+}
+
 TEST(a_given_skeleton_is_completed_only_on_its_own_host)
 {
 	OK(open_host(HOSTS "/vm"));

@@ -31,18 +31,37 @@ static struct element *find_pci_twin(struct element *root, const struct element 
 	return NULL;
 }
 
+static bool has_port(const struct element *nic, const struct element *net)
+{
+	child_for_each(port, nic)
+		if (same_value(port, net, "name") && same_value(port, net, "port"))
+			return true;
+	return false;
+}
+
+/* A network plugin may number ports unlike sysfs, so a live one takes a spare of its name. */
+static struct element *find_net_twin(struct element *root, const struct element *element)
+{
+	struct element *spare = NULL;
+
+	element_for_each(net, root) {
+		if (net->tag != TAG_NET || net->live || !same_value(net, element, "name"))
+			continue;
+		if (same_value(net, element, "port"))
+			return net;
+		if (!spare && element->live && !has_port(element->parent, net))
+			spare = net;
+	}
+	return spare;
+}
+
 /* A device or a named NIC is the same wherever it hangs. The rest must have the same parent. */
 static struct element *find_twin(struct element *root, const struct element *element)
 {
 	if (element->tag == TAG_PCI)
 		return find_pci_twin(root, element);
-	if (element->tag == TAG_NET && *berth_element_get(element, "name")) {
-		element_for_each(net, root)
-			if (net->tag == TAG_NET && same_value(net, element, "name") &&
-			    (same_value(net, element, "port") || element->live))
-				return net;
-		return NULL;
-	}
+	if (element->tag == TAG_NET && *berth_element_get(element, "name"))
+		return find_net_twin(root, element);
 	child_for_each(child, element->parent->twin) {
 		/* A GPU may list a target twice, so a link is never its own sibling's twin. */
 		if (child->tag != element->tag || child->key != element->key ||
