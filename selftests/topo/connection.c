@@ -211,6 +211,19 @@ TEST(each_vendor_shares_nics_out_in_its_own_way)
 	CHECK_SAME("0101", nics_of(gpu(0)));
 }
 
+TEST(nics_without_a_guid_are_not_ports_of_one_card)
+{
+#define CARDS(guid)                                                          \
+	RCCL(NODE(0, INTEL,                                                  \
+		  GPU(01, 0, "") ADAPTER(02, NET(0, "speed='200000' " guid)) \
+			  ADAPTER(03, NET(1, "speed='400000' " guid))))
+	OK(plan_text(CARDS("")));
+	CHECK_SAME("0101", nics_of(gpu(0)));
+	OK(plan_text(CARDS("guid='0xXXXX'")));
+	CHECK_SAME("0101", nics_of(gpu(0)));
+	CHECK_TEXT(host.fallbacks, "guid=\"0xXXXX\" is not a number");
+}
+
 TEST(ranks_without_gpus_get_the_nics_of_their_node)
 {
 	OK(plan_text(NCCL(RAILS(INTEL, ""))));

@@ -231,6 +231,22 @@ static int read_pci(struct berth_wiring *wiring, struct element *element)
 					       &part->ids.subsystem_device);
 }
 
+/* People mask it before they share a file, and all it does is tell one card's ports. */
+static int read_guid(struct berth_wiring *wiring, struct part *part)
+{
+	const char *text = berth_element_get(part->element, "guid");
+	char *end;
+
+	part->guid = strtoull(text, &end, 0);
+	if (end == text || *end)
+		part->guid = part->info.number;
+	if (!*end)
+		return 0;
+	return berth_fall_back(
+		&wiring->fallbacks, -EINVAL,
+		"guid=\"%.40s\" is not a number, so its NIC counts as a card of its own", text);
+}
+
 static int read_nic(struct berth_wiring *wiring, struct element *element)
 {
 	struct part *part = add_part(wiring, element, BERTH_PART_NIC);
@@ -238,8 +254,8 @@ static int read_nic(struct berth_wiring *wiring, struct element *element)
 
 	part->info.bus_id = wiring->parts[part->info.parent].bus_id;
 	part->info.name = berth_element_get(element, "name");
-	part->guid = strtoull(berth_element_get(element, "guid"), NULL, 0);
 	ret = berth_element_number(element, "dev", 0, &part->info.number);
+	ret = ret ?: read_guid(wiring, part);
 	ret = ret ?: berth_element_number(element, "speed", INT32_MIN, &mbits);
 	ret = ret ?: berth_element_number(element, "net", 0, &is_net);
 	ret = ret ?: read_flag(part, element, "gdr", BERTH_PART_HAS_GDR);
