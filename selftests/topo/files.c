@@ -26,6 +26,9 @@ TEST(files_are_read_as_people_save_them)
 	static const char *const texts[] = {
 		PLAIN,
 		"\xef\xbb\xbf<?xml version='1.0' encoding='UTF-8'?>\r\n" PLAIN,
+		"<?xml version='1.0' encoding='utf8'?>" PLAIN,
+		"<?xml version='1.0' encoding='utf-16'?>" PLAIN,
+		"\n<?xml\tversion='1.0'?>" PLAIN,
 		"\n<!-- \xa9 a licence --><?xml version='1.0'?><!DOCTYPE system>" PLAIN,
 		"<!-------\n - a -- ruler <pci> ------->" PLAIN "<!---->",
 		"<system version='0x2'>\r\n\t<cpu numaid='0' affinity='00000001,0000000c'> text\r\n"
@@ -47,7 +50,8 @@ TEST(files_are_read_as_people_save_them)
 
 TEST(utf16_in_either_order)
 {
-	static const char text[] = "<!-- a -- b -->\r\n" PLAIN;
+	static const char text[] =
+		"<?xml version='1.0' encoding='UTF-8'?><!-- a -- b -->\r\n" PLAIN;
 	char path[128];
 
 	snprintf(path, sizeof(path), "%s/wide.xml", scratch_folder());

@@ -23,7 +23,6 @@ struct units {
 	char *data;
 	size_t count, width;
 	size_t low; /* which byte of a unit holds ASCII */
-	size_t start; /* after the mark */
 };
 
 static int unit_at(const struct units *units, size_t at)
@@ -59,26 +58,24 @@ static bool blank_through(const struct units *units, size_t from, size_t at, con
 
 /*
  * XML forbids "--" in a comment, yet every one of AMD's files opens with a ruler.
- * It also forbids a prolog that a licence or an empty line has pushed down.
+ * The prolog goes too: a licence may have pushed it down, and its encoding may be
+ * one that Expat lacks or that the file has since lost.
  */
 static int blank_comments(const struct reader *reader, char *data, size_t bytes)
 {
 	struct units units = { .data = data, .count = bytes, .width = 1 };
 	int line = 1;
 
-	if (has_at(&units, 0, "\xef\xbb\xbf"))
-		units.start = 3;
-	else if (has_at(&units, 0, "\xff\xfe") || has_at(&units, 0, "\xfe\xff"))
-		units = (struct units){ data, bytes / 2, 2, *data == '\xfe', 1 };
+	if (has_at(&units, 0, "\xff\xfe") || has_at(&units, 0, "\xfe\xff"))
+		units = (struct units){ data, bytes / 2, 2, *data == '\xfe' };
 
-	for (size_t at = units.start; at < units.count; at++) {
+	for (size_t at = 0; at < units.count; at++) {
 		line += has_at(&units, at, "\n") ||
 			(has_at(&units, at, "\r") && !has_at(&units, at, "\r\n"));
 		if (has_at(&units, at, "<!--") && !blank_through(&units, at, at + 4, "-->"))
 			return fail(-EINVAL, "%.300s: line %d: this comment never ends",
 				    reader->source, line);
-		if (at > units.start && has_at(&units, at, "<?xml ") &&
-		    !blank_through(&units, at, at, "?>"))
+		if (has_at(&units, at, "<?xml") && !blank_through(&units, at, at, "?>"))
 			break;
 	}
 	return 0;
