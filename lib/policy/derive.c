@@ -168,10 +168,10 @@ static int choose_cpus(const struct share *share, int rank, struct berth_policy 
 	int64_t end = (rank + 1) * units / share->ranks;
 	int unit = -1, ret = 0;
 
-	if (share->ranks > units) {
+	if (first == end || (rank && (rank - 1) * units / share->ranks == first))
 		policy->info.flags = BERTH_POLICY_IS_SHARED;
-		end = first + 1;
-	}
+	if (first == end)
+		end++;
 	for (int i = 0; !ret && i < share->count; i++) {
 		unit += !by_core || starts_core(share, i);
 		if (unit >= first && unit < end)

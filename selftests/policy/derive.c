@@ -59,6 +59,17 @@ TEST(every_cpu_is_used_and_shared_only_when_it_must_be)
 	}
 }
 
+TEST(a_rank_alone_on_its_cpu_is_not_marked_as_sharing)
+{
+	opts.flags = BERTH_POLICY_NO_GPU;
+	OK(open_host(HOSTS "/container"));
+	check_shares(_metadata, 7, "4@8 4@8 12@8 5@8 13@8 6@8 14@8 ");
+	for (int rank = 0; rank < 7; rank++) {
+		derive(_metadata, rank, 7);
+		CHECK(info.flags == (rank < 2 ? BERTH_POLICY_IS_SHARED : 0));
+	}
+}
+
 TEST(ranks_follow_their_gpus)
 {
 	OK(open_host(HOSTS "/gpus"));
