@@ -205,7 +205,8 @@ static void print_branch(const struct picture *picture, int index)
 		printf(" %g,%g %g,%g %g,%g", points[i - 1][0], points[i - 1][1], points[i][0],
 		       points[i][1], points[i][0], points[i][1]);
 	if (part->link_mts)
-		printf("\" label=\"%g\" lp=\"%g,%g", part->bandwidth, to->x + 12, bottom + 10);
+		printf("\" label=\"%g\" lp=\"%g,%g", part->bandwidth,
+		       to->x + 6 + 3 * snprintf(NULL, 0, "%g", part->bandwidth), bottom + 10);
 	puts("\"]");
 }
 

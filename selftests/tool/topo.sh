@@ -119,4 +119,12 @@ test_graphviz_draws_the_picture_without_complaint() {
 	grep -q '&lt;a&amp;' "$tmp/host.svg"
 }
 
+test_a_long_label_stands_further_from_its_line() {
+	label_x() {
+		berth topo --dot --file - <<<"<system version='1'><cpu numaid='0'>
+			<pci busid='1:0.0' link_speed='2.5 GT/s' link_width='$1'/></cpu></system>" | grep -oP 'lp="\K[0-9]+'
+	}
+	(($(label_x 1) > $(label_x 16) + 10))
+}
+
 run_tests
