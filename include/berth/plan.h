@@ -174,7 +174,7 @@ struct berth_ring_info {
 	uint32_t size;
 	uint32_t flags;
 	const int32_t *gpus; /* all that are in use */
-	double bandwidth; /* of its narrowest connection, if no other ring shared it */
+	double bandwidth; /* of its narrowest route, if no other ring shared it */
 	int32_t receive_nic; /* where it enters a host; BERTH_NO_PART if there is one host */
 	int32_t send_nic;
 };
