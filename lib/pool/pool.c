@@ -27,6 +27,23 @@ static void take_setup_lock(void)
 	pthread_mutex_lock(&setup_lock);
 }
 
+static int defer_cancel(void)
+{
+	int state;
+
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &state);
+	return state;
+}
+
+static void restore_cancel(const int *state)
+{
+	pthread_setcancelstate(*state, NULL);
+}
+
+/* Reading files and waiting for threads are cancellation points, passed with a lock or the turn. */
+#define NO_CANCEL_IN_SCOPE \
+	int cancel_state __attribute__((cleanup(restore_cancel), unused)) = defer_cancel()
+
 static void copy_from_crew(struct berth_pool *pool)
 {
 	const struct plan *plan = &pool->crew->plan;
@@ -114,6 +131,7 @@ static struct berth_pool_opts opts_after(const struct berth_pool *pool, const st
 /* Returns 1 if the pool had no crew in this process, and now has one with any @change made. */
 static int set_up(struct berth_pool *pool, const struct change *change)
 {
+	NO_CANCEL_IN_SCOPE;
 	int ret = 0;
 
 	take_setup_lock();
@@ -137,18 +155,18 @@ int berth_pool_set_up(struct berth_pool *pool)
 
 int berth_pool_start(struct berth_pool *pool)
 {
+	NO_CANCEL_IN_SCOPE;
 	int ret = pool->crew->started ? 0 : berth_crew_start(pool->crew);
 
 	copy_from_crew(pool);
 	return ret;
 }
 
-int berth_pool_need_deputy(struct berth_pool *pool, bool required)
+static int add_deputy(struct berth_pool *pool, bool required)
 {
+	NO_CANCEL_IN_SCOPE;
 	int ret;
 
-	if (load_acquire(&pool->deputy_serves))
-		return 0;
 	pthread_mutex_lock(&pool->lock);
 	berth_turn_take(pool);
 	ret = start_all(pool->crew, true, required);
@@ -156,6 +174,11 @@ int berth_pool_need_deputy(struct berth_pool *pool, bool required)
 	berth_turn_give(pool);
 	pthread_mutex_unlock(&pool->lock);
 	return ret;
+}
+
+int berth_pool_need_deputy(struct berth_pool *pool, bool required)
+{
+	return load_acquire(&pool->deputy_serves) ? 0 : add_deputy(pool, required);
 }
 
 int berth_pool_create(const struct berth_pool_opts *user_opts, struct berth_pool **out)
@@ -215,6 +238,7 @@ static int replace_crew(struct berth_pool *pool, const struct berth_pool_opts *o
 
 static int replan(struct berth_pool *pool, const struct change *change)
 {
+	NO_CANCEL_IN_SCOPE;
 	struct berth_pool_opts opts;
 	int ret;
 

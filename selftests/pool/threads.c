@@ -205,6 +205,31 @@ TEST(a_pool_goes_on_with_the_threads_that_it_can_have)
 	ASSERT_EQ(2, survey(_metadata, pool));
 }
 
+static void *set_up_while_cancelled(void *done)
+{
+	struct berth_ticket *ticket = NULL;
+	int ret, state;
+
+	pthread_cancel(pthread_self());
+	ret = berth_pool_launch(NULL, 0, nothing, NULL, NULL);
+	ret = ret ?: berth_ticket_create(NULL, &ticket) ?: berth_pool_reset(NULL);
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &state);
+	*(bool *)done = !ret && state == PTHREAD_CANCEL_ENABLE;
+	berth_ticket_close(ticket);
+	return NULL;
+}
+
+TEST(a_cancelled_thread_leaves_no_pool_locked)
+{
+	bool done = false;
+	pthread_t thread;
+
+	setenv("BERTH_THREADS", "3", 1);
+	CHECK(!pthread_create(&thread, NULL, set_up_while_cancelled, &done));
+	CHECK(!pthread_join(thread, NULL) && done);
+	ASSERT_EQ(3, survey(_metadata, NULL));
+}
+
 static void launch_in_child(TESTER, int index)
 {
 	int cpu = allowed_cpu(0);
