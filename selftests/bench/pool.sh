@@ -58,6 +58,7 @@ enter_for() {
 			contest pthreadpool $chunk $chunk
 			contest oneTBB $chunk $chunk
 		done
+		spinning_openmp 8-cyclic
 		defaults oneTBB
 		;;
 	pool.wake)
