@@ -64,8 +64,8 @@ BERTH_API void berth_pool_close(struct berth_pool *pool);
 /*
  * Each waits its turn, ends the workers, and plans the pool afresh from the
  * calling thread's CPUs, the quota and the settings: with new options, with
- * another number of threads, or with the same options. A failure changes nothing.
- * From a task they give -EDEADLK.
+ * another number of threads (0 for the default), or with the same options. A
+ * failure changes nothing. From a task they give -EDEADLK.
  */
 BERTH_API int berth_pool_configure(struct berth_pool *pool, const struct berth_pool_opts *opts);
 BERTH_API int berth_pool_resize(struct berth_pool *pool, int threads);
