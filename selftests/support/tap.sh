@@ -37,8 +37,11 @@ eventually() {
 	done
 }
 
+script_arguments=("$@")
+
 # As with the C tests, -l lists them and "-r NAME" runs one.
 run_tests() {
+	set -- "${script_arguments[@]}"
 	local name names number=0 status result=0
 	names=$(compgen -A function test_)
 	[[ ${1:-} != -l ]] || exec echo "$names"

@@ -17,4 +17,4 @@ test_the_module_builds_where_the_version_number_lies() {
 	grep -q -- -DHAVE_vm_flags_clear "$tmp/kmod/.holder.o.cmd" || fail "the probe missed the helper"
 }
 
-run_tests "$@"
+run_tests

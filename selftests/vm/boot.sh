@@ -27,6 +27,8 @@ machine+=(-device "pxb-pcie,id=host,bus_nr=128,numa_node=1"
 
 arguments="console=ttyS0 quiet panic=-1 oops=panic no_timer_check tsc=reliable intel_iommu=on mitigations=off"
 arguments+=" slub_debug=FZPU,kmalloc-* cryptomgr.notests"
+# A CPU waits for others that the host may not be running: spare them the shootdowns, and be patient.
+arguments+=" numa_balancing=disable rcupdate.rcu_cpu_stall_timeout=300 watchdog_thresh=60"
 rm -f "$results"
 timeout "${VM_SECONDS:-3000}" qemu-system-x86_64 -nodefaults -display none -no-reboot "${machine[@]}" \
 	-serial "file:$console" -serial "file:$results" -kernel "$kernel" -initrd "$initrd" \

@@ -88,4 +88,4 @@ test_fifty_loads_and_unloads() {
 	same 8388608 "$(</sys/module/berth/parameters/max_persistent_bytes)"
 }
 
-run_tests "$@"
+run_tests

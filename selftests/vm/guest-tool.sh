@@ -93,4 +93,4 @@ test_watch_goes_on_and_leaves_the_module_free() {
 	same 0 "$(tr -d ' -~\n' <"$tmp/output" | wc -c)"
 }
 
-run_tests "$@"
+run_tests
