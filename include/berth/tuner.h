@@ -55,6 +55,7 @@ struct berth_tune_winner {
 /*
  * Picks the fastest candidate within the limits. It measures them, and stores the
  * results, if none is stored or one of them has not been tried on this key.
+ * One that failed counts as tried.
  *
  * Of those who miss a key together, one measures and the others wait for it, up
  * to the timeout; if it dies, one of them takes over. Storing gets the timeout

@@ -224,7 +224,7 @@ int berth_profile_get(struct berth_cache *cache, const char *category, const voi
 }
 
 int berth_results_choose(struct berth_cache *cache, const struct berth_cache_entry *entry,
-			 const struct buffer *value, result_fn suits, const void *arg,
+			 const struct buffer *value, result_fn suits, void *arg,
 			 struct result *best)
 {
 	struct result_reader reader;
@@ -247,7 +247,7 @@ int berth_results_choose(struct berth_cache *cache, const struct berth_cache_ent
 	return 0;
 }
 
-static bool suits_limits(const struct result *result, const void *limits)
+static bool suits_limits(const struct result *result, void *limits)
 {
 	return is_within(limits, result->attributes, result->workspace_bytes);
 }

@@ -75,11 +75,11 @@ static inline bool is_within(const struct berth_profile_limits *limits, uint32_t
 	       !(attributes & limits->forbidden) && workspace_bytes <= limits->workspace_bytes;
 }
 
-typedef bool (*result_fn)(const struct result *result, const void *arg);
+typedef bool (*result_fn)(const struct result *result, void *arg);
 
 /* The fastest result in @entry's @value that @suits, or -ENOENT. */
 int berth_results_choose(struct berth_cache *cache, const struct berth_cache_entry *entry,
-			 const struct buffer *value, result_fn suits, const void *arg,
+			 const struct buffer *value, result_fn suits, void *arg,
 			 struct result *best);
 /* For a body: adds the results that the store has for @entry, if any are sound, to @list. */
 int berth_results_fetch(struct berth_cache *cache, const struct berth_cache_entry *entry,

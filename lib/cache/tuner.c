@@ -3,11 +3,11 @@
  * Tuning once for all.
  *
  * Results alone cannot tell a candidate that lost, or failed, from one that is new or
- * was outside the limits at the time. So a second entry lists those that were tried.
+ * was outside the limits at the time. Nor can they say who is next best when a winner
+ * goes, since it had the others pruned. So a second entry lists those tried, with times.
  */
-#include <endian.h>
+#include <math.h>
 
-#include "hash.h"
 #include "tuner.h"
 
 #define DEFAULT_WARMUPS 2
@@ -26,6 +26,7 @@ struct tuning {
 	struct trial *trials;
 	size_t trial_count;
 	struct berth_tune_winner winner;
+	bool leader_is_gone; /* a faster result within the limits is of no candidate that is */
 };
 
 /* For the fields of the first release, once the array has been checked. */
@@ -56,89 +57,82 @@ static size_t find_candidate(const struct tuning *tuning, const struct result *r
 }
 
 /* By what the candidate says of itself today, not by what was stored. */
-static bool suits(const struct result *result, const void *arg)
+static bool suits(const struct tuning *tuning, const struct result *result)
 {
-	const struct tuning *tuning = arg;
 	size_t index = find_candidate(tuning, result);
 
 	return index < tuning->count && is_eligible(tuning, candidate_at(tuning, index));
 }
 
+static bool may_win(const struct result *result, void *arg)
+{
+	struct tuning *tuning = arg;
+
+	if (suits(tuning, result))
+		return true;
+	if (is_within(&tuning->limits, result->attributes, result->workspace_bytes))
+		tuning->leader_is_gone = true;
+	return false;
+}
+
+/* Makes the fastest in the list of those tried the winner, if it beats @best. */
+static bool choose_among_tried(struct tuning *tuning, double best)
+{
+	for (size_t i = 0; i < tuning->count; i++) {
+		const struct berth_tune_candidate *candidate = candidate_at(tuning, i);
+		double seconds;
+
+		if (is_eligible(tuning, candidate) &&
+		    berth_tried_find(&tuning->tried, candidate, &seconds) && seconds < best) {
+			tuning->winner.index = i;
+			tuning->winner.seconds = best = seconds;
+		}
+	}
+	return best < INFINITY;
+}
+
 static int choose_winner(struct tuning *tuning)
 {
 	struct result best;
-	int ret = berth_results_choose(tuning->cache, &tuning->entry, &tuning->value, suits, tuning,
-				       &best);
+	int ret;
 
+	tuning->leader_is_gone = false;
+	ret = berth_results_choose(tuning->cache, &tuning->entry, &tuning->value, may_win, tuning,
+				   &best);
+	if (ret && ret != -ENOENT)
+		return ret;
 	if (!ret) {
 		tuning->winner.index = find_candidate(tuning, &best);
 		tuning->winner.seconds = best.seconds;
 	}
+	if (tuning->leader_is_gone && choose_among_tried(tuning, ret ? INFINITY : best.seconds))
+		return 0;
 	return ret;
-}
-
-static uint64_t mark_of(const struct berth_tune_candidate *candidate)
-{
-	return XXH3_64bits_withSeed(candidate->name, strlen(candidate->name),
-				    candidate->attributes);
-}
-
-static uint64_t mark_at(const struct buffer *tried, size_t index)
-{
-	uint64_t mark;
-
-	memcpy(&mark, tried->data + index * sizeof(mark), sizeof(mark));
-	return le64toh(mark);
-}
-
-/* Marks are in rising order. Sets *@place to where @mark is, or belongs. */
-static bool find_mark(const struct buffer *tried, uint64_t mark, size_t *place)
-{
-	size_t count = tried->bytes / sizeof(mark), low = 0, high = count;
-
-	while (low < high) {
-		size_t middle = (low + high) / 2;
-
-		if (mark_at(tried, middle) < mark)
-			low = middle + 1;
-		else
-			high = middle;
-	}
-	*place = low * sizeof(mark);
-	return low < count && mark_at(tried, low) == mark;
 }
 
 static bool all_were_tried(const struct tuning *tuning)
 {
-	size_t place;
+	double seconds;
 
 	for (size_t i = 0; i < tuning->count; i++)
 		if (is_eligible(tuning, candidate_at(tuning, i)) &&
-		    !find_mark(&tuning->tried, mark_of(candidate_at(tuning, i)), &place))
+		    !berth_tried_find(&tuning->tried, candidate_at(tuning, i), &seconds))
 			return false;
 	return true;
 }
 
 static int mark_as_tried(struct tuning *tuning)
 {
-	struct buffer *tried = &tuning->tried;
+	int ret = 0;
 
-	tried->bytes -= tried->bytes % sizeof(uint64_t);
-	for (size_t i = 0; i < tuning->count; i++) {
-		uint64_t mark = mark_of(candidate_at(tuning, i)), stored = htole64(mark);
-		size_t place;
-		int ret;
-
-		if (!is_eligible(tuning, candidate_at(tuning, i)) || find_mark(tried, mark, &place))
-			continue;
-		ret = berth_buffer_add(tried, &stored, sizeof(stored));
-		if (ret)
-			return ret;
-		memmove(tried->data + place + sizeof(stored), tried->data + place,
-			tried->bytes - place - sizeof(stored));
-		memcpy(tried->data + place, &stored, sizeof(stored));
-	}
-	return 0;
+	for (size_t i = 0; !ret && i < tuning->count; i++)
+		if (is_eligible(tuning, candidate_at(tuning, i)))
+			ret = berth_tried_set(&tuning->tried, candidate_at(tuning, i), INFINITY);
+	for (size_t i = 0; !ret && i < tuning->trial_count; i++)
+		if (!tuning->trials[i].error)
+			ret = berth_tried_set(&tuning->tried, &tuning->trials[i].candidate,
+					      tuning->trials[i].seconds);
+	return ret;
 }
 
 static int look_up_winner(struct tuning *tuning, bool fresh, int64_t timeout_ns)
@@ -173,7 +167,7 @@ static int combine(struct tuning *tuning, struct buffer *list)
 
 	for (size_t i = 0; i < results_count(list); i++) {
 		stored[i].is_foreign = find_candidate(tuning, &stored[i]) == tuning->count;
-		if (!suits(&stored[i], tuning))
+		if (!suits(tuning, &stored[i]))
 			stored[kept++] = stored[i];
 	}
 	list->bytes = kept * sizeof(*stored);
@@ -342,6 +336,24 @@ static int check_arguments(struct tuning *tuning, const struct berth_tune_opts *
 		       ?: result_write(berth_tune_winner, seconds, winner, &tuning->winner);
 }
 
+/* Without the list where it can, since imported results have none. */
+static int look_up_read_only(struct tuning *tuning, bool fresh, int64_t timeout_ns)
+{
+	struct berth_cache *cache = tuning->cache;
+	int ret = look_up_winner(tuning, fresh, timeout_ns);
+
+	if (!tuning->leader_is_gone || (ret && ret != -ENOENT))
+		return ret;
+	ret = berth_cache_load(cache, &tuning->tried_entry, fresh, timeout_ns, &tuning->tried);
+	if (ret == -ENOENT && !fresh) {
+		/* An empty list in the table keeps later hits away from the store. */
+		pthread_mutex_lock(&cache->lock);
+		remember(tuning, &tuning->tried_entry, &tuning->tried);
+		pthread_mutex_unlock(&cache->lock);
+	}
+	return ret && ret != -ENOENT ? ret : choose_winner(tuning);
+}
+
 static int find_or_tune(struct tuning *tuning, int64_t timeout_ns)
 {
 	int ret;
@@ -351,9 +363,9 @@ static int find_or_tune(struct tuning *tuning, int64_t timeout_ns)
 		ret = look_up(tuning, false, timeout_ns);
 		return ret == -ENOENT ? tune_once(tuning, timeout_ns) : ret;
 	}
-	ret = look_up_winner(tuning, false, timeout_ns);
+	ret = look_up_read_only(tuning, false, timeout_ns);
 	if (ret == -ENOENT && tuning->value.bytes)
-		ret = look_up_winner(tuning, true, timeout_ns);
+		ret = look_up_read_only(tuning, true, timeout_ns);
 	if (ret == -ENOENT)
 		berth_error_append(", and tuning is read-only");
 	return ret;

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* What the tuner asks of its stopwatch. */
+/* What the tuner asks of its stopwatch, and of its list of those tried. */
 #ifndef BERTH_CACHE_TUNER_H
 #define BERTH_CACHE_TUNER_H
 
@@ -19,5 +19,11 @@ struct trial {
 
 /* measure.c: sets each trial's time or error. Gives -ENOEXEC if all have an error. */
 int berth_measure(struct trial *trials, size_t count, unsigned int warmups, unsigned int rounds);
+
+/* tried.c: the time is infinite for a candidate that failed or was never run */
+bool berth_tried_find(const struct buffer *tried, const struct berth_tune_candidate *candidate,
+		      double *seconds);
+int berth_tried_set(struct buffer *tried, const struct berth_tune_candidate *candidate,
+		    double seconds);
 
 #endif

@@ -245,6 +245,8 @@ TEST(file_of_format_1_opens_whole)
 		{ sizeof(*candidates), .name = "fft", .run = never_run, .workspace_bytes = 4096 },
 		{ sizeof(*candidates), .name = "new", .run = never_run },
 	};
+	/* It has "fft" pruned, whose time must then come from the list of those tried. */
+	const struct berth_profile_result gone = { sizeof(gone), .name = "gone" };
 	struct berth_tune_winner winner = { .size = sizeof(winner) };
 
 	load(_metadata, FIXTURES "/format-1.db", &again);
@@ -254,6 +256,9 @@ TEST(file_of_format_1_opens_whole)
 	check_has_all_of_file(_metadata, cache);
 	ASSERT_EQ(7, count_entries(_metadata, cache));
 
+	OK(berth_tune(cache, "profile:tuned", "k", 1, candidates, 2, NULL, 0, &winner));
+	CHECK(winner.index == 1 && winner.seconds == 1.5e-6 && !winner.flags);
+	OK(berth_profile_put(cache, "profile:tuned", "k", 1, &gone, 1, 0));
 	OK(berth_tune(cache, "profile:tuned", "k", 1, candidates, 2, NULL, 0, &winner));
 	CHECK(winner.index == 1 && winner.seconds == 1.5e-6 && !winner.flags);
 	FAILS(ENOEXEC, "all 3",

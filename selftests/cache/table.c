@@ -200,9 +200,11 @@ static int hit_in_each_way(void)
 							.run = run_quickly };
 	struct berth_tune_winner winner = { .size = sizeof(winner) };
 	struct berth_profile_result result = { .size = sizeof(result) };
+	struct berth_tune_opts read_only = { sizeof(read_only), .flags = BERTH_TUNE_READ_ONLY };
 	size_t count;
 
 	return get(cache, "key 1")
+		       ?: berth_tune(cache, "given", "k", 1, &candidate, 1, &read_only, PATIENCE, &winner)
 		       ?: berth_tune(cache, "p", "k", 1, &candidate, 1, NULL, PATIENCE, &winner)
 		       ?: berth_profile_pick(cache, "p", "k", 1, NULL, &result, 0)
 		       ?: berth_profile_get(cache, "p", "k", 1, &result, 1, &count, 0);
@@ -223,10 +225,15 @@ static void hit_in_a_cage(TESTER, int index)
 
 TEST(hit_takes_no_lock_memory_or_system_call)
 {
+	const struct berth_profile_result given[] = {
+		{ sizeof(*given), .name = "gone", .seconds = 1, .workspace_bytes = 1 },
+		{ sizeof(*given), .name = "a", .seconds = 2 },
+	};
 	int status, before;
 
 	make_file(_metadata, DB, 2);
 	cache = OPEN(DB, 0);
+	OK(berth_profile_put(cache, "given", "k", 1, given, 2, PATIENCE));
 	before = allocations;
 	OK(hit_in_each_way());
 	CHECK(allocations > before);

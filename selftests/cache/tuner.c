@@ -117,7 +117,7 @@ TEST(candidates_are_timed_by_the_clock)
 	scripts[0].ns = 30 * BERTH_MSEC;
 	scripts[1].ns = 0;
 	WINS("b!", 0, 2);
-	WINS("a!", 0, 1);
+	WINS("a", 0, 1);
 	CHECK(winner.seconds >= 0.03);
 	berth_cache_close(cache);
 }
@@ -164,13 +164,43 @@ TEST(candidates_may_be_reordered_added_and_removed)
 	WINS("c", 0, 3);
 	CHECK(winner.index == 0);
 	WINS("d!", 0, 4);
-	/* Two programs with different candidates each measure once, and keep their winner. */
-	WINS("b!", 1, 2);
+	/* Two programs with different candidates each keep their winner. */
 	for (int i = 0; i < 2; i++) {
 		WINS("d", 0, 4);
 		WINS("b", 1, 2);
 		OK(berth_cache_refresh(cache));
 	}
+	berth_cache_close(cache);
+}
+
+/* "d" dominates "c" and "b", and leaves only "a", which needs no workspace. */
+TEST(next_best_wins_when_the_winner_goes)
+{
+	begin(_metadata, DB);
+	for (int i = 1; i < 4; i++)
+		candidates[i].workspace_bytes = 100;
+	WINS("d!", 0, 4);
+	WINS("c", 0, 3);
+	CHECK(winner.seconds == 1.1e-6);
+	berth_cache_close(cache);
+
+	cache = OPEN(DB, BERTH_CACHE_READ_ONLY);
+	WINS("b", 0, 2);
+	WINS("c", 1, 2);
+	limits.flags = BERTH_PROFILE_WORKSPACE;
+	limits.workspace_bytes = 100;
+	candidates[3].workspace_bytes = 101;
+	WINS("c", 0, 4);
+	berth_cache_close(cache);
+}
+
+TEST(candidate_that_has_since_failed_is_not_next_best)
+{
+	begin(_metadata, DB);
+	WINS("c!", 0, 3);
+	scripts[2].fails_at = scripts[2].runs + 1;
+	WINS("d!", 0, 4);
+	WINS("b", 0, 3);
 	berth_cache_close(cache);
 }
 
