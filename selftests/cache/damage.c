@@ -294,6 +294,60 @@ TEST(file_may_vanish_or_be_emptied_while_open)
 	}
 }
 
+static bool keeps_birth_times(void)
+{
+	struct statx status;
+
+	return !statx(AT_FDCWD, scratch_folder(), 0, STATX_BTIME, &status) &&
+	       status.stx_mask & STATX_BTIME;
+}
+
+TEST(file_moved_into_place_does_not_get_the_old_log)
+{
+	struct berth_cache *reader;
+
+	if (!keeps_birth_times())
+		SKIP(return, "this filesystem keeps no birth times");
+	announce(0);
+	for (int crashed = 0; crashed <= 1; crashed++) {
+		clear_folder();
+		make_file(_metadata, in_scratch("new.db"), ENTRIES);
+		if (crashed)
+			ASSERT_EQ(SIGKILL, wait_status(spawn(_metadata, write_second_part, 0)));
+		cache = crashed ? NULL : OPEN(DB, 0);
+		if (cache)
+			OK(put(cache, "old", "v"));
+		CHECK(!rename(in_scratch("new.db"), DB));
+
+		reader = OPEN(DB, BERTH_CACHE_READ_ONLY | BERTH_CACHE_STRICT);
+		ASSERT_EQ(ENTRIES, count_entries(_metadata, reader));
+		cache = cache ? cache : OPEN(DB, 0);
+		ASSERT_EQ(ENTRIES, count_found(_metadata, cache, ENTRIES));
+		OK(put(cache, "after", "v"));
+		HAS(reader, "after", "v");
+		CHECK(!exists(ASIDE) && exists(in_scratch("cache.db.damaged-1-wal")));
+		berth_cache_close(reader);
+		berth_cache_close(cache);
+	}
+}
+
+TEST(copy_of_the_folder_keeps_its_log)
+{
+	static const char *const suffixes[] = { "", "-wal", "-lock" };
+
+	announce(0);
+	make_file(_metadata, DB, 10);
+	ASSERT_EQ(SIGKILL, wait_status(spawn(_metadata, write_second_part, 0)));
+	for (size_t i = 0; i < ARRAY_SIZE(suffixes); i++) {
+		load(_metadata, text("%s%s", DB, suffixes[i]), &sound);
+		save(_metadata, in_scratch(text("copy.db%s", suffixes[i])), sound.data,
+		     sound.bytes);
+	}
+	cache = OPEN(in_scratch("copy.db"), BERTH_CACHE_STRICT);
+	ASSERT_EQ(20, count_found(_metadata, cache, 20));
+	berth_cache_close(cache);
+}
+
 TEST(salvage_reads_the_log_too)
 {
 	announce(0);

@@ -24,6 +24,7 @@ enum trouble {
 	TROUBLE_PASSING, /* connect again, a few times */
 	TROUBLE_DAMAGE, /* set the file aside */
 	TROUBLE_ABSENT, /* make the file */
+	TROUBLE_STRAY_LOG, /* set the log aside */
 };
 
 /* database.c: one connection */
@@ -125,6 +126,13 @@ int berth_lock_byte(int fd, off_t byte, short type);
 int berth_lock_take(const char *path, off_t byte);
 void berth_lock_drop(int fd, off_t byte);
 
+/* wal.c: @gate is the lock file, and @status the file's */
+
+/* Notes that the log at @path is this file's. */
+void berth_wal_pair(int gate, const char *path, const struct stat *status);
+/* Whether the log at @path was noted as another file's. */
+bool berth_wal_is_stray(int gate, const char *path, const struct stat *status);
+
 /* store.c */
 
 struct file {
@@ -135,6 +143,7 @@ struct file {
 	bool in_gate;
 	bool writable; /* these are of the connection */
 	bool write_ahead;
+	bool unpaired; /* the log is yet to be noted as this file's */
 	bool unlocked; /* it reads without locks, so it must check that nothing changed */
 };
 
@@ -145,7 +154,7 @@ static inline bool serves_one_host(const struct berth_cache *cache)
 
 /* renew.c */
 
-/* Makes the file, after setting aside the one that was found @damaged. Not while connected. */
+/* Sets aside a stray log, or a file found @damaged, and makes what is missing. Not connected. */
 int berth_file_renew(struct berth_cache *cache, bool damaged);
 
 #endif

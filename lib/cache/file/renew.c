@@ -104,7 +104,7 @@ static int replace(struct berth_cache *cache, const struct stat *old, const char
 	return ret;
 }
 
-static int renew(struct berth_cache *cache, bool damaged, const char *why)
+static int renew(struct berth_cache *cache, int gate, bool damaged, const char *why)
 {
 	struct file *file = cache->file;
 	struct stat status;
@@ -119,6 +119,8 @@ static int renew(struct berth_cache *cache, bool damaged, const char *why)
 		return replace(cache, &status, berth_path_with(file->path, " was emptied").text);
 	if (!status.st_size)
 		return create(cache, NULL);
+	if (berth_wal_is_stray(gate, file->path, &status))
+		return move_log(file->path, name_aside(file->path).text);
 	/* Or another process has been here first. */
 	return damaged && is_same_file(&status, &file->status) ? replace(cache, &status, why) : 0;
 }
@@ -136,7 +138,7 @@ int berth_file_renew(struct berth_cache *cache, bool damaged)
 		return fail(-EUCLEAN, "%s; %s", why, berth_last_error());
 	if (gate < 0)
 		return gate;
-	ret = renew(cache, damaged, why);
+	ret = renew(cache, gate, damaged, why);
 	berth_database_close(&file->database, true);
 	berth_lock_drop(gate, LOCK_GATE);
 	return ret;

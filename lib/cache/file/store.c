@@ -99,7 +99,7 @@ static int open_behind_gate(struct file *file, bool make_gate)
  */
 static int connect(struct berth_cache *cache, bool writes, bool sparing)
 {
-	bool read_only = cache->flags & BERTH_CACHE_READ_ONLY, one_host;
+	bool read_only = cache->flags & BERTH_CACHE_READ_ONLY, one_host, may_change, stray_log;
 	struct file *file = cache->file;
 	struct database *database = &file->database;
 	int ret = look_for_file(file);
@@ -112,16 +112,23 @@ static int connect(struct berth_cache *cache, bool writes, bool sparing)
 		return fail_changed(file);
 	if (writes && !file->writable)
 		return fail_errno("cannot write %s, or in its folder", file->path);
-	ret = open_behind_gate(file, file->writable && !read_only);
+	may_change = file->writable && !read_only;
+	ret = open_behind_gate(file, may_change);
 	if (ret)
 		return ret;
+	stray_log = berth_wal_is_stray(file->gate, file->path, &file->status);
+	if (stray_log && may_change) {
+		database->trouble = TROUBLE_STRAY_LOG;
+		return fail(-ESTALE, "%s has the log of the file that it replaced", file->path);
+	}
+	file->unpaired = may_change && file->write_ahead && one_host;
 
-	if (file->write_ahead && !one_host && file->writable && !read_only) {
+	if (file->write_ahead && !one_host && may_change) {
 		ret = berth_database_drop_log(database);
 		file->write_ahead = false;
-	} else if (file->write_ahead && (!one_host || !file->writable)) {
+	} else if (stray_log || (file->write_ahead && (!one_host || !file->writable))) {
 		/* No log can be made here, so with none to read, SQLite must not look for one. */
-		file->unlocked = !berth_path_has_log(file->path);
+		file->unlocked = stray_log || !berth_path_has_log(file->path);
 		file->writable = false;
 		berth_database_close(database, false);
 		ret = berth_database_open(database, file->path,
@@ -180,6 +187,10 @@ static int attempt(struct berth_cache *cache, const struct work *work, bool spar
 	changes = sqlite3_total_changes(database->handle);
 	ret = berth_database_begin(database, work->flags & WORK_WRITES);
 	*began = !ret;
+	if (!ret && file->unpaired && file->in_gate) {
+		berth_wal_pair(file->gate, file->path, &file->status);
+		file->unpaired = false;
+	}
 	ret = berth_database_end(database, ret ? ret : work->body(cache, work->arg));
 	if (!ret && work->flags & WORK_COMPACTS &&
 	    sqlite3_total_changes(database->handle) != changes)
@@ -210,6 +221,7 @@ static int wait_for_lock(struct berth_cache *cache, unsigned int tries, int64_t 
 static bool may_renew(const struct berth_cache *cache)
 {
 	return cache->file->database.trouble == TROUBLE_ABSENT ||
+	       cache->file->database.trouble == TROUBLE_STRAY_LOG ||
 	       (cache->file->database.trouble == TROUBLE_DAMAGE && cache->file->writable &&
 		!(cache->flags & BERTH_CACHE_READ_ONLY));
 }
