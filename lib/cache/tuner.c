@@ -213,6 +213,24 @@ static void remember(struct tuning *tuning, struct berth_cache_entry *entry,
 	berth_cache_remember(tuning->cache, entry);
 }
 
+/* As store_body(), but adding to what the table holds, which the store may lack. */
+static int combine_with_table(struct tuning *tuning)
+{
+	struct berth_cache_entry held = tuning->entry, tried = tuning->tried_entry;
+	struct table *table = &tuning->cache->table;
+	struct buffer list = { 0 };
+	int ret = 0;
+
+	tuning->tried.bytes = 0;
+	if (berth_table_find(table, &held) &&
+	    !berth_results_read(&list, held.value, held.value_bytes) &&
+	    berth_table_find(table, &tried))
+		ret = berth_buffer_add(&tuning->tried, tried.value, tried.value_bytes);
+	ret = ret ? ret : combine(tuning, &list);
+	berth_buffer_free(&list);
+	return ret;
+}
+
 /* Results that cannot be stored still go in the table, so that this process tunes only once. */
 static int store(struct tuning *tuning, int64_t timeout_ns)
 {
@@ -220,7 +238,6 @@ static int store(struct tuning *tuning, int64_t timeout_ns)
 	bool hurried = timeout_ns >= 0 && timeout_ns < BERTH_SEC;
 	struct work work = { store_body, tuning, WORK_WRITES,
 			     berth_deadline(hurried ? BERTH_SEC : timeout_ns) };
-	struct buffer list = { 0 };
 	int ret;
 
 	pthread_mutex_lock(&cache->lock);
@@ -229,8 +246,7 @@ static int store(struct tuning *tuning, int64_t timeout_ns)
 		ret = berth_cache_do_without(cache, ret, "tuning results stay in this process");
 		if (!ret && tuning->trial_count) {
 			tuning->winner.flags |= BERTH_TUNE_WAS_NOT_STORED;
-			tuning->tried.bytes = 0;
-			ret = combine(tuning, &list);
+			ret = combine_with_table(tuning);
 		}
 		ret = ret ? ret : mark_as_tried(tuning);
 	}
@@ -239,7 +255,6 @@ static int store(struct tuning *tuning, int64_t timeout_ns)
 		remember(tuning, &tuning->tried_entry, &tuning->tried);
 	}
 	pthread_mutex_unlock(&cache->lock);
-	berth_buffer_free(&list);
 	return ret;
 }
 

@@ -41,10 +41,10 @@ static int run_briefly(void *runs, int64_t *ns)
 }
 
 /* Returns the winner's flags, or an error. */
-static int tune(void)
+static int tune(const char *name)
 {
 	static int runs;
-	const struct berth_tune_candidate candidate = { sizeof(candidate), .name = "a",
+	const struct berth_tune_candidate candidate = { sizeof(candidate), .name = name,
 							.run = run_briefly, .context = &runs };
 	struct berth_tune_winner winner = { .size = sizeof(winner) };
 
@@ -54,8 +54,10 @@ static int tune(void)
 
 static void check_tunes_once_unstored(TESTER)
 {
-	ASSERT_EQ(BERTH_TUNE_WAS_MEASURED | BERTH_TUNE_WAS_NOT_STORED, tune());
-	ASSERT_EQ(0, tune());
+	ASSERT_EQ(BERTH_TUNE_WAS_MEASURED | BERTH_TUNE_WAS_NOT_STORED, tune("a"));
+	ASSERT_EQ(BERTH_TUNE_WAS_MEASURED | BERTH_TUNE_WAS_NOT_STORED, tune("b"));
+	ASSERT_EQ(0, tune("a"));
+	ASSERT_EQ(0, tune("b"));
 	CHECK_TEXT(info_of(cache).fallbacks, "stay in this process");
 }
 
@@ -119,7 +121,7 @@ static void use_read_only_folder(TESTER, int entries)
 	check_tunes_once_unstored(_metadata);
 	berth_cache_close(cache);
 	cache = OPEN(DB, BERTH_CACHE_STRICT);
-	FAILS(EACCES, "cache.db-lock", tune());
+	FAILS(EACCES, "cache.db-lock", tune("a"));
 	berth_cache_close(cache);
 }
 
