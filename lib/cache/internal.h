@@ -107,7 +107,7 @@ extern const struct store berth_memory_store;
 int berth_backend_open(struct berth_cache *cache, const struct berth_cache_backend *backend);
 int berth_file_open(struct berth_cache *cache, const char *path);
 void berth_file_describe(const struct file *file, struct berth_cache_info *info);
-/* Refuses a @path that is the file itself. @file may be NULL. */
+/* Refuses a @path that is the file itself, or one of its companions. @file may be NULL. */
 int berth_file_keep_apart(const struct file *file, const char *path);
 
 /* cache.c */

@@ -102,6 +102,10 @@ TEST(malformed_file_is_refused_with_the_offset_and_changes_nothing)
 	CHECK_TEXT(info_of(cache).fallbacks, "12 bytes follow");
 	FAILS(EINVAL, "own file", berth_cache_import(cache, DB, 0, NULL));
 	FAILS(EINVAL, "own file", berth_cache_export(cache, DB, 0, NULL));
+	FAILS(EINVAL, "own file", berth_cache_export(cache, in_scratch("cache.db-lock"), 0, NULL));
+	if (info_of(cache).flags & BERTH_CACHE_IS_WRITE_AHEAD)
+		FAILS(EINVAL, "own file",
+		      berth_cache_export(cache, in_scratch("cache.db-wal"), 0, NULL));
 	HAS(cache, "k", "v");
 	berth_cache_close(cache);
 }

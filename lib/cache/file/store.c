@@ -363,10 +363,14 @@ void berth_file_describe(const struct file *file, struct berth_cache_info *info)
 
 int berth_file_keep_apart(const struct file *file, const char *path)
 {
+	static const char *const suffixes[] = { "", "-wal", "-shm", "-journal", "-lock" };
 	struct stat ours, theirs;
 
-	if (file && !stat(file->path, &ours) && !stat(path, &theirs) &&
-	    is_same_file(&ours, &theirs))
-		return fail(-EINVAL, "%s is the cache's own file", path);
+	if (!file || stat(path, &theirs))
+		return 0;
+	for (size_t i = 0; i < ARRAY_SIZE(suffixes); i++)
+		if (!stat(berth_path_with(file->path, suffixes[i]).text, &ours) &&
+		    is_same_file(&ours, &theirs))
+			return fail(-EINVAL, "%s is the cache's own file", path);
 	return 0;
 }
