@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fnmatch.h>
 #include <inttypes.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -84,6 +85,19 @@ static bool is_database(const char *path)
 	found = fread(start, sizeof(start), 1, file) && !memcmp(start, magic, sizeof(magic));
 	fclose(file);
 	return found;
+}
+
+/* The library would set it aside as damaged. But a cache that was in use has a lock file. */
+static bool is_other_file(const char *path)
+{
+	char real[PATH_MAX], lock[PATH_MAX + sizeof("-lock")];
+	struct stat status;
+
+	if (!realpath(path, real) || stat(real, &status) || !S_ISREG(status.st_mode) ||
+	    !status.st_size || access(real, R_OK))
+		return false;
+	snprintf(lock, sizeof(lock), "%s-lock", real);
+	return access(lock, F_OK) && !is_database(real);
 }
 
 /* Adds to the JSON array @reports, or prints a line. */
@@ -245,6 +259,8 @@ static int check_request(enum action action, struct cache_request *request)
 		return complain(EXIT_USAGE, "unexpected argument \"%s\"", request->files[1]);
 	if (takes_files && !request->file_count)
 		return complain(EXIT_USAGE, "%s needs a file", action_names[action]);
+	if (action == EXPORT && request->json && !strcmp(request->files[0], "/dev/stdout"))
+		return complain(EXIT_USAGE, "--json would mix with the file on /dev/stdout");
 	if (action == PRUNE && !conditions && !request->file_count)
 		return complain(
 			EXIT_USAGE,
@@ -268,6 +284,9 @@ static int run(enum action action, const struct cache_request *request)
 
 	if (action == PRUNE && request->db && access(request->db, F_OK) && errno == ENOENT)
 		return complain(EXIT_USAGE, "there is no file %s", request->db);
+	if (writes && request->db && is_other_file(request->db))
+		return complain(EXIT_USAGE, "%s is not a cache; name another file after --db",
+				request->db);
 	berth_log_set(print_warning, NULL);
 	ret = open_cache(request->db, writes, request->timeout_ns, &cache);
 	if (ret)

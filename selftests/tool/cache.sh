@@ -82,6 +82,10 @@ test_swapped_arguments_cost_nothing() {
 	gives 2 "a.db is a database" berth cache export a.db --db a.cache
 	gives 2 "is not a cache" berth cache ls --db a.cache
 	gives 2 "is not a cache" berth cache merge a.cache --db a.db
+	gives 2 "is not a cache" berth cache merge a.db --db a.cache
+	gives 2 "is not a cache" berth cache import a.cache --db a.cache
+	gives 2 "is not a cache" berth cache prune '*' --db a.cache
+	gives 2 "would mix" berth cache export /dev/stdout --json --db a.db
 	cmp a.db "$fixtures/format-1.db"
 	cmp a.cache "$fixtures/format-1.cache"
 }
@@ -116,6 +120,9 @@ test_damage_is_reported() {
 	gives 2 "a.db is damaged" berth cache ls --db a.db
 	gives 0 "it is now a.db.damaged-1" berth cache import a.cache --db a.db
 	same "[3,1,1,1,1] 5000" "$(counts --db a.db) $(stat -c %s a.db.damaged-1)"
+
+	printf X | dd of=a.db conv=notrunc
+	gives 0 "it is now a.db.damaged-2" berth cache import a.cache --db a.db
 
 	printf '\2' | dd of=a.db bs=1 conv=notrunc seek=63
 	gives 2 "has format 2" berth cache import a.cache --db a.db
