@@ -21,7 +21,7 @@ fi
 mapfile -t quick < <(printf '%s\n' "${cases[@]}" | grep -v import)
 mapfile -t imports < <(printf '%s\n' "${cases[@]}" | grep import)
 # Imports come first, since they leave the stores that the others use.
-((${#imports[@]} == 0)) || compete "${BENCH_ROUNDS:-3}" "${imports[@]}"
+((${#imports[@]} == 0)) || compete "${BENCH_ROUNDS:-5}" "${imports[@]}"
 ((${#quick[@]} == 0)) || compete "${BENCH_ROUNDS:-15}" "${quick[@]}"
 dismiss
 report | sort -V
