@@ -89,17 +89,6 @@ enum crowding berth_plan_crowding(const struct plan *plan, int threads)
 	return threads > cpus ? CROWDING_CPUS : CROWDING_NONE;
 }
 
-static void read_speeds(struct berth_topo *topo)
-{
-	for (int i = 0; i < topo->info.cpus; i++) {
-		int64_t khz = 0;
-
-		berth_file_number(&khz, "%s/sys/devices/system/cpu/cpu%d/cpufreq/cpuinfo_max_freq",
-				  topo->root, topo->cpus[i].id);
-		topo->cpus[i].max_khz = (uint32_t)khz;
-	}
-}
-
 /* Not the whole model: caches and devices take long to list, and are of no use here. */
 static int read_host(struct plan *plan)
 {
@@ -108,7 +97,7 @@ static int read_host(struct plan *plan)
 	if (!ret)
 		ret = berth_sysfs_read_cpus(plan->topo, berth_sysroot());
 	if (!ret)
-		read_speeds(plan->topo);
+		berth_sysfs_read_speeds(plan->topo, berth_sysroot());
 	return ret;
 }
 

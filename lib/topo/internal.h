@@ -66,6 +66,7 @@ int berth_topo_read_host(struct berth_topo *topo, const char *root, bool whole);
 /* The sysfs source, in the order of use. @root is "" for the live host. */
 int berth_sysfs_read_nodes(struct berth_topo *topo, const char *root);
 int berth_sysfs_read_cpus(struct berth_topo *topo, const char *root);
+void berth_sysfs_read_speeds(struct berth_topo *topo, const char *root);
 int berth_sysfs_read_pci(struct berth_topo *topo, const char *root);
 
 /* Parses and frees @text, which may be NULL; an error names @what. */

@@ -139,17 +139,24 @@ int berth_sysfs_read_cpus(struct berth_topo *topo, const char *root)
 	return 0;
 }
 
-int berth_sysfs_finish_cpus(struct berth_topo *topo, const char *root)
+void berth_sysfs_read_speeds(struct berth_topo *topo, const char *root)
 {
 	for (int i = 0; i < topo->info.cpus; i++) {
-		struct berth_cpu_info *cpu = &topo->cpus[i];
-		int ret = read_caches(topo, cpu->id, root);
 		int64_t khz = 0;
+
+		berth_file_number(&khz, CPU "/cpufreq/cpuinfo_max_freq", root, topo->cpus[i].id);
+		topo->cpus[i].max_khz = (uint32_t)khz;
+	}
+}
+
+int berth_sysfs_finish_cpus(struct berth_topo *topo, const char *root)
+{
+	berth_sysfs_read_speeds(topo, root);
+	for (int i = 0; i < topo->info.cpus; i++) {
+		int ret = read_caches(topo, topo->cpus[i].id, root);
 
 		if (ret)
 			return ret;
-		berth_file_number(&khz, CPU "/cpufreq/cpuinfo_max_freq", root, cpu->id);
-		cpu->max_khz = (uint32_t)khz;
 	}
 	for (int i = 0; i < topo->info.caches; i++)
 		topo->caches[i].info.cpus = &topo->caches[i].cpus;
