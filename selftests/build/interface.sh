@@ -24,7 +24,7 @@ test_the_static_library_keeps_to_its_prefix() {
 
 test_the_library_never_prints_exits_or_handles_signals() {
 	same "" "$(nm -Du "$BUILD/lib/libberth.so" |
-		grep -E ' (__)?(v?f?printf|f?puts|perror|_?exit|abort|assert_fail|signal|sigaction)(_chk)?@')"
+		grep -E ' (__)?(stdout|stderr|v?d?printf|puts|putchar|perror|_?exit|abort|assert_fail|signal|sigaction)(_chk)?@')"
 }
 
 test_the_version_script_ends_in_this_version() {
@@ -44,7 +44,7 @@ test_parts_use_only_those_below_them() {
 
 test_every_setting_is_documented() {
 	diff <(grep -oP 'name = "\K[A-Z0-9_]+' lib/core/settings.c | sort) \
-		<(grep -oP '^\| .\K[A-Z0-9]+_[A-Z0-9_]+' docs/settings.md | sort)
+		<(grep -oP '^\| .\K[A-Z0-9_]+(?=. \|)' docs/settings.md | sort)
 }
 
 test_neon_kernels_under_emulation() {
