@@ -140,8 +140,10 @@ static void release(struct kref *ref)
 	mutex_unlock(&berth_lock);
 
 	berth_unpin(region, NULL, 0, U64_MAX);
-	if (region->memfd)
+	if (region->memfd) {
+		mapping_unmap_writable(region->memfd->f_mapping);
 		fput(region->memfd);
+	}
 	region->ipc_ns->ops->put(region->ipc_ns);
 	xa_destroy(&region->holders);
 	kfree_sensitive(region);
@@ -219,7 +221,7 @@ bool berth_region_is_write_sealed(struct berth_region *region)
 {
 	struct file *memfd = berth_region_memfd(region);
 
-	return memfd && (read_seals(memfd) & (F_SEAL_WRITE | F_SEAL_FUTURE_WRITE));
+	return memfd && (read_seals(memfd) & F_SEAL_FUTURE_WRITE);
 }
 
 int berth_region_adopt(struct berth_region *region, struct file *memfd, bool persistent,
@@ -228,7 +230,7 @@ int berth_region_adopt(struct berth_region *region, struct file *memfd, bool per
 	unsigned int seals = F_SEAL_SHRINK | (persistent ? F_SEAL_GROW : 0);
 	fmode_t mode = FMODE_READ | FMODE_WRITE;
 	u64 bytes;
-	int ret = 0;
+	int ret;
 
 	if ((read_seals(memfd) & seals) != seals)
 		return -EINVAL;
@@ -238,6 +240,10 @@ int berth_region_adopt(struct berth_region *region, struct file *memfd, bool per
 	if (persistent && !region->keyed)
 		return -ENOKEY;
 	bytes = round_up((u64)i_size_read(file_inode(memfd)), PAGE_SIZE);
+	/* F_SEAL_WRITE would not see a holder's mmap() in time, so keep it off altogether. */
+	ret = mapping_map_writable(memfd->f_mapping);
+	if (ret)
+		return ret;
 
 	mutex_lock(&berth_lock);
 	if (region->memfd || !IS_ERR(look_up_memfd(memfd)))
@@ -253,6 +259,8 @@ int berth_region_adopt(struct berth_region *region, struct file *memfd, bool per
 		hash_add(inodes, &region->by_inode, (unsigned long)file_inode(memfd));
 	}
 	mutex_unlock(&berth_lock);
+	if (ret)
+		mapping_unmap_writable(memfd->f_mapping);
 	return ret;
 }
 

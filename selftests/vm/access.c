@@ -222,6 +222,19 @@ TEST(a_write_seal_holds_through_a_writable_holder)
 	OK(raw_pin(raw.holder, raw.data, PAGE, BERTH_PIN_LASTING));
 }
 
+/* Sealing waits for pins, and a holder could map the memfd for writing meanwhile. */
+TEST(a_memfd_is_never_both_adopted_and_sealed_against_all_writes)
+{
+	int holder = raw_create("", 0), memfd = new_memfd(PAGE, SIZE_SEALS, 0);
+
+	ASSERT_EQ(-EPERM, raw_adopt(holder, new_memfd(PAGE, SIZE_SEALS | F_SEAL_WRITE, 0), 0));
+	OK(raw_adopt(holder, memfd, 0));
+	ASSERT_EQ(-EBUSY, raw_adopt(raw_create("", 0), memfd, 0));
+	CHECK(fcntl(memfd, F_ADD_SEALS, F_SEAL_WRITE) && errno == EBUSY);
+	close(holder);
+	CHECK(!fcntl(memfd, F_ADD_SEALS, F_SEAL_WRITE));
+}
+
 static struct raw parents;
 
 static void use_parents_holder(TESTER, int index)

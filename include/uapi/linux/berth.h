@@ -267,6 +267,9 @@ struct berth_ioc_plain {
 /*
  * For the creator. The memfd is open for writing and sealed against shrinking.
  * Gives EBUSY if the region has a memfd, or the memfd a region.
+ *
+ * The region counts as a writable mapping: F_SEAL_WRITE gives EPERM here, and
+ * cannot be added while the region lasts. F_SEAL_FUTURE_WRITE can.
  */
 struct berth_ioc_adopt {
 	__u32 size;
@@ -329,7 +332,7 @@ struct berth_ioc_selector {
 #define BERTH_STATE_KEYED (1U << 1)
 #define BERTH_STATE_PUBLISHED (1U << 2)
 #define BERTH_STATE_PERSISTENT (1U << 3)
-#define BERTH_STATE_WRITE_SEALED (1U << 4)
+#define BERTH_STATE_WRITE_SEALED (1U << 4) /* F_SEAL_FUTURE_WRITE */
 #define BERTH_STATE_HUGETLB (1U << 5)
 #define BERTH_STATE_EXPIRING (1U << 6) /* persistent, with no holder present */
 
