@@ -229,6 +229,7 @@ int berth_region_adopt(struct berth_region *region, struct file *memfd, bool per
 {
 	unsigned int seals = F_SEAL_SHRINK | (persistent ? F_SEAL_GROW : 0);
 	fmode_t mode = FMODE_READ | FMODE_WRITE;
+	struct inode *inode = file_inode(memfd);
 	u64 bytes;
 	int ret;
 
@@ -239,7 +240,11 @@ int berth_region_adopt(struct berth_region *region, struct file *memfd, bool per
 		return -EACCES;
 	if (persistent && !region->keyed)
 		return -ENOKEY;
-	bytes = round_up((u64)i_size_read(file_inode(memfd)), PAGE_SIZE);
+	bytes = round_up((u64)i_size_read(inode), PAGE_SIZE);
+	if (!bytes)
+		return -EINVAL;
+	/* fallocate() may have put pages past the end. */
+	bytes = max_t(u64, bytes, READ_ONCE(inode->i_blocks) * 512);
 	/* F_SEAL_WRITE would not see a holder's mmap() in time, so keep it off altogether. */
 	ret = mapping_map_writable(memfd->f_mapping);
 	if (ret)
@@ -248,7 +253,7 @@ int berth_region_adopt(struct berth_region *region, struct file *memfd, bool per
 	mutex_lock(&berth_lock);
 	if (region->memfd || !IS_ERR(look_up_memfd(memfd)))
 		ret = -EBUSY;
-	else if (!bytes || (persistent && !hash_hashed(&region->by_name)))
+	else if (persistent && !hash_hashed(&region->by_name))
 		ret = -EINVAL;
 	else if (persistent)
 		ret = berth_charge_persistent(bytes, refusal);
@@ -256,7 +261,7 @@ int berth_region_adopt(struct berth_region *region, struct file *memfd, bool per
 		region->persistent_bytes = persistent ? bytes : 0;
 		/* Pairs with the acquire in berth_region_memfd(). */
 		smp_store_release(&region->memfd, get_file(memfd));
-		hash_add(inodes, &region->by_inode, (unsigned long)file_inode(memfd));
+		hash_add(inodes, &region->by_inode, (unsigned long)inode);
 	}
 	mutex_unlock(&berth_lock);
 	if (ret)

@@ -193,6 +193,19 @@ TEST(persistent_bytes_are_none_by_default)
 	OK(call(holder, BERTH_IOC_ADOPT, adopt));
 }
 
+TEST(pages_past_the_end_of_the_memfd_are_persistent_bytes_too)
+{
+	int holder = raw_create("name", 7), memfd = new_memfd(PAGE, 0, 0);
+
+	CHECK(!fallocate(memfd, FALLOC_FL_KEEP_SIZE, 0, 4 * MIB));
+	CHECK(!fcntl(memfd, F_ADD_SEALS, SIZE_SEALS));
+	SET(max_persistent_bytes, "1M");
+	ASSERT_EQ(-EDQUOT, raw_adopt(holder, memfd, BERTH_ADOPT_PERSISTENT));
+	SET(max_persistent_bytes, "4M");
+	OK(raw_adopt(holder, memfd, BERTH_ADOPT_PERSISTENT));
+	ASSERT_EQ(4 * MIB, NOW(persistent_bytes));
+}
+
 TEST(a_parameter_takes_a_size_and_nothing_else)
 {
 	static const char *const wrong[] = { "-1",

@@ -261,6 +261,7 @@ struct berth_ioc_plain {
 /*
  * Once published, keep the name and the region until persist_seconds after the
  * last holder goes. It needs a name, a key (ENOKEY) and a seal against growing.
+ * It is charged the greater of the memfd's size and what that has allocated.
  */
 #define BERTH_ADOPT_PERSISTENT (1U << 0)
 
