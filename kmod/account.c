@@ -222,6 +222,25 @@ int berth_charge_pin(struct berth_charge *charge, u64 bytes, struct berth_ioc_re
 	return ret;
 }
 
+/* Makes the charge at least @bytes, or leaves it as it was. */
+int berth_raise_pin(struct berth_charge *charge, u64 bytes, struct berth_ioc_refusal *refusal)
+{
+	struct berth_charge raised = *charge;
+	int ret;
+
+	if (bytes <= charge->bytes)
+		return 0;
+	raised.bytes = bytes;
+	mutex_lock(&berth_lock);
+	add_pinned(charge, -charge->bytes);
+	ret = check_pin(&raised, refusal);
+	if (!ret)
+		*charge = raised;
+	add_pinned(charge, charge->bytes);
+	mutex_unlock(&berth_lock);
+	return ret;
+}
+
 void berth_refund_pin(struct berth_charge *charge)
 {
 	mutex_lock(&berth_lock);

@@ -39,6 +39,7 @@ void berth_account_init(void);
 void berth_account_describe(struct berth_ioc_info *info);
 struct cgroup *berth_get_current_cgroup(void);
 int berth_charge_pin(struct berth_charge *charge, u64 bytes, struct berth_ioc_refusal *refusal);
+int berth_raise_pin(struct berth_charge *charge, u64 bytes, struct berth_ioc_refusal *refusal);
 void berth_refund_pin(struct berth_charge *charge);
 /* These four need berth_lock. */
 struct berth_account *berth_charge_region(struct berth_ioc_refusal *refusal);

@@ -60,8 +60,29 @@ static int fill_pin(struct berth_pin *pin, unsigned long pages, struct file *mem
 	return 0;
 }
 
-static void add_to_totals(struct berth_region *region, const struct berth_pin *pin, s64 bytes)
+/* A pin on part of a huge page holds all of it. */
+static u64 bytes_held(const struct berth_pin *pin)
 {
+	struct folio *last = NULL;
+	unsigned long at;
+	u64 bytes = 0;
+
+	for (at = 0; at < pin->count; at++) {
+		struct folio *folio = page_folio(pin->pages[at]);
+
+		if (folio != last)
+			bytes += folio_size(folio);
+		last = folio;
+		if (at % BATCH == 0)
+			cond_resched();
+	}
+	return bytes;
+}
+
+static void add_to_totals(struct berth_region *region, const struct berth_pin *pin, int sign)
+{
+	u64 bytes = sign * pin->count * PAGE_SIZE;
+
 	WRITE_ONCE(region->pinned_bytes, region->pinned_bytes + bytes);
 	if (!pin->owner)
 		WRITE_ONCE(region->lasting_bytes, region->lasting_bytes + bytes);
@@ -89,6 +110,8 @@ int berth_pin(struct berth_region *region, struct berth_holder *owner, u64 addre
 	}
 	*pin = (struct berth_pin){ .owner = owner, .address = address, .charge = charge };
 	ret = fill_pin(pin, pages, memfd);
+	if (!ret)
+		ret = berth_raise_pin(&pin->charge, bytes_held(pin), refusal);
 	if (ret) {
 		free_pin(pin);
 		return ret;
@@ -96,7 +119,7 @@ int berth_pin(struct berth_region *region, struct berth_holder *owner, u64 addre
 
 	mutex_lock(&region->pin_lock);
 	list_add(&pin->link, &region->pins);
-	add_to_totals(region, pin, bytes);
+	add_to_totals(region, pin, 1);
 	mutex_unlock(&region->pin_lock);
 	return 0;
 }
@@ -110,7 +133,7 @@ void berth_unpin(struct berth_region *region, struct berth_holder *owner, u64 ad
 	list_for_each_entry_safe(pin, next, &region->pins, link) {
 		if (pin->owner == owner && pin->address - address < bytes) {
 			list_move(&pin->link, &dropped);
-			add_to_totals(region, pin, -pin->charge.bytes);
+			add_to_totals(region, pin, -1);
 		}
 	}
 	mutex_unlock(&region->pin_lock);

@@ -123,6 +123,27 @@ TEST(a_refund_goes_to_the_cgroup_that_paid_even_if_it_is_gone)
 	check_pin_refused(_metadata, BERTH_LIMIT_CGROUP, MIB, 0, "max_cgroup_bytes");
 }
 
+TEST(a_pin_in_a_huge_page_is_charged_for_all_of_it)
+{
+	struct berth_ioc_pin *pin = ARGS(pin, .bytes = 2 * PAGE);
+	int holder;
+
+	OK(berth_region_create(NULL, 4 * MIB,
+			       OPTS(.flags = BERTH_REGION_STRICT | BERTH_REGION_NO_PIN,
+				    .pages = BERTH_PAGES_TRANSPARENT),
+			       &region));
+	holder = berth_region_event_fd(region);
+	pin->address = (uintptr_t)berth_region_data(region) + 2 * MIB - PAGE;
+
+	SET(max_pinned_bytes, "3M");
+	ASSERT_EQ(-EDQUOT, call(holder, BERTH_IOC_PIN, pin));
+	CHECK(pin->refusal.limit == BERTH_LIMIT_PINNED && !pin->refusal.used && !NOW(pinned_bytes));
+	SET(max_pinned_bytes, "4M");
+	OK(call(holder, BERTH_IOC_PIN, pin));
+	ASSERT_EQ(4 * MIB, NOW(pinned_bytes));
+	ASSERT_EQ(2 * PAGE, describe(_metadata, holder).pinned_bytes);
+}
+
 static void check_creation_refused(TESTER, enum berth_ioc_limit limit, const char *text)
 {
 	struct berth_ioc_create *args = ARGS(create, .flags = 0);

@@ -285,7 +285,9 @@ struct berth_ioc_adopt {
 
 /*
  * Pins whole pages behind a shared, writable mapping of the region. Gives EFAULT
- * if nothing writable is there, and EINVAL if other memory is.
+ * if nothing writable is there, and EINVAL if other memory is. Each pin is
+ * charged by itself, and for the whole of any huge page that it touches. The
+ * kernel first moves pages out of ZONE_MOVABLE, to another node if it must.
  */
 struct berth_ioc_pin {
 	__u32 size;
