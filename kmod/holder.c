@@ -90,7 +90,9 @@ void berth_holder_ring(struct berth_holder *holder)
 {
 	mutex_lock(&berth_lock);
 	holder->region->events.rings++;
-	holder->seen.rings++;
+	/* A child that shares the fd is heard by its owner too. */
+	if (berth_holder_is_own(holder))
+		holder->seen.rings++;
 	mutex_unlock(&berth_lock);
 	wake_up_interruptible(&holder->region->wait);
 }

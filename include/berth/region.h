@@ -129,7 +129,8 @@ BERTH_API int berth_region_placement(const struct berth_region *region, int node
 
 /*
  * Events. They need the module: on a region that it has not adopted, these give
- * -EOPNOTSUPP. A forked child may ring, but must attach anew to wait.
+ * -EOPNOTSUPP. A forked child may ring, which its parent hears too, but must
+ * attach anew to wait.
  */
 
 /* What the other holders have done since the last wait, or since attaching. */

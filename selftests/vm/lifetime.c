@@ -76,6 +76,24 @@ TEST(the_bell_wakes_every_holder_but_the_one_that_rang)
 	interrupt_every(0);
 }
 
+static struct berth_region *inherited;
+
+static void ring_for_the_parent(TESTER, int index)
+{
+	struct berth_region_events events = { .size = sizeof(events) };
+
+	OK(berth_region_ring(inherited));
+	FAILS(EBADF, "parent", berth_region_wait(inherited, &events, 0));
+}
+
+TEST(a_forked_child_rings_its_parent_too)
+{
+	inherited = create(_metadata, NULL, true);
+	run_processes(_metadata, 1, ring_for_the_parent);
+	CHECK(is_readable(berth_region_event_fd(inherited), 0));
+	check_events(_metadata, inherited, 1, 0, 0);
+}
+
 static void leave_a_child(void)
 {
 	if (fork())

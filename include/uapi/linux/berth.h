@@ -249,7 +249,8 @@ struct berth_ioc_open_memfd {
 /*
  * REOPEN   returns a holder of the caller's own. Flags: READ_ONLY.
  * MEMFD    returns the memfd, to a holder that can write.
- * RING     makes poll() show POLLIN to every other holder.
+ * RING     makes poll() show POLLIN to every other holder, and to this one too if
+ *          the caller is not the process that opened it.
  * PUBLISH  is for the creator, once it has adopted.
  * LEAVE    ends the holder's presence, and may be repeated.
  */
