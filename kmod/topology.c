@@ -104,13 +104,14 @@ static u32 speed_mts(unsigned int speed)
 /* A device that is powered down reads as all ones. */
 static void read_link(struct pci_dev *pci, struct berth_table_device *device)
 {
-	unsigned int width = pcie_get_width_cap(pci);
+	unsigned int width;
 	u16 status;
 
-	device->max_link_mts = speed_mts(pcie_get_speed_cap(pci));
-	device->max_link_width = width <= PCIE_LNK_X32 ? width : 0;
 	if (pcie_capability_read_word(pci, PCI_EXP_LNKSTA, &status) || status == U16_MAX)
 		return;
+	width = pcie_get_width_cap(pci);
+	device->max_link_mts = speed_mts(pcie_get_speed_cap(pci));
+	device->max_link_width = width <= PCIE_LNK_X32 ? width : 0;
 	device->link_mts = speed_mts(PCIE_SPEED_2_5GT - 1 + (status & PCI_EXP_LNKSTA_CLS));
 	device->link_width = (status & PCI_EXP_LNKSTA_NLW) >> PCI_EXP_LNKSTA_NLW_SHIFT;
 }

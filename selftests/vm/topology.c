@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: MIT
 /* The module's table: that it is right, agrees with sysfs, and follows hotplug. */
+#include <linux/pci_regs.h>
 #include <sys/mount.h>
 
 #include "guest.h"
@@ -120,6 +121,21 @@ TEST(it_follows_a_change_of_iommu_mode)
 		  find(_metadata, open_topo(_metadata, "require"), "0000:00:00.0")->iommu);
 	check_agrees_with_sysfs(_metadata);
 	CHECK(write_setting(type, "DMA"));
+}
+
+/* With no bus behind its port, a device reads as all ones, as it does when powered down. */
+TEST(a_device_that_does_not_answer_has_no_link_rate)
+{
+	int port = open("/sys/bus/pci/devices/" DISPLAY "/../config", O_RDWR | O_CLOEXEC);
+	const struct berth_pci_info *display;
+	uint16_t buses, none = 0xf0f0;
+
+	ASSERT_EQ(2, pread(port, &buses, 2, PCI_SECONDARY_BUS));
+	ASSERT_EQ(2, pwrite(port, &none, 2, PCI_SECONDARY_BUS));
+	display = find(_metadata, open_topo(_metadata, "require"), DISPLAY);
+	ASSERT_EQ(2, pwrite(port, &buses, 2, PCI_SECONDARY_BUS));
+	ASSERT_EQ(0, display->max_link_mts);
+	CHECK(!display->max_link_width && !display->link_mts && !display->link_width);
 }
 
 TEST(it_is_enough_in_a_container_without_sysfs)
