@@ -280,6 +280,7 @@ int berth_holder_describe(struct berth_region *region, u64 after, struct berth_i
 		out->state = holder->parted | (holder->writable ? BERTH_HOLDING_WRITABLE : 0);
 		out->uid = from_kuid_munged(current_user_ns(), holder->uid);
 		out->pid = pid_vnr(holder->pid);
+		out->padding = 0;
 		strscpy_pad(out->command, holder->command, sizeof(out->command));
 		cgroup = holder->cgroup;
 		cgroup_get(cgroup);
@@ -289,6 +290,7 @@ int berth_holder_describe(struct berth_region *region, u64 after, struct berth_i
 		return -ESRCH;
 
 	/* A path that is too long is cut. */
+	memset(out->cgroup, 0, sizeof(out->cgroup));
 	cgroup_path_ns(cgroup, out->cgroup, sizeof(out->cgroup), current->nsproxy->cgroup_ns);
 	cgroup_put(cgroup);
 	return 0;

@@ -374,6 +374,7 @@ void berth_region_describe(struct berth_region *region, struct berth_ioc_region 
 	out->id = region->id;
 	out->uid = from_kuid_munged(current_user_ns(), region->uid);
 	out->tag = region->name.tag;
+	out->padding = 0;
 	strscpy_pad(out->name, region->name.text, sizeof(out->name));
 	out->bytes = memfd ? i_size_read(file_inode(memfd)) : 0;
 	out->page_bytes = memfd ? file_inode(memfd)->i_sb->s_blocksize : 0;

@@ -167,6 +167,24 @@ TEST(names_keys_and_reserved_fields)
 	ASSERT_EQ(-ENOENT, raw_open("", 0, 0));
 }
 
+TEST(an_answer_owes_nothing_to_what_its_fields_held)
+{
+	static const unsigned long numbers[] = { BERTH_IOC_REGION, BERTH_IOC_HOLDER };
+	static const size_t first_out[] = { offsetof(struct berth_ioc_region, id),
+					    offsetof(struct berth_ioc_holder, id) };
+	int holder = raw_region(_metadata, "name", 0, PAGE).holder;
+
+	for (size_t i = 0; i < ARRAY_SIZE(numbers); i++) {
+		uint32_t size = commands[_IOC_NR(numbers[i])].size;
+		uint32_t clean[256] = { size }, dirty[256] = { size };
+
+		memset((char *)dirty + first_out[i], 0xff, size - first_out[i]);
+		OK(call(holder, numbers[i], clean));
+		OK(call(holder, numbers[i], dirty));
+		CHECK(!memcmp(clean, dirty, size));
+	}
+}
+
 TEST(only_a_sealed_writable_memfd_is_adopted)
 {
 	int holder = raw_create("name", 0), memfd = new_memfd(PAGE, F_SEAL_SHRINK, 0);

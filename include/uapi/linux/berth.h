@@ -12,7 +12,8 @@
  *	EOPNOTSUPP  an unknown flag
  *	EDQUOT      a limit was hit: the struct's refusal says which
  *
- * A call that fails has changed and charged nothing.
+ * Padding in an answer is zero. A call that fails has changed and charged nothing,
+ * except that EVENTS loses those that it cannot write to its argument.
  */
 #ifndef _UAPI_LINUX_BERTH_H
 #define _UAPI_LINUX_BERTH_H
