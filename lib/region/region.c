@@ -85,6 +85,25 @@ void berth_region_close(struct berth_region *region)
 	free(region);
 }
 
+/* The kernel takes no lasting pin in a movable zone: it first moves the pages out. */
+static int check_still_on_node(struct berth_region *region)
+{
+	size_t bytes = 0;
+	int ret;
+
+	if (region->holder < 0 || region->node == BERTH_NO_NODE ||
+	    !(region->flags & BERTH_REGION_IS_NODE_ENFORCED))
+		return 0;
+	ret = berth_region_placement(region, region->node, &bytes);
+	if (ret || bytes >= region->memory.bytes)
+		return ret;
+	region->flags &= ~BERTH_REGION_IS_NODE_ENFORCED;
+	return berth_fall_back(
+		&region->fallbacks, -ENOMEM,
+		"node %d not enforced: pinning moved %zu bytes off it, since its memory is in a movable zone; use BERTH_REGION_NO_PIN",
+		region->node, region->memory.bytes - bytes);
+}
+
 /* The last step of creating and attaching: pins and returns @region, or closes it. */
 static int finish(struct berth_region *region, const struct berth_region_opts *opts, int ret,
 		  struct berth_region **out)
@@ -95,6 +114,8 @@ static int finish(struct berth_region *region, const struct berth_region_opts *o
 	if (!ret && !pinned && !(opts->flags & BERTH_REGION_NO_PIN))
 		ret = berth_hold_pin_once(region->holder, region->memory.data, region->memory.bytes,
 					  &pinned, &region->fallbacks);
+	if (!ret && pinned)
+		ret = check_still_on_node(region);
 	if (ret) {
 		berth_region_close(region);
 		return ret;

@@ -1,7 +1,9 @@
 // SPDX-License-Identifier: MIT
 /* What a pin holds, and what the memory is still good for. */
+#include <glob.h>
 #include <linux/io_uring.h>
 #include <numaif.h>
+#include <sys/klog.h>
 #include <sys/syscall.h>
 
 #include "guest.h"
@@ -164,6 +166,74 @@ TEST(so_it_does_hugetlb_pages_but_never_a_part_of_one)
 	room = map(holder, 2 * MIB, PROT_READ);
 	CHECK(room != MAP_FAILED && !((uintptr_t)room % (2 * MIB)));
 	CHECK(write_setting(HUGETLB_PAGES, "0"));
+}
+
+#define NODE_2 "/sys/devices/system/node/node2/"
+#define CLEAR_LOG 5
+
+/* Returns the path of the block's state, or NULL. */
+static const char *take_a_block_offline(void)
+{
+	static glob_t blocks;
+
+	if (glob(NODE_2 "memory[0-9]*/state", 0, NULL, &blocks))
+		return NULL;
+	for (size_t i = 0; i < blocks.gl_pathc; i++) {
+		if (write_setting(blocks.gl_pathv[i], "offline"))
+			return blocks.gl_pathv[i];
+		/* The kernel warns of the page that was in the way. */
+		klogctl(CLEAR_LOG, NULL, 0);
+	}
+	return NULL;
+}
+
+static uint64_t generation(TESTER)
+{
+	struct berth_table *table;
+	uint64_t number;
+
+	OK(berth_dev_read_table(false, &table));
+	number = table->generation;
+	free(table);
+	return number;
+}
+
+static void pin_movable_memory(TESTER, int strict)
+{
+	struct berth_region_opts *opts =
+		OPTS(.flags = BERTH_REGION_NODE, .node = 2, .pages = BERTH_PAGES_SMALL);
+	struct berth_region *region;
+
+	if (strict) {
+		opts->flags |= BERTH_REGION_STRICT;
+		FAILS(ENOMEM, "pinning moved", berth_region_create(NULL, 64 * MIB, opts, &region));
+		return;
+	}
+	OK(berth_region_create(NULL, 64 * MIB, opts, &region));
+	CHECK(bytes_on(_metadata, region, 2) < 64 * MIB);
+	ASSERT_EQ(BERTH_REGION_IS_ADOPTED | BERTH_REGION_IS_PINNED,
+		  region_info(_metadata, region).flags);
+	CHECK_TEXT(region_info(_metadata, region).fallbacks, "pinning moved");
+	berth_region_close(region);
+}
+
+/* Hugetlb pages use up the rest of the node, which leaves it as a memory expander's is. */
+TEST(a_pin_that_moves_pages_off_a_movable_node_says_so)
+{
+	uint64_t before = generation(_metadata);
+	const char *block = take_a_block_offline();
+	int failed = 0;
+
+	if (!block)
+		SKIP(return, "no memory can be taken offline");
+	CHECK(generation(_metadata) > before);
+	CHECK(write_setting(NODE_2 "hugepages/hugepages-2048kB/nr_hugepages", "512"));
+	CHECK(write_setting(block, "online_movable"));
+	for (int strict = 0; strict < 2; strict++)
+		failed |= wait_status(spawn(_metadata, pin_movable_memory, strict));
+	CHECK(write_setting(NODE_2 "hugepages/hugepages-2048kB/nr_hugepages", "0"));
+	CHECK(write_setting(block, "offline") && write_setting(block, "online_kernel"));
+	ASSERT_EQ(0, failed);
 }
 
 static struct berth_module_usage usage_on(TESTER, int node)
