@@ -71,7 +71,7 @@ TEST(pages_are_on_the_node_asked_for_and_stay_there)
 	}
 }
 
-#define SCATTERED 4096
+#define SCATTERED 1024
 
 static void read_frames(TESTER, const char *data, uint64_t *frames)
 {
@@ -84,20 +84,23 @@ static void read_frames(TESTER, const char *data, uint64_t *frames)
 	close(pagemap);
 }
 
-/* Two memfds take pages in turn with a third that is then freed, so compaction has work to do. */
+/*
+ * Compaction moves pages from the start of a zone towards its end. So two memfds take pages in
+ * turn, spread far apart by a third that is then freed.
+ */
 TEST(compaction_moves_loose_pages_and_not_pinned_ones)
 {
 	static uint64_t before[2][SCATTERED], after[SCATTERED];
-	struct raw raws[3];
-	int moved[2] = { 0 };
+	int moved[2] = { 0 }, spacer = new_memfd(0, 0, 0);
+	struct raw raws[2];
 
-	for (int i = 0; i < 3; i++)
-		raws[i] = raw_region(_metadata, "", 0, SCATTERED * PAGE);
 	for (int pinned = 0; pinned < 2; pinned++)
-		for (size_t page = 0; page < SCATTERED; page++)
-			raws[pinned].data[page * PAGE] =
-				raws[2].data[(page / 2 + pinned * SCATTERED / 2) * PAGE] = 1;
-	CHECK(!madvise(raws[2].data, SCATTERED * PAGE, MADV_REMOVE));
+		raws[pinned] = raw_region(_metadata, "", 0, SCATTERED * PAGE);
+	for (size_t page = 0; page < SCATTERED; page++) {
+		raws[0].data[page * PAGE] = raws[1].data[page * PAGE] = 1;
+		CHECK(!fallocate(spacer, 0, (off_t)(page * 256 * KIB), 256 * KIB));
+	}
+	close(spacer);
 	OK(raw_pin(raws[1].holder, raws[1].data, SCATTERED * PAGE, 0));
 	for (int pinned = 0; pinned < 2; pinned++)
 		read_frames(_metadata, raws[pinned].data, before[pinned]);
@@ -109,8 +112,7 @@ TEST(compaction_moves_loose_pages_and_not_pinned_ones)
 			moved[pinned] += after[page] != before[pinned][page];
 	}
 	ASSERT_EQ(0, moved[1]);
-	if (!moved[0])
-		SKIP(return, "compaction left the loose pages alone too");
+	ASSERT_GT(moved[0], 0);
 }
 
 static void attach_huge(TESTER, int read_only)
