@@ -183,7 +183,8 @@ static int check_pin(const struct berth_charge *charge, struct berth_ioc_refusal
 
 	if (charge->user)
 		ret = check(grant > memlock ? BERTH_LIMIT_USER_GRANT : BERTH_LIMIT_MEMLOCK,
-			    max(grant, memlock), charge->user->pinned_bytes, charge->bytes, refusal);
+			    max(grant, memlock), charge->user->pinned_bytes, charge->bytes,
+			    refusal);
 	if (!ret)
 		ret = check(BERTH_LIMIT_CGROUP, READ_ONCE(max_cgroup_bytes),
 			    charge->cgroup->pinned_bytes, charge->bytes, refusal);

@@ -14,7 +14,7 @@
 #define CREATE_TRACE_POINTS
 #include "trace.h"
 
-DEFINE_MUTEX(berth_lock);
+DEFINE_MUTEX(berth_lock); /* see berth.h */
 
 static DEFINE_XARRAY(regions);
 static DEFINE_HASHTABLE(names, 10);
