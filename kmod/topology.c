@@ -11,10 +11,13 @@
 #include "berth.h"
 
 #define MAX_DEVICES 8192
+#define PCI_PATIENCE (5 * HZ)
 
 static atomic64_t generation = ATOMIC64_INIT(1);
 static DEFINE_MUTEX(table_lock);
 static struct berth_table *mapped; /* written under table_lock */
+static atomic64_t last_asked, last_served; /* requests for a fresh table */
+static DECLARE_WAIT_QUEUE_HEAD(serving);
 static enum cpuhp_state cpu_state;
 
 static size_t table_bytes(size_t devices)
@@ -208,20 +211,54 @@ static void publish(struct berth_table *table)
 	memcpy(mapped, table, table->bytes);
 	smp_wmb(); /* and even only after */
 	WRITE_ONCE(mapped->sequence, sequence + 2);
-	table->sequence = sequence + 2;
+}
+
+static void refresh(struct work_struct *work)
+{
+	s64 asked = atomic64_read(&last_asked);
+	struct berth_table *table = build(MAX_DEVICES);
+
+	if (!table) {
+		schedule_delayed_work(to_delayed_work(work), HZ);
+		return;
+	}
+	mutex_lock(&table_lock);
+	publish(table);
+	atomic64_set(&last_served, asked);
+	mutex_unlock(&table_lock);
+	wake_up_all(&serving);
+	kvfree(table);
+}
+
+static DECLARE_DELAYED_WORK(refreshing, refresh);
+
+/*
+ * Removing a GPU that is in use holds the PCI core's lock for as long as its driver
+ * likes, and no signal ends a wait for that. So only the work waits for it.
+ */
+static bool await_refresh(void)
+{
+	s64 asked = atomic64_inc_return(&last_asked);
+
+	schedule_delayed_work(&refreshing, 0);
+	return wait_event_killable_timeout(serving, atomic64_read(&last_served) >= asked,
+					   PCI_PATIENCE) > 0;
 }
 
 struct berth_table *berth_topology_read(bool with_pci)
 {
 	struct berth_table *table;
 
-	if (!with_pci)
-		return build(0);
-	if (mutex_lock_killable(&table_lock))
-		return NULL;
-	table = build(MAX_DEVICES);
+	if (!with_pci || !await_refresh()) {
+		table = build(0);
+		if (table && with_pci)
+			table->flags |= BERTH_TABLE_INCOMPLETE;
+		return table;
+	}
+	mutex_lock(&table_lock);
+	table = kvmalloc(mapped->bytes, GFP_KERNEL);
 	if (table)
-		publish(table);
+		memcpy(table, mapped, mapped->bytes);
 	mutex_unlock(&table_lock);
 	return table;
 }
@@ -233,17 +270,6 @@ int berth_topology_mmap(struct file *file, struct vm_area_struct *vma)
 	vm_flags_clear(vma, VM_MAYWRITE | VM_MAYEXEC);
 	return remap_vmalloc_range(vma, mapped, vma->vm_pgoff);
 }
-
-static void refresh(struct work_struct *work)
-{
-	struct berth_table *table = berth_topology_read(true);
-
-	if (!table)
-		schedule_delayed_work(to_delayed_work(work), HZ);
-	kvfree(table);
-}
-
-static DECLARE_DELAYED_WORK(refreshing, refresh);
 
 /* Callers hold the hotplug locks that build() takes. */
 static void note_change(void)

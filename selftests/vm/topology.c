@@ -1,7 +1,9 @@
 // SPDX-License-Identifier: MIT
 /* The module's table: that it is right, agrees with sysfs, and follows hotplug. */
 #include <linux/pci_regs.h>
+#include <linux/userfaultfd.h>
 #include <sys/mount.h>
+#include <sys/syscall.h>
 
 #include "guest.h"
 
@@ -9,6 +11,7 @@
 
 #define ROOT_PORT "0000:80:00.0"
 #define DISPLAY "0000:83:00.0"
+#define DISPLAY_IN_PROC "/proc/bus/pci/83/00.0"
 
 static struct berth_topo *open_topo(TESTER, const char *mode)
 {
@@ -196,6 +199,66 @@ TEST(the_generation_changes_on_cpu_and_pci_hotplug)
 	plug(_metadata, "/sys/devices/system/cpu/cpu2/online", "1", 1, 0);
 	plug(_metadata, "/sys/bus/pci/devices/" DISPLAY "/remove", "1", 0, -1);
 	plug(_metadata, "/sys/bus/pci/rescan", "1", 0, 1);
+}
+
+static int faults;
+static char *absent_page;
+
+static void read_into_absent_page(TESTER)
+{
+	int fd = open(DISPLAY_IN_PROC, O_RDONLY | O_CLOEXEC);
+
+	CHECK(fd >= 0 && read(fd, absent_page, 4) == 4);
+}
+
+static void remove_display(TESTER)
+{
+	struct uffd_msg fault;
+
+	CHECK(read(faults, &fault, sizeof(fault)) == sizeof(fault));
+	CHECK(write_setting("/sys/bus/pci/devices/" DISPLAY "/remove", "1"));
+}
+
+static bool is_whole(TESTER)
+{
+	struct berth_table *table;
+	bool whole;
+
+	OK(berth_dev_read_table(true, &table));
+	whole = !(table->flags & BERTH_TABLE_INCOMPLETE);
+	free(table);
+	return whole;
+}
+
+static void read_meanwhile(TESTER)
+{
+	EVENTUALLY(!is_whole(_metadata));
+	find(_metadata, open_topo(_metadata, "require"), ROOT_PORT);
+	close(faults);
+}
+
+static void play_part(TESTER, int part)
+{
+	static void (*const parts[])(TESTER) = { read_into_absent_page, remove_display,
+						 read_meanwhile };
+
+	parts[part](_metadata);
+}
+
+/* A removal waits, with the bus locked, for a read of the device that waits for a page. */
+TEST(a_stuck_removal_does_not_hang_the_reader)
+{
+	struct uffdio_register watch = { .range.len = PAGE, .mode = UFFDIO_REGISTER_MODE_MISSING };
+
+	faults = (int)syscall(SYS_userfaultfd, O_CLOEXEC);
+	if (faults < 0)
+		SKIP(return, "this kernel has no userfaultfd");
+	absent_page = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	watch.range.start = (uintptr_t)absent_page;
+	CHECK(!ioctl(faults, UFFDIO_API, &(struct uffdio_api){ .api = UFFD_API }) &&
+	      !ioctl(faults, UFFDIO_REGISTER, &watch));
+	run_threads(_metadata, 3, play_part);
+	CHECK(write_setting("/sys/bus/pci/rescan", "1") && is_whole(_metadata));
 }
 
 TEST_HARNESS_MAIN

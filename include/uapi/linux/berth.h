@@ -136,7 +136,7 @@ struct berth_table_array {
 	__u32 stride;
 };
 
-/* The host has more PCI devices than the table holds. */
+/* PCI devices are missing: there are too many, or a hotplug is holding up the bus. */
 #define BERTH_TABLE_INCOMPLETE (1U << 0)
 
 struct berth_table {
