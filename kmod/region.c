@@ -1,6 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 /* Regions: their names, who may reach them, and how long they last. */
-#include <crypto/algapi.h>
 #include <linux/hashtable.h>
 #include <linux/hugetlb.h>
 #include <linux/ipc_namespace.h>
@@ -33,10 +32,22 @@ static bool is_callers(const struct berth_region *region)
 	       region->ipc_ns == &current->nsproxy->ipc_ns->ns;
 }
 
+/* In constant time. Not every kernel has crypto_memneq(). */
+static bool is_same_key(const u8 *a, const u8 *b)
+{
+	unsigned int i, difference = 0;
+
+	for (i = 0; i < BERTH_IOC_KEY_BYTES; i++) {
+		difference |= a[i] ^ b[i];
+		OPTIMIZER_HIDE_VAR(difference);
+	}
+	return !difference;
+}
+
 static bool admits(const struct berth_region *region, const u8 *key)
 {
 	if (region->keyed)
-		return key && !crypto_memneq(region->name.key, key, BERTH_IOC_KEY_BYTES);
+		return key && is_same_key(region->name.key, key);
 	return !key && is_callers(region);
 }
 
