@@ -37,7 +37,15 @@ static bool disarm_and_see_if_it_struck(void)
 	return struck;
 }
 
-/* Fails the first, second, ... fault site until the call gets through. */
+static void undo(TESTER, int fd, unsigned long command, int result)
+{
+	if (result)
+		close(result);
+	else if (command == BERTH_IOC_PIN)
+		OK(call(fd, BERTH_IOC_UNPIN, ARGS(unpin, .bytes = UINT64_MAX)));
+}
+
+/* Fails the first, second, ... fault site until there are no more. The kernel absorbs some. */
 static int persist(TESTER, int fd, unsigned long command, void *args)
 {
 	struct berth_ioc_info before = module_info(_metadata), after;
@@ -49,8 +57,12 @@ static int persist(TESTER, int fd, unsigned long command, void *args)
 		arm(_metadata, nth);
 		ret = call(fd, command, args);
 		struck = disarm_and_see_if_it_struck();
-		if (ret >= 0)
+		if (ret >= 0 && (!struck || command == BERTH_IOC_ADOPT))
 			return ret;
+		if (ret >= 0) {
+			undo(_metadata, fd, command, ret);
+			continue;
+		}
 		ASSERT_TRUE(struck && (ret == -ENOMEM || ret == -EFAULT))
 		TH_LOG("command %lu gave %d at fault %d", _IOC_NR(command), ret, nth);
 		after = module_info(_metadata);
