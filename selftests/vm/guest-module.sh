@@ -19,7 +19,7 @@ contain() {
 	# shellcheck disable=SC2016
 	BERTH_JOB=serve BERTH_RANKS=2 BERTH_RANK=$1 BERTH_JOB_KEY=$key BERTH_MODULE=require \
 		exec setpriv --reuid $((1000 + $1)) --regid $((1000 + $1)) --groups 900 \
-		unshare --user --map-root-user --mount --pid --ipc --net --uts --mount-proc --kill-child \
+		unshare --user --map-root-user --mount --pid --ipc --net --mount-proc --kill-child \
 		bash -ec 'mount -t tmpfs none /mnt; mount -t tmpfs none /sys; touch /mnt/berth
 			mount --bind /dev/berth /mnt/berth; mount --rbind /mnt /dev; exec berth bench "$@"' - "${@:2}"
 }
