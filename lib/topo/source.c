@@ -7,8 +7,10 @@ static int read_sources(struct berth_topo *topo, const struct berth_table *table
 {
 	int ret = table ? berth_table_read_nodes(topo, table) : berth_sysfs_read_nodes(topo, root);
 
+	if (!ret && table)
+		berth_sysfs_read_page_cache(topo, root);
 	if (!ret)
-		ret = berth_sysfs_finish_nodes(topo, root);
+		ret = berth_sysfs_read_allowed(topo, root);
 	if (ret || !whole)
 		return ret;
 

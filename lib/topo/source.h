@@ -14,7 +14,9 @@ int berth_table_read_nodes(struct berth_topo *topo, const struct berth_table *ta
 int berth_table_read_cpus(struct berth_topo *topo, const struct berth_table *table);
 int berth_table_read_pci(struct berth_topo *topo, const struct berth_table *table);
 
-int berth_sysfs_finish_nodes(struct berth_topo *topo, const char *root);
+/* For nodes from the table, which lacks it. */
+void berth_sysfs_read_page_cache(struct berth_topo *topo, const char *root);
+int berth_sysfs_read_allowed(struct berth_topo *topo, const char *root);
 int berth_sysfs_finish_cpus(struct berth_topo *topo, const char *root);
 int berth_sysfs_finish_pci(struct berth_topo *topo);
 

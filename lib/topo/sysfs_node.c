@@ -31,12 +31,19 @@ static void read_distances(struct topo_node *node, int count, const char *root)
 	free(text);
 }
 
+static void take_cache_bytes(struct topo_node *node, char *text)
+{
+	node->cache_bytes = (berth_text_number(text, "Active(file):") +
+			     berth_text_number(text, "Inactive(file):")) *
+			    KIB;
+	free(text);
+}
+
 static void take_meminfo(struct topo_node *node, char *text)
 {
 	node->info.memory_bytes = berth_text_number(text, "MemTotal:") * KIB;
 	node->info.free_bytes = berth_text_number(text, "MemFree:") * KIB;
-
-	free(text);
+	take_cache_bytes(node, text);
 }
 
 static int read_node(struct berth_topo *topo, struct topo_node *node, const char *root)
@@ -100,7 +107,7 @@ static int narrow(struct berth_set *set, const char *status, const char *key)
 }
 
 /* The kernel keeps both masks within the cpuset, under cgroups v1 and v2 alike. */
-static int read_allowed(struct berth_topo *topo, const char *root)
+int berth_sysfs_read_allowed(struct berth_topo *topo, const char *root)
 {
 	char *status = berth_file_read("%s/proc/self/status", root);
 	int ret = *root ? berth_set_merge(&topo->allowed_cpus, &topo->online_cpus)
@@ -145,15 +152,9 @@ int berth_sysfs_read_nodes(struct berth_topo *topo, const char *root)
 	return ret;
 }
 
-int berth_sysfs_finish_nodes(struct berth_topo *topo, const char *root)
+void berth_sysfs_read_page_cache(struct berth_topo *topo, const char *root)
 {
-	for (int i = 0; i < topo->info.nodes; i++) {
-		char *text = berth_file_read(NODES "/node%d/meminfo", root, topo->nodes[i].info.id);
-
-		topo->nodes[i].cache_bytes = (berth_text_number(text, "Active(file):") +
-					      berth_text_number(text, "Inactive(file):")) *
-					     KIB;
-		free(text);
-	}
-	return read_allowed(topo, root);
+	for (struct topo_node *node = topo->nodes; node < topo->nodes + topo->info.nodes; node++)
+		take_cache_bytes(node,
+				 berth_file_read(NODES "/node%d/meminfo", root, node->info.id));
 }

@@ -202,4 +202,4 @@ put proc/self/status "Mems_allowed_list:\t0,3"
 
 # A kernel without NUMA or topology files, and CPU ids past any fixed mask.
 host bare 0,1023-1025,8191
-put proc/meminfo "MemTotal:  1048576 kB\nMemFree:  4096 kB\nMemAvailable:  8192 kB"
+put proc/meminfo "MemTotal:  1048576 kB\nMemFree:  4096 kB\nMemAvailable:  8192 kB\nActive(file):  1024 kB\nInactive(file):  2048 kB"

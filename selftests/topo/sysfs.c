@@ -2,6 +2,8 @@
 /* The host model, on the hosts of support/make-hosts.sh. */
 #include "support/test.h"
 
+#include "support/internals.h"
+
 static struct berth_topo *topo;
 static struct berth_topo_info host = { .size = sizeof(host) };
 
@@ -183,6 +185,12 @@ TEST(the_live_host_follows_affinity)
 	OK(open_root(NULL));
 	ASSERT_EQ(1, berth_set_count(host.allowed_cpus));
 	ASSERT_EQ(sysconf(_SC_NPROCESSORS_ONLN), host.cpus);
+}
+
+TEST(page_cache_is_counted_without_numa_too)
+{
+	OK(open_root(HOSTS "/bare"));
+	ASSERT_EQ(3 * MIB, topo->nodes[0].cache_bytes);
 }
 
 TEST_HARNESS_MAIN
