@@ -87,7 +87,7 @@ int berth_policy_read(int thread, const struct berth_policy_opts *user_opts,
 
 	if (ret)
 		return ret;
-	ret = read_thread(thread, policy) ?: berth_topo_open(NULL, &topo);
+	ret = read_thread(thread, policy) ?: berth_topo_open_cpus(&topo);
 	ret = berth_policy_finish(ret, topo, policy, out);
 	berth_topo_close(topo);
 	return ret;

@@ -89,18 +89,6 @@ enum crowding berth_plan_crowding(const struct plan *plan, int threads)
 	return threads > cpus ? CROWDING_CPUS : CROWDING_NONE;
 }
 
-/* Not the whole model: caches and devices take long to list, and are of no use here. */
-static int read_host(struct plan *plan)
-{
-	int ret = berth_topo_open_nodes(&plan->topo);
-
-	if (!ret)
-		ret = berth_sysfs_read_cpus(plan->topo, berth_sysroot());
-	if (!ret)
-		berth_sysfs_read_speeds(plan->topo, berth_sysroot());
-	return ret;
-}
-
 /*
  * A task may be the first to use the default pool, from a worker that its own pool has
  * narrowed. The whole process would then be left with that worker's CPUs.
@@ -138,7 +126,7 @@ int berth_plan_make(struct plan *plan, const struct berth_pool_opts *opts, bool 
 	if (!ret && opts->cpus)
 		ret = berth_set_merge(&plan->asked_cpus, opts->cpus);
 	if (!ret)
-		ret = read_host(plan);
+		ret = berth_topo_open_cpus(&plan->topo);
 	if (!ret && is_default)
 		ret = undo_narrowing(plan);
 	if (ret)

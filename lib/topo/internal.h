@@ -51,6 +51,8 @@ static inline int check_index(int index, int count, const char *what)
 
 /* Just the nodes and what is allowed, which is quick even on a large host. */
 int berth_topo_open_nodes(struct berth_topo **topo);
+/* Those and the CPUs, but no caches or devices, which take long to list. */
+int berth_topo_open_cpus(struct berth_topo **topo);
 
 /* NULL if there is no such node. */
 const struct topo_node *berth_topo_find_node(const struct berth_topo *topo, int id);
@@ -59,15 +61,6 @@ int berth_topo_node_of_cpu(const struct berth_topo *topo, int cpu);
 int berth_topo_node_of_cpus(const struct berth_topo *topo, const struct berth_set *cpus);
 /* The one of @among that is nearest to node @id, or BERTH_NO_NODE. */
 int berth_topo_nearest(const struct berth_topo *topo, int id, const struct berth_set *among);
-
-/* Fills in a zeroed model: the nodes and what is allowed, and if @whole the rest. */
-int berth_topo_read_host(struct berth_topo *topo, const char *root, bool whole);
-
-/* The sysfs source, in the order of use. @root is "" for the live host. */
-int berth_sysfs_read_nodes(struct berth_topo *topo, const char *root);
-int berth_sysfs_read_cpus(struct berth_topo *topo, const char *root);
-void berth_sysfs_read_speeds(struct berth_topo *topo, const char *root);
-int berth_sysfs_read_pci(struct berth_topo *topo, const char *root);
 
 /* Parses and frees @text, which may be NULL; an error names @what. */
 int berth_sysfs_take_list(struct berth_set *set, char *text, const char *what);

@@ -10,6 +10,19 @@
 #include "../dev/internal.h"
 #include "internal.h"
 
+enum topo_depth {
+	TOPO_NODES, /* and what is allowed */
+	TOPO_CPUS,
+	TOPO_WHOLE,
+};
+
+/* Fills in a zeroed model. */
+int berth_topo_read_host(struct berth_topo *topo, const char *root, enum topo_depth depth);
+
+int berth_sysfs_read_nodes(struct berth_topo *topo, const char *root);
+int berth_sysfs_read_cpus(struct berth_topo *topo, const char *root);
+int berth_sysfs_read_pci(struct berth_topo *topo, const char *root);
+
 int berth_table_read_nodes(struct berth_topo *topo, const struct berth_table *table);
 int berth_table_read_cpus(struct berth_topo *topo, const struct berth_table *table);
 int berth_table_read_pci(struct berth_topo *topo, const struct berth_table *table);
@@ -17,6 +30,7 @@ int berth_table_read_pci(struct berth_topo *topo, const struct berth_table *tabl
 /* For nodes from the table, which lacks it. */
 void berth_sysfs_read_page_cache(struct berth_topo *topo, const char *root);
 int berth_sysfs_read_allowed(struct berth_topo *topo, const char *root);
+void berth_sysfs_read_speeds(struct berth_topo *topo, const char *root);
 int berth_sysfs_finish_cpus(struct berth_topo *topo, const char *root);
 int berth_sysfs_finish_pci(struct berth_topo *topo);
 

@@ -151,7 +151,6 @@ void berth_sysfs_read_speeds(struct berth_topo *topo, const char *root)
 
 int berth_sysfs_finish_cpus(struct berth_topo *topo, const char *root)
 {
-	berth_sysfs_read_speeds(topo, root);
 	for (int i = 0; i < topo->info.cpus; i++) {
 		int ret = read_caches(topo, topo->cpus[i].id, root);
 

@@ -2,9 +2,9 @@
 /* Opening the host model, and asking it questions. */
 #include <limits.h>
 
-#include "internal.h"
+#include "source.h"
 
-static int open_model(const char *root, bool whole, struct berth_topo **out)
+static int open_model(const char *root, enum topo_depth depth, struct berth_topo **out)
 {
 	struct berth_topo *topo = calloc(1, sizeof(*topo));
 	struct cgroup_limits limits;
@@ -15,7 +15,7 @@ static int open_model(const char *root, bool whole, struct berth_topo **out)
 	if (!strcmp(root, "/"))
 		root = "";
 	topo->root = strdup(root);
-	ret = topo->root ? berth_topo_read_host(topo, root, whole) : fail_no_memory();
+	ret = topo->root ? berth_topo_read_host(topo, root, depth) : fail_no_memory();
 	if (ret) {
 		berth_topo_close(topo);
 		return ret;
@@ -40,12 +40,17 @@ int berth_topo_open(const struct berth_topo_opts *user_opts, struct berth_topo *
 		return ret;
 	if (!topo)
 		return fail_null();
-	return open_model(opts.root ? opts.root : berth_sysroot(), true, topo);
+	return open_model(opts.root ? opts.root : berth_sysroot(), TOPO_WHOLE, topo);
 }
 
 int berth_topo_open_nodes(struct berth_topo **topo)
 {
-	return open_model(berth_sysroot(), false, topo);
+	return open_model(berth_sysroot(), TOPO_NODES, topo);
+}
+
+int berth_topo_open_cpus(struct berth_topo **topo)
+{
+	return open_model(berth_sysroot(), TOPO_CPUS, topo);
 }
 
 void berth_topo_close(struct berth_topo *topo)
