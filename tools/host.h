@@ -8,12 +8,8 @@
 #include "values.h"
 
 /* Walks one of a topology's or a wiring's lists, with @item filled in by @get. */
-#define topo_for_each(item, type, get, topo)                \
-	for (struct {                                       \
-		     int index;                             \
-		     struct type info;                      \
-	     } item = { .info.size = sizeof(struct type) }; \
-	     !get(topo, item.index, &item.info); item.index++)
+#define topo_for_each(item, type, get, topo) \
+	info_for_each(item, type, get(topo, item.index, &item.info))
 
 #define MAX_FILES 256
 

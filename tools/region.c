@@ -53,7 +53,7 @@ static int remove_one(const struct berth_module *module, const char *text, bool 
 		return complain_of_library(ret);
 	if (holders)
 		complain(0, "region %llu has lost its name; its memory stays with %d holder%s",
-			 (unsigned long long)found, holders, holders == 1 ? "" : "s");
+			 (unsigned long long)found, holders, plural(holders));
 	return EXIT_DONE;
 }
 

@@ -3,25 +3,17 @@
 #ifndef BERTH_TOOL_STATUS_H
 #define BERTH_TOOL_STATUS_H
 
-#include "tool.h"
+#include "values.h"
 
-/* Walks a list of the module's: @call may use @item.index and fills in @item.info. */
-#define module_for_each(item, type, call)                   \
-	for (struct {                                       \
-		     int index;                             \
-		     struct type info;                      \
-	     } item = { .info.size = sizeof(struct type) }; \
-	     !(call); item.index++)
-
-#define for_each_region(item, module)                   \
-	module_for_each(item, berth_module_region_info, \
-			berth_module_region(module, item.index, &item.info))
-#define for_each_holder(item, module, region)    \
-	module_for_each(item, berth_holder_info, \
-			berth_module_holder(module, region, item.index, &item.info))
-#define for_each_usage(item, module, region)      \
-	module_for_each(item, berth_module_usage, \
-			berth_module_usage(module, region, item.index, &item.info))
+#define for_each_region(item, module)                 \
+	info_for_each(item, berth_module_region_info, \
+		      berth_module_region(module, item.index, &item.info))
+#define for_each_holder(item, module, region)  \
+	info_for_each(item, berth_holder_info, \
+		      berth_module_holder(module, region, item.index, &item.info))
+#define for_each_usage(item, module, region)    \
+	info_for_each(item, berth_module_usage, \
+		      berth_module_usage(module, region, item.index, &item.info))
 
 /* status_table.c */
 

@@ -34,8 +34,7 @@ static json_t *holders(const struct berth_module *module, int region)
 
 		json_array_append_new(
 			array,
-			json_pack("{so so so so ss sb sb}", "pid",
-				  info->pid ? json_integer(info->pid) : json_null(), "uid",
+			json_pack("{so so so so ss sb sb}", "pid", json_unless(info->pid, 0), "uid",
 				  number(info->uid), "command", json_text(info->command), "cgroup",
 				  json_text(info->cgroup), "state", holder_state_names[info->state],
 				  "creator", info->flags & BERTH_HOLDER_IS_CREATOR, "read_only",
@@ -53,8 +52,7 @@ json_t *regions_to_json(const struct berth_module *module)
 		const struct berth_module_region_info *info = &region.info;
 		bool expiring = info->flags & BERTH_MODULE_REGION_IS_EXPIRING;
 		json_t *json = json_pack("{so ss so ss so sb so}", "id", number(info->id), "kind",
-					 info->kind, "name",
-					 *info->name ? json_text(info->name) : json_null(), "state",
+					 info->kind, "name", json_unless_empty(info->name), "state",
 					 region_state(info), "uid", number(info->uid), "keyed",
 					 info->flags & BERTH_MODULE_REGION_IS_KEYED, "seconds_left",
 					 expiring ? number(info->seconds_left) : json_null());

@@ -7,6 +7,14 @@
 
 #include "tool.h"
 
+/* Walks one of the library's lists: @call may use @item.index and fills in @item.info. */
+#define info_for_each(item, type, call)                     \
+	for (struct {                                       \
+		     int index;                             \
+		     struct type info;                      \
+	     } item = { .info.size = sizeof(struct type) }; \
+	     !(call); item.index++)
+
 /* Walks the items of @list, each as @item.text and @item.length. */
 #define item_for_each(item, list, separator)                                                 \
 	for (struct {                                                                        \

@@ -5,13 +5,6 @@
 
 #define FIRST_PAUSE_NS 50000
 
-int64_t berth_time_left(int64_t deadline)
-{
-	int64_t left = deadline - berth_now_ns();
-
-	return deadline == INT64_MAX ? BERTH_FOREVER : left > 0 ? left : 0;
-}
-
 int berth_back_off(unsigned int tries, int64_t deadline)
 {
 	int64_t now = berth_now_ns();

@@ -163,8 +163,6 @@ void berth_batch_free(struct batch *batch);
 
 /* claim.c */
 
-/* What is left of a timeout. */
-int64_t berth_time_left(int64_t deadline);
 /*
  * Sleeps between tries at a lock that cannot be waited for, longer each time.
  * Returns 0, or -ETIMEDOUT or -EINTR without a sentence.

@@ -250,7 +250,7 @@ static int await_others(struct join *join)
 	struct job_header *header = comm->job.header;
 	struct waiter waiter = { .bell = &header->bell, .watch = watch_seats, .owner = join };
 	union join_state leave = { .joined = UINT16_MAX };
-	int64_t left = join->deadline - berth_now_ns();
+	int64_t left = berth_time_left(join->deadline);
 	int ret;
 
 	change_state(header, (union join_state){ .joined = 1 });
@@ -259,7 +259,7 @@ static int await_others(struct join *join)
 		      ? berth_host_publish(comm->endpoint.host, comm->endpoint.arena.access.memfd)
 		      : 0;
 	if (!ret)
-		ret = wait_for(&waiter, EVENT_ARRIVAL, left < 0 ? 0 : left, look_at_state, join);
+		ret = wait_for(&waiter, EVENT_ARRIVAL, left, look_at_state, join);
 	if (!wait_was_cut(ret))
 		return ret;
 

@@ -345,6 +345,8 @@ void berth_private_fd_close(int fd);
 int64_t berth_now_ns(void);
 /* When a timeout that starts now ends; INT64_MAX for never. */
 int64_t berth_deadline(int64_t timeout_ns);
+/* What is left of the timeout that gave @deadline. */
+int64_t berth_time_left(int64_t deadline);
 /* Sleeps while *@word is @value. Returns 0, -ETIMEDOUT or -EINTR. */
 int berth_futex_wait(uint32_t *word, uint32_t value, int64_t timeout_ns);
 void berth_futex_wake(uint32_t *word);

@@ -58,6 +58,13 @@ int64_t berth_deadline(int64_t timeout_ns)
 	return deadline_from(berth_now_ns(), timeout_ns);
 }
 
+int64_t berth_time_left(int64_t deadline)
+{
+	int64_t left = deadline - berth_now_ns();
+
+	return deadline == INT64_MAX ? BERTH_FOREVER : left > 0 ? left : 0;
+}
+
 /* With a negative timeout, SA_RESTART hides a signal. */
 static int futex_wait(uint32_t *word, int scope, uint32_t value, int64_t timeout_ns)
 {

@@ -185,17 +185,14 @@ static int share_cpus(struct job *job, struct berth_policy *policy)
 	const struct berth_topo *topo = job->topo;
 	struct berth_cpu_info *cpus = calloc(topo->info.cpus, sizeof(*cpus));
 	struct share share = { .cpus = cpus, .ranks = job->ranks };
-	int place = 0, ret = 0;
+	int place = 0, ret;
 
 	if (!cpus)
 		return fail_no_memory();
-	for (int i = 0; !ret && i < topo->info.cpus; i++) {
-		if (!berth_set_has(&topo->allowed_cpus, topo->cpus[i].id))
-			continue;
-		cpus[share.count++] = topo->cpus[i];
-		if (topo->cpus[i].node != BERTH_NO_NODE)
-			ret = berth_set_add(&job->usable_nodes, topo->cpus[i].node);
-	}
+	ret = berth_topo_usable_nodes(topo, &job->usable_nodes);
+	for (int i = 0; i < topo->info.cpus; i++)
+		if (berth_set_has(&topo->allowed_cpus, topo->cpus[i].id))
+			cpus[share.count++] = topo->cpus[i];
 	qsort(cpus, share.count, sizeof(*cpus), compare_cpus);
 
 	if (!ret && !share.count)

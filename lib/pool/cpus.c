@@ -65,13 +65,11 @@ static int take_node(struct plan *plan, int id)
 	const struct berth_topo *topo = plan->topo;
 	struct berth_set usable = { 0 };
 	const struct topo_node *node;
-	int ret = 0;
+	int ret;
 
 	if (!berth_topo_find_node(topo, id))
 		return fail(-ENOENT, "this host has no node %d", id);
-	for (int i = 0; !ret && i < topo->info.cpus; i++)
-		if (topo->cpus[i].node >= 0 && berth_set_has(&topo->allowed_cpus, topo->cpus[i].id))
-			ret = berth_set_add(&usable, topo->cpus[i].node);
+	ret = berth_topo_usable_nodes(topo, &usable);
 	node = berth_topo_find_node(topo, berth_topo_nearest(topo, id, &usable));
 	berth_set_clear(&usable);
 	if (!ret && node && node->info.id != id)

@@ -257,8 +257,6 @@ __cold int berth_barrier_explain(const struct task *task);
 
 /* Gives each worker of @order its share. */
 void berth_loop_deal(const struct loop *loop, struct crew *crew, const struct order *order);
-/* The task of every loop. */
-int berth_loop_run(void *loop, const struct berth_task *task);
 
 /* ticket.c */
 

@@ -152,7 +152,8 @@ static bool steal(const struct task *task, uint64_t *share)
 	return false;
 }
 
-int berth_loop_run(void *arg, const struct berth_task *info)
+/* The task of every loop. */
+static int run_loop(void *arg, const struct berth_task *info)
 {
 	const struct task *task = container_of(info, struct task, info);
 	/* A copy, since the original lies in a stack that the caller is writing to. */
@@ -179,7 +180,7 @@ int berth_loop_run(void *arg, const struct berth_task *info)
 static int begin_loop(struct berth_pool *pool, struct loop *loop,
 		      const struct berth_work_opts *opts)
 {
-	struct work work = { .fn = berth_loop_run, .loop = loop };
+	struct work work = { .fn = run_loop, .loop = loop };
 
 	loop->tiles_across = div_round_up(loop->columns, loop->tile_columns);
 	if (mul_overflows(div_round_up(loop->rows, loop->tile_rows), loop->tiles_across,

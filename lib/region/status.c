@@ -247,11 +247,10 @@ int berth_module_usage(const struct berth_module *module, int region, int index,
 	bool all = region == BERTH_ALL_REGIONS;
 	int ret = module && all ? 0 : check_region(module, region);
 
+	if (!ret)
+		ret = check_index(index, berth_set_count(&module->nodes), "nodes");
 	if (ret)
 		return ret;
-	if (index < 0 || index >= berth_set_count(&module->nodes))
-		return fail(-ENOENT, "there is no index %d among the host's %d nodes", index,
-			    berth_set_count(&module->nodes));
 	for (int i = 0; i <= index; i++)
 		result.node = berth_set_next(&module->nodes, result.node);
 	for (int i = all ? 0 : region; i < (all ? module->region_count : region + 1); i++) {

@@ -12,6 +12,9 @@ struct topo_cache {
 	struct berth_set cpus;
 };
 
+#define VENDOR_AMD 0x1002
+#define VENDOR_NVIDIA 0x10de
+
 struct topo_node {
 	struct berth_node_info info;
 	struct berth_set cpus;
@@ -59,6 +62,8 @@ const struct topo_node *berth_topo_find_node(const struct berth_topo *topo, int 
 int berth_topo_node_of_cpu(const struct berth_topo *topo, int cpu);
 /* The node that holds all of @cpus, or BERTH_NO_NODE. */
 int berth_topo_node_of_cpus(const struct berth_topo *topo, const struct berth_set *cpus);
+/* Adds to @nodes those that have an allowed CPU. */
+int berth_topo_usable_nodes(const struct berth_topo *topo, struct berth_set *nodes);
 /* The one of @among that is nearest to node @id, or BERTH_NO_NODE. */
 int berth_topo_nearest(const struct berth_topo *topo, int id, const struct berth_set *among);
 

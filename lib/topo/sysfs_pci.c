@@ -10,8 +10,6 @@
 
 #include "source.h"
 
-#define VENDOR_AMD 0x1002
-#define VENDOR_NVIDIA 0x10de
 #define VENDOR_INTEL 0x8086
 
 static enum berth_pci_kind classify(uint32_t class_code, uint16_t vendor)

@@ -155,6 +155,17 @@ int berth_topo_node_of_cpus(const struct berth_topo *topo, const struct berth_se
 	return node;
 }
 
+int berth_topo_usable_nodes(const struct berth_topo *topo, struct berth_set *nodes)
+{
+	int ret = 0;
+
+	for (int i = 0; !ret && i < topo->info.cpus; i++)
+		if (topo->cpus[i].node != BERTH_NO_NODE &&
+		    berth_set_has(&topo->allowed_cpus, topo->cpus[i].id))
+			ret = berth_set_add(nodes, topo->cpus[i].node);
+	return ret;
+}
+
 int berth_topo_nearest(const struct berth_topo *topo, int id, const struct berth_set *among)
 {
 	const struct topo_node *from = berth_topo_find_node(topo, id);

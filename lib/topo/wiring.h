@@ -129,6 +129,8 @@ struct element *berth_element_next(const struct element *element, const struct e
 /* The next that is not beneath it. */
 struct element *berth_element_after(const struct element *element, const struct element *top);
 struct element *berth_element_child(const struct element *element, enum tag tag);
+/* The <cpu> that it is, or lies in. */
+const struct element *berth_element_node(const struct element *element);
 /* The first beneath @top with this tag and key, or NULL. */
 struct element *berth_element_find(const struct element *top, enum tag tag, int64_t key);
 /* "" if it has none. */

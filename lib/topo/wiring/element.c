@@ -88,6 +88,13 @@ struct element *berth_element_child(const struct element *element, enum tag tag)
 	return NULL;
 }
 
+const struct element *berth_element_node(const struct element *element)
+{
+	while (element->tag != TAG_CPU)
+		element = element->parent;
+	return element;
+}
+
 struct element *berth_element_find(const struct element *top, enum tag tag, int64_t key)
 {
 	element_for_each(element, top)

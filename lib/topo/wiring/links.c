@@ -61,13 +61,6 @@ static int add_link(struct builder *builder, const struct element *element,
 	return ret || !both_ways ? ret : add_one_way(builder, link);
 }
 
-static int node_part(const struct element *element)
-{
-	while (element->tag != TAG_CPU)
-		element = element->parent;
-	return element->part;
-}
-
 static int fabric_part(struct builder *builder)
 {
 	struct berth_wiring *wiring = builder->wiring;
@@ -120,13 +113,14 @@ static int read_fabric(struct builder *builder, const struct element *element)
 		link.to = berth_wiring_find(wiring, BERTH_PART_GPU, element->key);
 	else
 		link.to = strncasecmp(class, "0x068001", 8) ? fabric_part(builder)
-							    : node_part(element);
+							    : berth_element_node(element)->part;
 	return add_link(builder, element, link, !to_gpu);
 }
 
 static int read_c2c(struct builder *builder, const struct element *element)
 {
-	struct berth_link_info link = { .kind = BERTH_LINK_C2C, .to = node_part(element) };
+	struct berth_link_info link = { .kind = BERTH_LINK_C2C,
+					.to = berth_element_node(element)->part };
 	int mbytes = 0, ret = read_count(element, "count", 4096, &link.lanes)
 				      ?: read_count(element, "bw", INT32_MAX, &mbytes);
 

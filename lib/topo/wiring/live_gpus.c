@@ -10,8 +10,6 @@
 
 #include "../wiring.h"
 
-#define VENDOR_AMD 0x1002
-#define VENDOR_NVIDIA 0x10de
 #define NVIDIA_GPUS "%s/proc/driver/nvidia/gpus"
 
 struct gpus {

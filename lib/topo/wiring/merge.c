@@ -168,13 +168,6 @@ int berth_tree_merge_overlaps(struct element **root)
 	return ret;
 }
 
-static int64_t node_of(const struct element *element)
-{
-	while (element->tag != TAG_CPU)
-		element = element->parent;
-	return element->key;
-}
-
 /* BERTH_PCI_NODES outranks the file, so a device that it puts elsewhere leaves the file's tree. */
 static void release_overridden(struct element *root, const struct berth_topo *topo)
 {
@@ -188,7 +181,7 @@ static void release_overridden(struct element *root, const struct berth_topo *to
 
 		while (named >= 0 && !strcasestr(overrides, topo->devices[named].info.bus_id))
 			named = topo->devices[named].info.parent;
-		if (named >= 0 && listed && node_of(listed) != info->node)
+		if (named >= 0 && listed && berth_element_node(listed)->key != info->node)
 			berth_element_free(listed);
 	}
 }
