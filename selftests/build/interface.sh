@@ -33,7 +33,7 @@ test_the_version_script_ends_in_this_version() {
 
 test_parts_use_only_those_below_them() {
 	local below="" part used
-	for part in core dev topo policy region pool cache comm; do
+	for part in core dev gpu topo policy region pool cache comm sched; do
 		while read -r used; do
 			[[ " $below " == *" ${used%%/*} "* && $used == */internal.h ]] || fail "lib/$part includes $used"
 		done < <(grep -rhoP '#include "(\.\./)+\K[a-z]+/[^"]+' "lib/$part")
