@@ -9,6 +9,7 @@
 #include <berth/collective.h>
 #include <berth/comm.h>
 #include <berth/core.h>
+#include <berth/gpu.h>
 #include <berth/message.h>
 #include <berth/module.h>
 #include <berth/plan.h>

@@ -13,16 +13,11 @@
 #define BERTH_PROFILE_H
 
 #include <berth/cache.h>
+#include <berth/gpu.h>
 
 #ifdef __cplusplus
 extern "C" {
 #endif
-
-enum berth_platform {
-	BERTH_PLATFORM_CPU = 0,
-	BERTH_PLATFORM_CUDA = 1,
-	BERTH_PLATFORM_HIP = 2,
-};
 
 /*
  * What results depend on. A CPU's fields default to this host's, and a GPU's

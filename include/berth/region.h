@@ -128,6 +128,14 @@ BERTH_API int berth_region_info(const struct berth_region *region, struct berth_
 BERTH_API int berth_region_placement(const struct berth_region *region, int node, size_t *bytes);
 
 /*
+ * Registers the region with the GPU driver, and gives the address at which kernels
+ * and stream operations on @gpu reach it. Copies from and to berth_region_data() then
+ * no longer block. Closing the region undoes it, and may wait for the GPU's streams.
+ * A read-only mapping gives -EOPNOTSUPP unless the driver can register one.
+ */
+BERTH_API int berth_region_gpu_address(struct berth_region *region, int gpu, void **address);
+
+/*
  * Events. They need the module: on a region that it has not adopted, these give
  * -EOPNOTSUPP. A forked child may ring, which its parent hears too, but must
  * attach anew to wait.

@@ -1,0 +1,219 @@
+/* SPDX-License-Identifier: MIT */
+/* GPUs: one table of operations, with the CUDA driver or the HIP runtime behind it. */
+#ifndef BERTH_GPU_INTERNAL_H
+#define BERTH_GPU_INTERNAL_H
+
+#include <berth/gpu.h>
+
+#include "../core/internal.h"
+
+/* The driver's own handles. A NULL stream is the legacy default one. */
+struct gpu_stream;
+struct gpu_event;
+
+/* What names a GPU to another process. It has no padding, so it can be sent and compared. */
+struct gpu_id {
+	uint8_t uuid[16];
+	char bus_id[16]; /* as in sysfs; the parts of a partitioned GPU may share it */
+};
+
+#define GPU_HAS_VALUES32 (1U << 0) /* wait_value() and write_value() */
+#define GPU_HAS_VALUES64 (1U << 1)
+#define GPU_CAPTURES_VALUES (1U << 2) /* those may be captured, with their values frozen */
+#define GPU_HAS_FD_MEMORY (1U << 3) /* fd_export() and fd_import() */
+#define GPU_REGISTERS_READ_ONLY (1U << 4)
+
+/* It lasts as long as the process, and only @context ever changes. */
+struct gpu {
+	const struct gpu_ops *ops;
+	int ordinal;
+	uint32_t features; /* GPU_* */
+	struct gpu_id id;
+	char name[256];
+	char uuid[48];
+	uint64_t memory_bytes;
+	int capability_major;
+	int capability_minor;
+	int device; /* the driver's handle */
+	void *context; /* the primary one, retained at the first entry and never released */
+};
+
+enum gpu_memory {
+	GPU_MEMORY_PAGEABLE, /* the driver does not know it, so copies block */
+	GPU_MEMORY_REGISTERED, /* of the host */
+	GPU_MEMORY_DEVICE,
+	GPU_MEMORY_MANAGED, /* neither exported nor waited on */
+};
+
+enum gpu_export {
+	GPU_EXPORT_NONE, /* such as memory from a stream-ordered pool */
+	GPU_EXPORT_IPC,
+	GPU_EXPORT_FD,
+};
+
+/* All but @memory is set for device memory only, and @gpu for managed memory too. */
+struct gpu_pointer {
+	enum gpu_memory memory;
+	enum gpu_export export; /* the way to try; it may still fail */
+	struct gpu *gpu;
+	/* The allocation around it. One buffer of mapped memory (VMM) may span several. */
+	char *base;
+	size_t bytes;
+	uint64_t buffer_id; /* differs when an address is reused; 0 if the driver has none */
+};
+
+struct gpu_ipc_handle {
+	char bytes[64];
+};
+
+enum gpu_compare {
+	/* CUDA tests the signed difference and HIP the plain values: they agree short of a wrap. */
+	GPU_WAIT_AT_LEAST = 0,
+	GPU_WAIT_EQUAL = 1,
+	GPU_WAIT_ANY_BIT = 2,
+};
+
+/* A capture that has been invalidated lasts until its owner ends it. */
+enum gpu_capture {
+	GPU_CAPTURE_NONE = 0,
+	GPU_CAPTURE_ACTIVE = 1,
+	GPU_CAPTURE_INVALIDATED = 2,
+};
+
+/* What a thread had before it entered a GPU. */
+struct gpu_entry {
+	int device;
+	int capture_mode;
+};
+
+/*
+ * Each gives 0, or a negative errno and a sentence that names the driver's call and
+ * its code: -EINVAL, -ENOMEM, -EEXIST, -EOPNOTSUPP, -EBUSY for what a capture
+ * forbids, -ESHUTDOWN once the driver is unloading at exit, and otherwise -EIO.
+ *
+ * Those marked "drains" may wait for every stream of the GPU, so they hang while
+ * one of them is held in wait_value().
+ */
+struct gpu_ops {
+	enum berth_platform platform;
+
+	/* These four are for the functions below. */
+	int (*enter)(struct gpu *gpu, struct gpu_entry *entry);
+	void (*leave)(struct gpu *gpu, const struct gpu_entry *entry);
+	int (*locate)(const void *address, struct gpu_pointer *pointer);
+	int (*stream_ordinal)(struct gpu_stream *stream, int *ordinal);
+
+	/* The rest act on the GPU that was entered: use gpu_call(). */
+	int (*alloc)(size_t bytes, void **memory);
+	int (*free)(void *memory); /* drains */
+
+	/* For every GPU at once. A range that overlaps a registered one gives -EEXIST. */
+	int (*host_register)(void *base, size_t bytes, bool read_only);
+	int (*host_unregister)(void *base); /* drains */
+	/* Where this GPU sees a byte of registered memory. It may differ from @host. */
+	int (*host_address)(void *host, void **address);
+
+	/* Give it host addresses for host memory. It blocks as berth_gpu_copy() does. */
+	int (*copy)(void *to, const void *from, size_t bytes, struct gpu_stream *stream);
+	int (*fill)(void *to, uint8_t byte, size_t bytes, struct gpu_stream *stream);
+
+	int (*stream_create)(struct gpu_stream **stream); /* non-blocking */
+	int (*stream_destroy)(struct gpu_stream *stream);
+	/* LOOK_IDLE while there is work left. It invalidates a capture of @stream. */
+	int (*stream_query)(struct gpu_stream *stream);
+	int (*stream_capture)(struct gpu_stream *stream, enum gpu_capture *capture);
+	/* @event may be another GPU's. Recording it again later does not change this wait. */
+	int (*stream_wait_event)(struct gpu_stream *stream, struct gpu_event *event);
+	/* @fn holds up the stream, must not call the driver, and is skipped after a GPU fault. */
+	int (*stream_call)(struct gpu_stream *stream, void (*fn)(void *arg), void *arg);
+
+	int (*event_create)(struct gpu_event **event); /* untimed */
+	int (*event_destroy)(struct gpu_event *event);
+	/* Both must be this GPU's. */
+	int (*event_record)(struct gpu_event *event, struct gpu_stream *stream);
+	/* LOOK_IDLE until it has happened. Not for one that was recorded in a capture. */
+	int (*event_query)(struct gpu_event *event);
+
+	/*
+	 * @address is a device address, aligned to @width, which is 4 or 8 bytes. A wait has
+	 * no timeout: only a store of a value that satisfies it ends it. A write follows the
+	 * stream's earlier writes, for every observer. Without GPU_CAPTURES_VALUES a stream
+	 * that is being captured gives -EBUSY, and the capture goes on.
+	 */
+	int (*wait_value)(struct gpu_stream *stream, void *address, uint64_t value, size_t width,
+			  enum gpu_compare compare);
+	int (*write_value)(struct gpu_stream *stream, void *address, uint64_t value, size_t width);
+
+	/*
+	 * @base starts an allocation, which must outlive every opening. A handle does not open
+	 * in the process that made it, nor on HIP in one with the same pid in another
+	 * namespace. Open each once for a GPU: only CUDA counts repeats.
+	 */
+	int (*ipc_export)(void *base, struct gpu_ipc_handle *handle);
+	int (*ipc_open)(const struct gpu_ipc_handle *handle, void **base);
+	int (*ipc_close)(void *base); /* drains */
+
+	/* A private fd for the mapped allocation at @base. It keeps the memory alive. */
+	int (*fd_export)(void *base, int *fd);
+	/* Maps all @bytes of it for @gpu, the one entered. The caller keeps @fd. */
+	int (*fd_import)(struct gpu *gpu, int fd, size_t bytes, void **base);
+	/* It does not drain: no queued work may still use the memory. */
+	int (*fd_unmap)(void *base, size_t bytes);
+
+	/* For berth_gpu_reach(). */
+	int (*can_reach)(const struct gpu *gpu, const struct gpu *peer, bool *can);
+	int (*enable_peer)(struct gpu *peer);
+};
+
+/* driver.c. Those that return int load the driver, and give -ENODEV if it is of no use. */
+
+/* Whether it is loaded and usable. It loads nothing. */
+bool berth_gpu_is_loaded(void);
+/* The number of GPUs, which is not 0. */
+int berth_gpu_count(void);
+/* Gives -ENOENT if there is no such ordinal. */
+int berth_gpu_get(int ordinal, struct gpu **gpu);
+/* NULL if this process does not see it, or has no driver. */
+struct gpu *berth_gpu_find(const struct gpu_id *id);
+/* Any address will do. One of the host creates no context. */
+int berth_gpu_locate(const void *address, struct gpu_pointer *pointer);
+/* For a default stream that is the thread's current GPU, or the first if it has none. */
+int berth_gpu_of_stream(struct gpu_stream *stream, struct gpu **gpu);
+
+/*
+ * Makes @gpu's primary context current, and relaxes the thread's capture mode, so
+ * that an allocation or a query here cannot invalidate a capture on another stream.
+ * Entries nest. Leaving puts both back, and keeps the thread's sentence.
+ */
+int berth_gpu_enter(struct gpu *gpu, struct gpu_entry *entry);
+void berth_gpu_leave(struct gpu *gpu, const struct gpu_entry *entry);
+
+/* One operation, between entering and leaving. For several, enter once and use @gpu->ops. */
+#define gpu_call(on, op, ...)                              \
+	({                                                 \
+		struct gpu *gpu_ = (on);                   \
+		struct gpu_entry entry_;                   \
+		int ret_ = berth_gpu_enter(gpu_, &entry_); \
+		if (!ret_) {                               \
+			ret_ = gpu_->ops->op(__VA_ARGS__); \
+			berth_gpu_leave(gpu_, &entry_);    \
+		}                                          \
+		ret_;                                      \
+	})
+
+/* calls.c */
+
+/*
+ * As berth_gpu_enable_peer(). It is one-way, succeeds for @gpu itself, and does not
+ * cover mapped memory (VMM), whose owner grants access.
+ */
+int berth_gpu_reach(struct gpu *gpu, struct gpu *peer);
+
+/*
+ * Poll against a deadline, since the drivers' own waits have none. They give 0,
+ * -ETIMEDOUT, -EINTR or the driver's error, each with a sentence.
+ */
+int berth_gpu_await_event(struct gpu *gpu, struct gpu_event *event, int64_t timeout_ns);
+int berth_gpu_await_stream(struct gpu *gpu, struct gpu_stream *stream, int64_t timeout_ns);
+
+#endif
