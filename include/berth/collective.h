@@ -12,6 +12,10 @@
  * Buffers must not overlap, except in the in-place forms named below. Where
  * every rank's buffers lie in the same window, data moves without staging; a
  * failure then waits for any peer that is at work in this rank's buffers.
+ *
+ * With device memory a collective is ordered on a stream. If every rank has a GPU,
+ * all give device memory or none does. Reductions go through host memory, and give
+ * the same bits as they do there.
  */
 #ifndef BERTH_COLLECTIVE_H
 #define BERTH_COLLECTIVE_H

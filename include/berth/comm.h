@@ -11,6 +11,15 @@
  *          belongs to its process: a thread that ends must close it first.
  * fork()   The child has none of the shared memory and is not a rank. It may
  *          close the handles; other calls give -EBADF.
+ * Streams  A rank that joins with a GPU can order operations on its streams. Such
+ *          a call returns once the operation is queued. The operation starts when
+ *          the stream reaches it, and holds the stream until it has ended. If it
+ *          fails, as when a peer dies, the stream goes on all the same, its buffers
+ *          hold anything, and berth_comm_synchronize() has the error. The call's
+ *          timeout bounds only a wait for room in berth's queue of operations.
+ *          Operations match in the order of the calls, on a stream or not. Only
+ *          those on windows can be captured in a graph: others give -EOPNOTSUPP,
+ *          and the capture goes on.
  */
 #ifndef BERTH_COMM_H
 #define BERTH_COMM_H
@@ -26,7 +35,7 @@ extern "C" {
 
 struct berth_comm;
 
-/* Any fallback is an error: memory not pinned or not bound, deaths not detectable. */
+/* Any fallback is an error: memory not pinned or not bound, deaths not detectable, P2P failing. */
 #define BERTH_COMM_STRICT (1U << 0)
 /* @rank is set. */
 #define BERTH_COMM_RANK (1U << 1)
@@ -34,6 +43,8 @@ struct berth_comm;
 #define BERTH_COMM_NODE (1U << 2)
 /* @spin_ns is set. */
 #define BERTH_COMM_SPIN (1U << 3)
+/* @gpu is set. Without it the rank loads no driver, and takes no device memory or stream. */
+#define BERTH_COMM_GPU (1U << 4)
 
 struct berth_comm_opts {
 	uint32_t size;
@@ -47,6 +58,8 @@ struct berth_comm_opts {
 	int64_t spin_ns; /* before a wait sleeps; negative never sleeps; default BERTH_SPIN_US */
 	int32_t node; /* of this rank's shared memory */
 	uint32_t reserved;
+	int32_t gpu; /* the driver's ordinal of the one that has this rank's memory and streams */
+	uint32_t padding; /* zero */
 };
 
 /*
@@ -55,18 +68,28 @@ struct berth_comm_opts {
  * longer there and may try again. A rank that is taken gives -EEXIST, another
  * number of ranks -EINVAL, another key or user -EACCES, and a peer whose
  * library is incompatible -EPROTONOSUPPORT.
+ *
+ * A host's ranks that have GPUs then try the paths between them. A timeout there
+ * leaves the job, as closing does.
  */
 BERTH_API int berth_comm_join(const struct berth_comm_opts *opts, int64_t timeout_ns,
 			      struct berth_comm **comm);
 
-/* Leaves, and frees the requests and windows that are still open. */
+/* Leaves, and frees the requests and windows that are still open. Streams are let go. */
 BERTH_API void berth_comm_close(struct berth_comm *comm);
 
 /*
- * Ends this rank's waits, now and from now on, with -ECANCELED. It is safe from
- * any thread and from a signal handler.
+ * Ends this rank's waits and its streams', now and from now on, with -ECANCELED.
+ * It is safe from any thread and from a signal handler.
  */
 BERTH_API void berth_comm_stop(struct berth_comm *comm);
+
+/*
+ * Waits until the operations that were queued on streams have ended, but not for
+ * those in graphs. Returns the first failure of either kind since it last returned
+ * one. A timeout changes nothing.
+ */
+BERTH_API int berth_comm_synchronize(struct berth_comm *comm, int64_t timeout_ns);
 
 BERTH_API int berth_comm_rank(const struct berth_comm *comm);
 BERTH_API int berth_comm_ranks(const struct berth_comm *comm);
@@ -109,7 +132,7 @@ enum berth_peer_state {
 struct berth_peer_info {
 	uint32_t size;
 	uint32_t state; /* enum berth_peer_state */
-	const char *transport; /* "shm" */
+	const char *transport; /* "shm", or "p2p", where host buffers still go by shm */
 	const char *reason; /* why that one */
 	int32_t pid; /* in the peer's own PID namespace */
 	int32_t node;
@@ -118,13 +141,20 @@ struct berth_peer_info {
 BERTH_API int berth_comm_peer(const struct berth_comm *comm, int peer,
 			      struct berth_peer_info *info);
 
-/* The buffers are ordinary host memory. berth knows no other kind yet. */
+/* The buffers are host memory. So they are by default, but a rank with a GPU then checks. */
 #define BERTH_OP_HOST_MEMORY (1U << 0)
+/* They are memory of the rank's GPU. It takes BERTH_OP_STREAM. */
+#define BERTH_OP_DEVICE_MEMORY (1U << 1)
+/* The operation is ordered on @stream. If it has buffers, it takes BERTH_OP_DEVICE_MEMORY. */
+#define BERTH_OP_STREAM (1U << 2)
+/* A wait for a signal then subtracts the value waited for, as a replayed graph needs. */
+#define BERTH_OP_CONSUME (1U << 3)
 
 /* The options of a single operation. */
 struct berth_op_opts {
 	uint32_t size;
 	uint32_t flags;
+	void *stream; /* a CUstream, cudaStream_t or hipStream_t; NULL is the legacy default one */
 };
 
 #ifdef __cplusplus

@@ -3,7 +3,13 @@
  * Windows: memory of which each rank owns a part that its peers can write, with
  * 64-bit signals to say when they have.
  *
- * A window follows its communicator's rules for threads and fork().
+ * A window follows its communicator's rules for threads, streams and fork(). Each
+ * part is host memory or device memory, as its rank chooses, and either kind of
+ * buffer can be put in either. Signals are always in host memory.
+ *
+ * Puts, signals and waits on a stream can be captured in a graph, with CUDA. Each
+ * replay repeats them with the same values, so add to a signal and wait for it
+ * with BERTH_OP_CONSUME. Launch no such graph once its window is closed.
  */
 #ifndef BERTH_WINDOW_H
 #define BERTH_WINDOW_H
@@ -14,22 +20,37 @@
 extern "C" {
 #endif
 
+struct berth_region;
 struct berth_window;
 
 /* Fail, on every rank, if this rank's part cannot be pinned or bound to its node. */
 #define BERTH_WINDOW_STRICT (1U << 0)
+/* berth allocates this rank's part on its GPU. */
+#define BERTH_WINDOW_DEVICE_MEMORY (1U << 1)
 
 struct berth_window_opts {
 	uint32_t size;
 	uint32_t flags;
 	uint32_t signals; /* on each rank, and the same on all; default 64, at most 65536 */
 	uint32_t reserved;
+	/*
+	 * The caller's own memory for this rank's part: a range of @region, by default at its
+	 * start, or with no region of an allocation on the rank's GPU. Peers then map all of
+	 * that region or allocation, so free device memory only once they have closed.
+	 */
+	void *memory;
+	struct berth_region *region;
 };
 
 /*
  * A collective, with the rules of <berth/collective.h>. Each rank chooses the
- * size of its own part, which may be 0. Parts are page-aligned, and they and the
- * signals start at zero. If one rank lacks the memory, all fail.
+ * size of its own part, which may be 0. Signals start at zero, as do the parts that
+ * berth allocates; those are aligned to a page, or on a GPU to 256 bytes. If one
+ * rank lacks the memory, all fail.
+ *
+ * Memory that the caller supplies is left as it is, and must outlive the window. If
+ * it is neither in a region nor device memory of a kind that can be exported, all
+ * ranks get -EMEDIUMTYPE.
  */
 BERTH_API int berth_window_create(struct berth_comm *comm, size_t bytes,
 				  const struct berth_window_opts *opts, int64_t timeout_ns,
@@ -37,21 +58,33 @@ BERTH_API int berth_window_create(struct berth_comm *comm, size_t bytes,
 
 /*
  * Not a collective. The memory is freed when the last rank has closed it. A
- * collective that timed out with buffers here must be finished first.
+ * collective that timed out with buffers here must be finished first. Streams that
+ * wait on the window are let go, with -ECANCELED.
  */
 BERTH_API void berth_window_close(struct berth_window *window);
 
 /*
  * A direct pointer to the part of @peer, which may be this rank, and its size.
- * Either result may be NULL. *@data is NULL if there is no direct access.
+ * Either result may be NULL. *@data is NULL if there is no direct access, which for
+ * a peer's device memory takes P2P. A pointer to device memory is for the GPU only.
  */
 BERTH_API int berth_window_part(const struct berth_window *window, int peer, void **data,
 				size_t *bytes);
 
+enum berth_memory_kind {
+	BERTH_MEMORY_HOST = 0,
+	BERTH_MEMORY_DEVICE = 1,
+};
+
+/* Returns the enum berth_memory_kind of the part of @peer, or a negative errno. */
+BERTH_API int berth_window_memory(const struct berth_window *window, int peer);
+
 /*
  * Copies @buffer to @offset in the part of @peer. The peer may rely on the data
- * after a later signal from this rank, or a collective. Over shared memory a put
- * never waits.
+ * after a later signal from this rank, or a collective; on a stream, after a later
+ * one on that stream. Over shared memory a put never waits, but one from host
+ * memory to a device part waits until the peer's GPU has it. If that times out,
+ * some of it may have arrived.
  */
 BERTH_API int berth_window_put(struct berth_window *window, int peer, size_t offset,
 			       const void *buffer, size_t bytes, const struct berth_op_opts *opts,
@@ -73,7 +106,7 @@ BERTH_API int berth_window_put_signal(struct berth_window *window, int peer, siz
 
 /*
  * Waits until this rank's signal @index is at least @value, and gives what it is
- * in *@seen, which may be NULL. A timeout changes nothing.
+ * in *@seen, which may be NULL, and on a stream must be. A timeout changes nothing.
  *
  * The wait fails if @peer is gone. With BERTH_ANY_PEER each peer that is gone
  * fails one wait on this window; when all are gone, every one fails.
