@@ -20,7 +20,7 @@ struct gpu_id {
 #define GPU_HAS_VALUES32 (1U << 0) /* wait_value() and write_value() */
 #define GPU_HAS_VALUES64 (1U << 1)
 #define GPU_CAPTURES_VALUES (1U << 2) /* those may be captured, with their values frozen */
-#define GPU_HAS_FD_MEMORY (1U << 3) /* fd_export() and fd_import() */
+#define GPU_HAS_FD_MEMORY (1U << 3) /* fd_export() and fd_import(); never on HIP */
 #define GPU_REGISTERS_READ_ONLY (1U << 4)
 
 /* It lasts as long as the process, and only @context ever changes. */
@@ -180,6 +180,9 @@ int berth_gpu_locate(const void *address, struct gpu_pointer *pointer);
 /* For a default stream that is the thread's current GPU, or the first if it has none. */
 int berth_gpu_of_stream(struct gpu_stream *stream, struct gpu **gpu);
 
+/* Of a driver that is ready. CUDA's runtime is 0 unless the program has loaded it. */
+void berth_gpu_versions(uint32_t *driver_version, uint32_t *runtime_version);
+
 /*
  * Makes @gpu's primary context current, and relaxes the thread's capture mode, so
  * that an allocation or a query here cannot invalidate a capture on another stream.
@@ -202,6 +205,9 @@ void berth_gpu_leave(struct gpu *gpu, const struct gpu_entry *entry);
 	})
 
 /* calls.c */
+
+/* Logs "cannot @what" if a release failed, unless the process is exiting or was forked. */
+void berth_gpu_warn(int ret, const char *what);
 
 /*
  * As berth_gpu_enable_peer(). It is one-way, succeeds for @gpu itself, and does not

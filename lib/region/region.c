@@ -49,7 +49,7 @@ static struct berth_region *new_region(const struct berth_region_opts *opts)
 	region->node = BERTH_NO_NODE;
 	region->generation = berth_fork_generation;
 	region->fallbacks.strict = opts->flags & BERTH_REGION_STRICT;
-	pthread_mutex_init(&region->publishing, NULL);
+	pthread_mutex_init(&region->lock, NULL);
 	return region;
 }
 
@@ -81,6 +81,7 @@ void berth_region_close(struct berth_region *region)
 	if (!region)
 		return;
 	berth_host_close(region->host);
+	berth_region_unregister(region);
 	berth_region_drop_memory(region);
 	free(region);
 }
@@ -180,9 +181,9 @@ int berth_region_publish(struct berth_region *region)
 		return fail_null();
 	if (!region->host)
 		return fail(-EINVAL, "only a region that was created with a name can be published");
-	pthread_mutex_lock(&region->publishing);
+	pthread_mutex_lock(&region->lock);
 	ret = berth_host_publish(region->host, region->fd);
-	pthread_mutex_unlock(&region->publishing);
+	pthread_mutex_unlock(&region->lock);
 	return ret;
 }
 

@@ -14,7 +14,8 @@ struct berth_region {
 	int node;
 	unsigned int generation; /* of the process that made the handle */
 	struct host *host;
-	pthread_mutex_t publishing;
+	struct gpu *registrar; /* through which the memory was registered, or NULL */
+	pthread_mutex_t lock; /* for publishing and registering */
 	struct fallbacks fallbacks;
 };
 
@@ -32,5 +33,7 @@ int berth_region_map_shared(struct berth_region *region, const struct access *ac
 int berth_region_keep_holder(struct berth_region *region, int holder);
 /* Closes the fds and the mapping. */
 void berth_region_drop_memory(struct berth_region *region);
+/* Undoes berth_region_gpu_address(). */
+void berth_region_unregister(struct berth_region *region);
 
 #endif

@@ -1,0 +1,91 @@
+// SPDX-License-Identifier: MIT
+/* Binding a vendor's library, and putting its answers into words. */
+#include <dlfcn.h>
+#include <stdio.h>
+
+#include "backend.h"
+
+const char *berth_abi_bind(void *library, const char *const *symbols, void *calls)
+{
+	const char *missing = NULL;
+
+	for (size_t i = 0; symbols[i]; i++) {
+		void *address = dlsym(library, symbols[i]);
+
+		memcpy((char *)calls + i * sizeof(address), &address, sizeof(address));
+		if (!address && !missing)
+			missing = symbols[i];
+	}
+	return missing;
+}
+
+int berth_abi_fail(const char *call, int code, const char *name)
+{
+	berth_error_set("%s gave %d (%s)", call, code, name ? name : "unknown to the driver");
+	switch (code) {
+	case CODE_INVALID:
+		return -EINVAL;
+	case CODE_NO_MEMORY:
+		return -ENOMEM;
+	case CODE_UNLOADING:
+		return -ESHUTDOWN;
+	case CODE_REGISTERED:
+		return -EEXIST;
+	case CODE_NO_PEER_ACCESS:
+	case CODE_UNSUPPORTED:
+		return -EOPNOTSUPP;
+	case CODE_CAPTURE_FIRST ... CODE_CAPTURE_LAST:
+		berth_error_append(": a graph is being captured");
+		return -EBUSY;
+	case CODE_FAULT:
+		berth_error_append(
+			": the GPU has faulted, and only a new process can use it again");
+		return -EIO;
+	default:
+		return -EIO;
+	}
+}
+
+/* The drivers write capitals, and NVML a domain of eight digits. */
+int berth_abi_bus_id(const char *text, char bus_id[16])
+{
+	static const struct {
+		unsigned long most;
+		char end;
+	} fields[] = { { 0xfffff, ':' }, { 0xff, ':' }, { 0x1f, '.' }, { 0xf, '\0' } };
+	unsigned int values[ARRAY_SIZE(fields)];
+	const char *at = text;
+
+	for (size_t i = 0; i < ARRAY_SIZE(fields); i++) {
+		char *end;
+		unsigned long value = strtoul(at, &end, 16);
+
+		if (end == at || *end != fields[i].end || value > fields[i].most)
+			return fail(-EIO, "the driver gave \"%s\" as a bus id", text);
+		values[i] = value;
+		at = end + 1;
+	}
+	memset(bus_id, 0, 16);
+	snprintf(bus_id, 16, "%04x:%02x:%02x.%x", values[0] & 0xfffff, values[1] & 0xff,
+		 values[2] & 0x1f, values[3] & 0xf);
+	return 0;
+}
+
+enum berth_driver_state berth_abi_no_device(const char *title, const char *nodes,
+					    const char *const *variables)
+{
+	bool hidden = false;
+
+	berth_error_set("%s finds no GPU", title);
+	for (; *variables; variables++) {
+		const char *value = getenv(*variables);
+
+		if (value)
+			berth_error_append("%s %s=\"%.64s\"", hidden ? " and" : " with", *variables,
+					   value);
+		hidden |= value != NULL;
+	}
+	if (!hidden)
+		berth_error_append(": if there is one, this process needs access to %s", nodes);
+	return BERTH_DRIVER_NO_DEVICE;
+}

@@ -1,0 +1,38 @@
+/* SPDX-License-Identifier: MIT */
+/* Between the loader and the two back ends. */
+#ifndef BERTH_GPU_BACKEND_H
+#define BERTH_GPU_BACKEND_H
+
+#include "abi.h"
+
+struct driver_facts {
+	int gpus;
+	int version;
+	int runtime_version; /* 0 if the runtime is a library of its own */
+};
+
+struct backend {
+	const char *title;
+	const char *const *libraries; /* in the order to try them; it ends in NULL */
+	const struct gpu_ops *ops;
+	/* Binds and starts @library. Any state but "ready" comes with a sentence. */
+	enum berth_driver_state (*start)(void *library, const char *path,
+					 struct driver_facts *facts);
+	/* Fills in the rest from @gpu->ordinal, and creates no context. */
+	int (*describe)(struct gpu *gpu);
+};
+
+extern const struct backend berth_cuda_backend, berth_hip_backend;
+
+/* abi.c */
+
+/* Sets the sentence for a driver's result, whose @name may be NULL, and returns the errno. */
+__cold int berth_abi_fail(const char *call, int code, const char *name);
+/* Spells a driver's bus id as sysfs does. */
+int berth_abi_bus_id(const char *text, char bus_id[16]);
+
+/* The sentence names those of @variables, which ends in NULL, that may be hiding GPUs. */
+enum berth_driver_state berth_abi_no_device(const char *title, const char *nodes,
+					    const char *const *variables);
+
+#endif

@@ -1,0 +1,41 @@
+/* SPDX-License-Identifier: MIT */
+/* The HIP back end: its bound calls. */
+#ifndef BERTH_GPU_HIP_CALLS_H
+#define BERTH_GPU_HIP_CALLS_H
+
+#include "backend.h"
+#include "hip_abi.h"
+
+struct hip_calls {
+	HIP_CALLS(ABI_FIELD)
+	hip_error_name_fn *hipGetErrorName;
+	hip_stream_device_fn *hipGetStreamDeviceId;
+	hip_host_func_fn *hipLaunchHostFunc; /* or NULL */
+	int major;
+};
+
+extern struct hip_calls berth_hip;
+extern const struct gpu_ops berth_hip_ops;
+
+/*
+ * The runtime keeps each thread's last error, and a framework that checks it after
+ * its next kernel would take ours for its own.
+ */
+static inline int hip_forget(int code)
+{
+	if (code)
+		berth_hip.hipGetLastError();
+	return code;
+}
+
+static inline int hip_check(const char *call, int code)
+{
+	if (likely(!hip_forget(code)))
+		return 0;
+	return surely_negative(berth_abi_fail(call, code, berth_hip.hipGetErrorName(code)));
+}
+
+/* Calls the runtime, and gives 0 or a negative errno with a sentence. */
+#define hip(call, ...) hip_check(#call, berth_hip.call(__VA_ARGS__))
+
+#endif
