@@ -86,10 +86,11 @@ deps-test:
 	@.ci/deps.sh test
 
 run:
-	@$(MAKE) $(JOBS) all
+	@$(MAKE) $(JOBS) all $(O)/examples/moe
 	@echo; $(O)/bin/berth topo
 	@echo; $(O)/bin/berth run -n 2 -- $(O)/bin/berth bench sendrecv
 	@echo; $(O)/bin/berth run -n 2 -- $(O)/bin/berth bench allreduce
+	@echo; $(O)/bin/berth run -n 2 -- $(O)/examples/moe
 
 clean:
 	rm -rf $(O)

@@ -16,6 +16,7 @@ static const struct command {
 	{ "bench", command_bench, "measure and check messages and collectives" },
 	{ "status", command_status, "show the kernel module's limits, memory and regions" },
 	{ "region", command_region, "list and remove the kernel module's regions" },
+	{ "sched", command_sched, "size a schedule context's windows, or show a live one" },
 	{ "cache", command_cache, "list, merge, prune, import and export tuning results" },
 };
 

@@ -24,6 +24,7 @@ int command_run(int argc, char **argv);
 int command_bench(int argc, char **argv);
 int command_status(int argc, char **argv);
 int command_region(int argc, char **argv);
+int command_sched(int argc, char **argv);
 int command_cache(int argc, char **argv);
 
 /* arguments.c */

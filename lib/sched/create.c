@@ -1,0 +1,390 @@
+// SPDX-License-Identifier: MIT
+/* Making a context's memory, initialising it, and attaching to another's. */
+#include <stdio.h>
+#include <unistd.h>
+
+#include "internal.h"
+
+#define WINDOW_ALIGN CACHE_LINE
+/* Keeps contexts' names apart from those of the caller's regions. */
+#define NAME_PREFIX "sched:"
+#define MAX_NAME (BERTH_NAME_MAX - sizeof(NAME_PREFIX ".255") + 1)
+
+static const struct arena_stamp stamp = { .magic = SCHED_MAGIC, .version = SCHED_VERSION };
+
+/* Takes the window that the caller supplies, if there is one. */
+static int read_window(struct berth_sched *sched, const struct berth_sched_opts *opts)
+{
+	size_t needed = sched->layout.sides[sched->mode].window_bytes, end;
+	char *start = berth_region_data(opts->region);
+	size_t room = berth_region_bytes(opts->region), offset;
+
+	sched->bytes = needed;
+	if (!opts->window && !opts->region)
+		return opts->window_bytes
+			       ? fail(-EINVAL, "window_bytes is given, but window is NULL")
+			       : 0;
+	sched->data = opts->window ? opts->window : start;
+	sched->bytes = opts->window_bytes;
+	offset = (uintptr_t)sched->data - (uintptr_t)start;
+	if (opts->region) {
+		struct berth_region_info info = { .size = sizeof(info) };
+
+		if (!opts->window_bytes && offset <= room)
+			sched->bytes = room - offset;
+		if (!range_fits(offset, sched->bytes, room))
+			return fail(-EINVAL, "window and window_bytes do not lie within region");
+		if (sched->on_device)
+			return fail(-EINVAL, "region is host memory, but BERTH_SCHED_GPU is set");
+		if (!berth_region_info(opts->region, &info) &&
+		    (info.flags & BERTH_REGION_IS_READ_ONLY))
+			return fail(-EACCES, "region is read-only");
+	}
+	if ((uintptr_t)sched->data % WINDOW_ALIGN)
+		return fail(-EINVAL, "window is at %p, and must be aligned to %d bytes",
+			    sched->data, WINDOW_ALIGN);
+	if (add_overflows((uintptr_t)sched->data, sched->bytes, &end))
+		return fail(-EINVAL, "window_bytes is %zu, which from %p is past the last address",
+			    sched->bytes, sched->data);
+	if (sched->bytes < needed)
+		return fail(-EINVAL, "window_bytes is %zu, but this shape needs %zu", sched->bytes,
+			    needed);
+	return 0;
+}
+
+static int read_opts(struct berth_sched *sched, struct berth_sched_opts *opts,
+		     const struct berth_sched_opts *user)
+{
+	int ret = opts_read(berth_sched_opts, reserved, opts, user,
+			    BERTH_SCHED_STRICT | BERTH_SCHED_SPIN | BERTH_SCHED_GPU);
+
+	if (!ret)
+		ret = check_reserved(opts->reserved);
+	if (!ret)
+		ret = check_flagged(opts, spin_ns, BERTH_SCHED_SPIN);
+	if (!ret)
+		ret = check_flagged(opts, gpu, BERTH_SCHED_GPU);
+	if (ret)
+		return ret;
+	sched->comm = opts->comm;
+	sched->named = opts->name;
+	sched->on_device = opts->flags & BERTH_SCHED_GPU;
+	sched->fallbacks.strict = opts->flags & BERTH_SCHED_STRICT;
+	return opts->comm ? check_handle(opts->comm) : 0;
+}
+
+static int name_region(char *text, size_t capacity, const char *name, size_t most, int rank)
+{
+	if (!*name || strlen(name) > most)
+		return fail(-EINVAL, "name must have 1 to %zu bytes", most);
+	if (rank < 0)
+		snprintf(text, capacity, NAME_PREFIX "%s", name);
+	else
+		snprintf(text, capacity, NAME_PREFIX "%s.%hhu", name, (unsigned char)rank);
+	return 0;
+}
+
+static void inherit_fallbacks(struct berth_sched *sched, const char *text)
+{
+	char *own = sched->fallbacks.text;
+	size_t length = strlen(own);
+
+	if (*text)
+		snprintf(own + length, sizeof(sched->fallbacks.text) - length, "%s%s",
+			 length ? "\n" : "", text);
+}
+
+static void place_results(struct berth_sched *sched, char *block, size_t array_bytes)
+{
+	sched->results = (struct results){
+		.layers = (int32_t *)block,
+		.sessions = (int32_t *)(block + array_bytes),
+		.micro_batches = (int32_t *)(block + 2 * array_bytes),
+		.ids = (int32_t *)(block + 3 * array_bytes),
+	};
+}
+
+static int create_control(struct berth_sched *sched, const char *name)
+{
+	struct berth_region_opts opts = { .size = sizeof(opts),
+					  .flags = sched->fallbacks.strict ? BERTH_REGION_STRICT
+									   : 0 };
+	struct berth_region_info info = { .size = sizeof(info) };
+	const struct layout *layout = &sched->layout;
+	bool ffn = sched->mode == BERTH_SCHED_FFN;
+	bool has_window = !sched->comm && !sched->data && !sched->on_device;
+	int rank = sched->comm ? sched->comm->rank : -1;
+	size_t sessions = layout->shape.sessions;
+	size_t peers = ffn ? sessions : sched->comm ? (size_t)sched->comm->ranks : 0;
+	size_t array_bytes = align_up(sessions * sizeof(int32_t), ROW_ALIGN);
+	size_t results =
+		align_up(sizeof(struct control) + peers * sizeof(struct peer_record), ROW_ALIGN);
+	size_t results_bytes = 3 * array_bytes + sessions * layout->slots * sizeof(int32_t);
+	size_t extra = align_up(results + (ffn ? results_bytes : 0), berth_page_bytes());
+	size_t extra_bytes = sched->on_device ? layout->sides[sched->mode].info_bytes
+			     : has_window     ? sched->bytes
+					      : 0;
+	char text[BERTH_NAME_MAX + 1], *base;
+	int ret = name ? name_region(text, sizeof(text), name, MAX_NAME, rank) : 0;
+
+	if (!ret)
+		ret = berth_region_create(name ? text : NULL, extra + extra_bytes, &opts,
+					  &sched->region);
+	if (!ret)
+		ret = berth_region_info(sched->region, &info);
+	if (ret)
+		return ret;
+	inherit_fallbacks(sched, info.fallbacks);
+
+	base = berth_region_data(sched->region);
+	sched->control = (struct control *)base;
+	*sched->control = (struct control){
+		.stamp = stamp,
+		.flags = sched->on_device ? BERTH_SCHED_IS_DEVICE : 0,
+		.rank = rank,
+		.pid = getpid(),
+		.window_offset = has_window ? extra : 0,
+	};
+	if (ffn)
+		place_results(sched, base + results, array_bytes);
+	if (has_window)
+		sched->data = base + extra;
+	if (sched->on_device)
+		sched->info = base + extra;
+	sched->peers = calloc(peers + 1, sizeof(*sched->peers));
+	if (sched->comm)
+		sched->greetings = calloc(sched->comm->ranks + 1, sizeof(*sched->greetings));
+	return sched->peers && (sched->greetings || !sched->comm) ? 0 : fail_no_memory();
+}
+
+/* Having one makes a sleeper look now and then, for flags that were set with no notice. */
+static void watch_nothing(void *owner)
+{
+	(void)owner;
+}
+
+static int prepare(struct berth_sched *sched, enum berth_sched_mode mode,
+		   const struct berth_sched_shape *shape, const struct berth_sched_opts *opts)
+{
+	int ret = berth_layout_read(&sched->layout, mode, shape);
+	struct gpu *gpu;
+	void *address;
+
+	sched->mode = mode;
+	if (!ret)
+		ret = read_window(sched, opts);
+	if (!ret)
+		ret = berth_waiter_init(&sched->waiter,
+					opts->flags & BERTH_SCHED_SPIN ? &opts->spin_ns : NULL);
+	if (!ret)
+		ret = create_control(sched, opts->name);
+	if (ret)
+		return ret;
+	sched->waiter.bell = &sched->control->bell;
+	sched->waiter.watch = watch_nothing;
+	sched->waiter.senses_crowding = true;
+	if (!sched->on_device) {
+		if (opts->window && !opts->region)
+			sched->control->flags |= BERTH_SCHED_IS_PRIVATE;
+		return opts->window && !opts->region
+			       ? berth_device_check_host(opts->window, "window")
+			       : 0;
+	}
+	ret = berth_gpu_get(opts->gpu, &gpu);
+	if (!ret)
+		ret = berth_device_use(&sched->device, gpu);
+	if (!ret)
+		ret = berth_region_gpu_address(sched->region, opts->gpu, &address);
+	return ret || (sched->comm && !sched->data) ? ret : berth_device_open_window(sched);
+}
+
+/* Takes part in the collective only to fail it, so that the other ranks do not wait for us. */
+static int refuse_window(struct berth_comm *comm, int refusal, int64_t timeout_ns)
+{
+	char sentence[1024];
+	int ret;
+
+	snprintf(sentence, sizeof(sentence), "%s", berth_last_error());
+	ret = berth_window_create(comm, 0, NULL, timeout_ns, NULL);
+	return wait_was_cut(ret) ? ret : fail(refusal, "%s", sentence);
+}
+
+static int create_window(struct berth_sched *sched, struct berth_region *region, int64_t timeout_ns)
+{
+	struct berth_window_opts opts = {
+		.size = sizeof(opts),
+		.flags = (sched->fallbacks.strict ? BERTH_WINDOW_STRICT : 0) |
+			 (sched->on_device && !sched->data ? BERTH_WINDOW_DEVICE_MEMORY : 0),
+		.signals = left_signal(sched, sched->comm->ranks),
+		.memory = sched->data,
+		.region = region,
+	};
+	struct berth_window_info info = { .size = sizeof(info) };
+	int ret = berth_window_create(sched->comm, sched->bytes, &opts, timeout_ns, &sched->window);
+
+	if (ret == -EINVAL)
+		berth_error_append("; each rank needs a valid context, with equal micro_batches");
+	if (!ret)
+		ret = berth_window_part(sched->window, sched->comm->rank, (void **)&sched->data,
+					NULL);
+	if (!ret)
+		ret = berth_window_info(sched->window, &info);
+	if (ret)
+		return ret;
+	inherit_fallbacks(sched, info.fallbacks);
+	/* The communicator chose the GPU. */
+	return sched->on_device ? berth_device_open_window(sched) : 0;
+}
+
+static struct berth_sched *new_handle(void)
+{
+	struct berth_sched *sched = calloc(1, sizeof(*sched));
+
+	berth_fork_watch();
+	if (sched)
+		sched->generation = berth_fork_generation;
+	return sched;
+}
+
+void berth_sched_free(struct berth_sched *sched)
+{
+	/* First, since it lets go of the streams that freeing device memory waits for. */
+	berth_window_close(sched->window);
+	berth_exchange_free(sched);
+	if (sched->generation == berth_fork_generation)
+		berth_device_close(&sched->device);
+	berth_region_close(sched->device.staging);
+	berth_region_close(sched->region);
+	free(sched->greetings);
+	free(sched->peers);
+	free(sched);
+}
+
+int berth_sched_create(enum berth_sched_mode mode, const struct berth_sched_shape *shape,
+		       const struct berth_sched_opts *user_opts, int64_t timeout_ns,
+		       struct berth_sched **out)
+{
+	struct berth_sched *sched = new_handle();
+	struct berth_sched_opts opts;
+	int ret;
+
+	if (!sched)
+		return fail_no_memory();
+	ret = read_opts(sched, &opts, user_opts);
+	if (!ret)
+		ret = out ? prepare(sched, mode, shape, &opts) : fail_null();
+	if (opts.comm)
+		ret = ret ? refuse_window(opts.comm, ret, timeout_ns)
+			  : create_window(sched, opts.region, timeout_ns);
+	if (ret || !out) {
+		berth_sched_free(sched);
+		return ret;
+	}
+	if (!sched->on_device)
+		sched->info = sched->data;
+	*out = sched;
+	return 0;
+}
+
+static int empty_window(struct berth_sched *sched)
+{
+	const struct layout *layout = &sched->layout;
+	size_t bytes = layout->sides[sched->mode].info_bytes;
+
+	memset(sched->info, 0, bytes);
+	for (size_t at = 0; sched->mode == BERTH_SCHED_FFN && at < bytes;
+	     at += layout->descriptor_bytes)
+		for (size_t slot = 0; slot < layout->slots; slot++)
+			((struct descriptor *)(sched->info + at))->ids[slot] = EMPTY_ID;
+	return info_flush(sched, 0, bytes);
+}
+
+static int meet(struct berth_sched *sched, int64_t timeout_ns)
+{
+	int ret = 0;
+
+	if (sched->comm) {
+		sched->greetings[sched->comm->ranks] = (struct greeting){
+			.stamp = stamp,
+			.shape = sched->layout.shape,
+			.mode = sched->mode,
+			.on_device = sched->on_device,
+		};
+		ret = berth_peers_greet(sched, timeout_ns);
+	}
+	if (!ret)
+		ret = berth_peers_meet(sched);
+	if (ret)
+		return ret;
+	berth_context_write(sched);
+	store_release(&sched->control->context.control.run_flag, 1);
+	store_release(&sched->control->initialised, 1);
+	return 0;
+}
+
+int berth_sched_init(struct berth_sched *sched, int64_t timeout_ns)
+{
+	int ret = berth_sched_enter(sched, __func__);
+
+	if (ret)
+		return ret;
+	/* A repeated call goes on from where the last one stopped: peers may be writing already. */
+	while (!ret && sched->stage != STAGE_RUNNING) {
+		if (sched->stage == STAGE_CREATED)
+			ret = empty_window(sched);
+		else if (sched->stage == STAGE_EMPTIED)
+			ret = meet(sched, timeout_ns);
+		else if (sched->named)
+			ret = berth_region_publish(sched->region);
+		sched->stage += !ret;
+	}
+	return sched_leave(sched, ret);
+}
+
+static int check_control(struct berth_sched *sched, const char *name)
+{
+	size_t bytes = berth_region_bytes(sched->region);
+	const struct control *control = sched->control;
+	uint64_t offset;
+
+	if (bytes < sizeof(*control) || control->stamp.magic != SCHED_MAGIC)
+		return fail(-EPROTO, "\"%s\" is not a schedule context", name);
+	if (control->stamp.version != SCHED_VERSION || control->stamp.features)
+		return fail(
+			-EPROTONOSUPPORT,
+			"the context \"%s\" has version %u with features %#x, but this library has version %d; use compatible builds of berth",
+			name, control->stamp.version, control->stamp.features, SCHED_VERSION);
+	sched->peer_count = load_relaxed(&control->peer_count);
+	offset = load_relaxed(&control->window_offset);
+	if (sched->peer_count > (bytes - sizeof(*control)) / sizeof(*control->peers) ||
+	    offset >= bytes)
+		return fail(-EPROTO, "the context \"%s\" is damaged", name);
+	sched->data = offset ? (char *)control + offset : NULL;
+	return 0;
+}
+
+int berth_sched_attach(const char *name, int64_t timeout_ns, struct berth_sched **out)
+{
+	struct berth_region_opts opts = { .size = sizeof(opts), .flags = BERTH_REGION_NO_PIN };
+	char text[BERTH_NAME_MAX + 1];
+	struct berth_sched *sched;
+	int ret;
+
+	if (!name || !out)
+		return fail_null();
+	sched = new_handle();
+	if (!sched)
+		return fail_no_memory();
+	sched->attached = true;
+	ret = name_region(text, sizeof(text), name, BERTH_NAME_MAX - strlen(NAME_PREFIX), -1);
+	if (!ret)
+		ret = berth_region_attach(text, &opts, timeout_ns, &sched->region);
+	sched->control = berth_region_data(sched->region);
+	if (!ret)
+		ret = check_control(sched, name);
+	if (ret)
+		berth_sched_free(sched);
+	else
+		*out = sched;
+	return ret;
+}

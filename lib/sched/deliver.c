@@ -1,0 +1,125 @@
+// SPDX-License-Identifier: MIT
+/* Sending rows and signals to the other side. */
+#include "exchange.h"
+
+/* Neighbouring rows join up to this: enough to share out, and to repeat after a timeout. */
+#define MAX_MOVE_BYTES (128 * KIB)
+#define PUT_SLICE_NS (4 * WATCH_TICK_NS)
+
+static bool is_direct(const struct move *move)
+{
+	return move->peer->direct && !move->from_device;
+}
+
+void berth_deliver_rows(struct delivery *delivery, struct peer *peer, size_t offset,
+			const char *from, size_t bytes, bool from_device)
+{
+	struct move *move = &delivery->moves[delivery->count - !!delivery->count];
+
+	if (delivery->count && move->peer == peer && move->from + move->bytes == from &&
+	    move->offset + move->bytes == offset && move->from_device == from_device &&
+	    (from_device || move->bytes + bytes <= MAX_MOVE_BYTES)) {
+		move->bytes += bytes;
+	} else {
+		move = &delivery->moves[delivery->count++];
+		*move = (struct move){ peer, from, offset, bytes, .from_device = from_device };
+	}
+	if (is_direct(move))
+		delivery->direct_bytes += bytes;
+}
+
+void berth_deliver_signal(struct berth_sched *sched, struct peer *peer, uint64_t round,
+			  bool lacks_rows)
+{
+	struct delivery *delivery = &sched->exchange->delivery;
+
+	delivery->moves[delivery->count++] = (struct move){
+		.peer = peer,
+		.signal = round_signal(sched, sched->comm->rank,
+				       round % sched->layout.shape.micro_batches),
+		.value = round_value(round) | (lacks_rows ? ROUND_LACKS_ROWS : 0),
+	};
+}
+
+static int copy_direct(void *arg, const struct berth_task *task, size_t begin, size_t end)
+{
+	const struct exchange *exchange = arg;
+
+	(void)task;
+	for (size_t i = begin; i < end; i++) {
+		struct move *move = &exchange->delivery.moves[i];
+
+		if (is_direct(move)) {
+			share_bytes(exchange->copier, move->peer->direct + move->offset, move->from,
+				    move->bytes);
+			move->bytes = 0;
+		}
+	}
+	return 0;
+}
+
+static int put(struct berth_sched *sched, const struct move *move,
+	       const struct operation *operation, int64_t timeout_ns)
+{
+	struct berth_op_opts opts = {
+		.size = sizeof(opts),
+		.flags = BERTH_OP_STREAM | (move->from_device ? BERTH_OP_DEVICE_MEMORY : 0),
+		.stream = operation->stream,
+	};
+
+	if (move->signal)
+		return berth_window_put_signal(sched->window, move->peer->rank, 0, NULL, 0,
+					       move->signal, BERTH_SIGNAL_SET, move->value,
+					       operation->has_stream ? &opts : NULL, timeout_ns);
+	if (!move->bytes)
+		return 0;
+	return berth_window_put(sched->window, move->peer->rank, move->offset, move->from,
+				move->bytes, move->from_device ? &opts : NULL, timeout_ns);
+}
+
+/* A put does not watch the run flag, so it gets its time in slices. */
+static int put_patiently(struct berth_sched *sched, const struct move *move,
+			 const struct operation *operation, int64_t *deadline)
+{
+	int64_t left = *deadline ? berth_time_left(*deadline) : operation->timeout_ns;
+
+	for (;;) {
+		bool last = left >= 0 && left <= PUT_SLICE_NS;
+		int ret = put(sched, move, operation, last ? left : PUT_SLICE_NS);
+
+		if (likely(ret != -ETIMEDOUT) || last)
+			return ret;
+		if (is_stopped(sched))
+			return berth_sched_explain_stop(sched);
+		if (!*deadline)
+			*deadline = berth_deadline(left < 0 ? left : left - PUT_SLICE_NS);
+		left = berth_time_left(*deadline);
+	}
+}
+
+static bool means_gone(int error)
+{
+	return error == -EPIPE || error == -ECONNRESET || error == -EHOSTUNREACH;
+}
+
+int berth_deliver(struct berth_sched *sched, const struct operation *operation)
+{
+	struct delivery *delivery = &sched->exchange->delivery;
+	int64_t deadline = 0;
+
+	if (berth_exchange_uses_pool(sched->exchange, delivery->direct_bytes))
+		berth_exchange_share_out(sched->exchange, delivery->count, delivery->direct_bytes,
+					 copy_direct, sched->exchange);
+	delivery->direct_bytes = 0;
+	for (; delivery->done < delivery->count; delivery->done++) {
+		const struct move *move = &delivery->moves[delivery->done];
+		int ret =
+			move->peer->dropped ? 0 : put_patiently(sched, move, operation, &deadline);
+
+		/* The next batch names a session that has gone. */
+		if (unlikely(ret) && !(sched->mode == BERTH_SCHED_FFN && means_gone(ret)))
+			return ret;
+	}
+	delivery->count = delivery->done = 0;
+	return 0;
+}

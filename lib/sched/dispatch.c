@@ -1,0 +1,246 @@
+// SPDX-License-Identifier: MIT
+/* Dispatch: tokens leave an attention rank for their experts. */
+#include "exchange.h"
+
+struct sending {
+	struct berth_sched *sched;
+	struct berth_dispatch args;
+	struct operation operation;
+	const char *rows; /* as they are sent */
+	size_t stride;
+};
+
+static int read_args(struct sending *sending, const struct berth_dispatch *user)
+{
+	const struct berth_sched *sched = sending->sched;
+	const struct exchange *exchange = sched->exchange;
+	const struct berth_dispatch *args = &sending->args;
+
+	if (!sched->comm)
+		return fail(-ENOTCONN, "a context with no communicator has nowhere to dispatch to");
+	if (!user || (args->count && (!args->tokens || (exchange->top_k && !args->experts))))
+		return fail(-EINVAL, "the dispatch, its tokens or its experts are NULL");
+	if (args->count > sched->layout.shape.batch)
+		return fail(-EINVAL, "count is %u, which is more than the batch of %u", args->count,
+			    sched->layout.shape.batch);
+	if (!args->placement != !args->replicas)
+		return fail(-EINVAL, "placement and replicas go together");
+	if (args->smoothing && !(exchange->int8 && exchange->every_slot))
+		return fail(-EINVAL,
+			    "smoothing needs BERTH_EXCHANGE_INT8 and BERTH_EXCHANGE_EVERY_SLOT");
+	if (exchange->sender.dispatched - exchange->sender.combined ==
+	    sched->layout.shape.micro_batches)
+		return fail(-EBUSY, "all %u micro-batches are in flight; combine one first",
+			    sched->layout.shape.micro_batches);
+	return check_reserved(args->reserved);
+}
+
+static int32_t expert_of(const struct sending *sending, size_t token, size_t slot)
+{
+	const struct berth_sched_shape *shape = &sending->sched->layout.shape;
+	uint32_t top_k = sending->sched->exchange->top_k;
+
+	return slot < top_k ? sending->args.experts[token * top_k + slot]
+			    : (int32_t)(shape->experts - shape->slots + slot);
+}
+
+static int look_up(const struct sending *sending, int32_t expert, struct route *route)
+{
+	const struct berth_sched *sched = sending->sched;
+	uint32_t replicas = sending->args.replicas;
+	const int32_t *row = sending->args.placement + expert * (1 + 2 * (size_t)replicas), *pair;
+
+	if (row[0] < 1 || (uint32_t)row[0] > replicas)
+		return fail(-EINVAL, "placement gives expert %d %d replicas, not 1 to %u", expert,
+			    row[0], replicas);
+	pair = row + 1 + 2 * (size_t)(sched->session % row[0]);
+	if ((unsigned int)pair[0] >= (unsigned int)sched->comm->ranks ||
+	    sched->exchange->sender.peer_of_rank[pair[0]] < 0)
+		return fail(-EINVAL, "placement puts expert %d on rank %d, which is no FFN rank",
+			    expert, pair[0]);
+	*route = (struct route){ sched->exchange->sender.peer_of_rank[pair[0]], pair[1] };
+	return 0;
+}
+
+static int find_route(const struct sending *sending, size_t token, size_t slot, struct route *route)
+{
+	const struct berth_sched *sched = sending->sched;
+	const struct exchange *exchange = sched->exchange;
+	uint32_t routed = sched->layout.shape.experts - exchange->opts.shared_experts;
+	int32_t expert = expert_of(sending, token, slot);
+	const struct peer *peer;
+	int ret = 0;
+
+	if (unlikely(slot < exchange->top_k && (uint32_t)expert >= routed))
+		return fail(-EINVAL,
+			    "experts has %d for token %zu, but the routed ones are 0 to %u", expert,
+			    token, routed - 1);
+	if (sending->args.placement)
+		ret = look_up(sending, expert, route);
+	else
+		*route = exchange->sender.defaults[expert];
+	if (unlikely(ret))
+		return ret;
+	peer = &sched->peers[route->peer];
+	if (unlikely((uint32_t)route->local >= peer->local_experts))
+		return fail(-EINVAL,
+			    "placement makes expert %d local expert %d of rank %d, which has %u",
+			    expert, route->local, peer->rank, peer->local_experts);
+	return 0;
+}
+
+static int find_routes(const struct sending *sending)
+{
+	struct route *route = sending->sched->exchange->sender.routes;
+	uint32_t slots = sending->sched->layout.shape.slots;
+	int ret = 0;
+
+	for (size_t token = 0; !ret && token < sending->args.count; token++)
+		for (size_t slot = 0; !ret && slot < slots; slot++)
+			ret = find_route(sending, token, slot, route++);
+	return ret;
+}
+
+/* Rows that differ for each token: one, unless each expert smooths its own. */
+static size_t forms_of(const struct sending *sending)
+{
+	return sending->args.smoothing ? sending->sched->layout.shape.slots : 1;
+}
+
+static int quantise_rows(void *arg, const struct berth_task *task, size_t begin, size_t end)
+{
+	const struct sending *sending = arg;
+	const struct exchange *exchange = sending->sched->exchange;
+	size_t forms = forms_of(sending), hidden = exchange->opts.hidden;
+	const float *smoothing = sending->args.smoothing;
+
+	(void)task;
+	for (size_t row = begin; row < end; row++)
+		exchange->kernels->quantise(
+			exchange->opts.type,
+			exchange->sender.quantised +
+				row * sending->sched->layout.shape.to_ffn_bytes,
+			sending->rows + row / forms * sending->stride,
+			smoothing
+				? smoothing + expert_of(sending, row / forms, row % forms) * hidden
+				: NULL,
+			hidden);
+	return 0;
+}
+
+static int fetch_tokens(struct sending *sending)
+{
+	struct device *device = &sending->sched->device;
+	struct staging staging;
+	int ret = berth_exchange_staging(sending->sched, &staging);
+
+	/* Queueing nothing on the caller's stream lets a caller that polls get to its end. */
+	if (!ret)
+		ret = berth_gpu_await_stream(device->gpu, sending->operation.stream,
+					     sending->operation.timeout_ns);
+	if (!ret)
+		ret = berth_device_copy(device, staging.tokens, sending->rows,
+					sending->args.count * sending->stride);
+	sending->rows = staging.tokens;
+	sending->operation.on_device = sending->operation.has_stream = false;
+	return ret ? ret : berth_device_finish(device);
+}
+
+static int quantise(struct sending *sending)
+{
+	const struct exchange *exchange = sending->sched->exchange;
+	size_t rows = sending->args.count * forms_of(sending);
+	int ret = sending->operation.on_device ? fetch_tokens(sending) : 0;
+
+	if (ret)
+		return ret;
+	berth_exchange_share_out(exchange, rows, rows * exchange->half_bytes, quantise_rows,
+				 sending);
+	sending->rows = exchange->sender.quantised;
+	sending->stride = sending->sched->layout.shape.to_ffn_bytes;
+	return 0;
+}
+
+static void plan_for(const struct sending *sending, struct peer *peer)
+{
+	struct berth_sched *sched = sending->sched;
+	struct exchange *exchange = sched->exchange;
+	const struct layout *layout = &sched->layout;
+	const struct sender *sender = &exchange->sender;
+	uint32_t index = peer - sched->peers;
+	size_t micro_batch = sender->dispatched % layout->shape.micro_batches, at = 0;
+	size_t bytes = exchange->value_bytes + (exchange->int8 ? sizeof(float) : 0);
+	struct descriptor *descriptor =
+		(struct descriptor *)(sender->descriptors + index * layout->descriptor_bytes);
+
+	peer->has_rows &= ~(UINT64_C(1) << micro_batch);
+	for (size_t token = 0; token < sending->args.count; token++) {
+		bool sent = false;
+
+		for (size_t slot = 0; slot < layout->shape.slots; slot++, at++) {
+			bool ours = sender->routes[at].peer == index;
+
+			descriptor->ids[at] = ours ? sender->routes[at].local : EMPTY_ID;
+			if (!ours || (sent && !exchange->every_slot))
+				continue;
+			berth_deliver_rows(&exchange->delivery, peer,
+					   ffn_row_at(layout, sched->session, micro_batch,
+						      exchange->every_slot ? at : token),
+					   sending->rows + (sending->args.smoothing ? at : token) *
+								   sending->stride,
+					   bytes, sending->operation.on_device);
+			sent = true;
+		}
+		peer->has_rows |= (uint64_t)sent << micro_batch;
+	}
+	while (at < layout->slots)
+		descriptor->ids[at++] = EMPTY_ID;
+	descriptor->layer = sending->args.layer;
+	berth_deliver_rows(&exchange->delivery, peer,
+			   descriptor_at(layout, sched->session, micro_batch), (char *)descriptor,
+			   layout->descriptor_bytes, false);
+	berth_deliver_signal(sched, peer, sender->dispatched, false);
+}
+
+static int plan(struct sending *sending)
+{
+	struct berth_sched *sched = sending->sched;
+	struct sender *sender = &sched->exchange->sender;
+	uint32_t micro_batches = sched->layout.shape.micro_batches;
+	int ret = find_routes(sending);
+
+	if (!ret && sender->dispatched >= micro_batches)
+		ret = berth_await_answers(sched, sender->dispatched - micro_batches, true,
+					  sending->operation.timeout_ns);
+	sending->rows = sending->args.tokens;
+	sending->stride = sched->exchange->half_bytes;
+	if (!ret && sched->exchange->int8)
+		ret = quantise(sending);
+	if (ret)
+		return ret;
+	sender->counts[sender->dispatched % micro_batches] = sending->args.count;
+	/* Sessions start at different ranks, so that they do not all queue at the first. */
+	for (uint32_t i = 0; i < sched->peer_count; i++)
+		plan_for(sending, &sched->peers[(sched->session + i) % sched->peer_count]);
+	return 0;
+}
+
+int berth_exchange_dispatch(struct berth_sched *sched, const struct berth_dispatch *dispatch,
+			    const struct berth_op_opts *opts, int64_t timeout_ns)
+{
+	struct sending sending = { .sched = sched, .operation.timeout_ns = timeout_ns };
+	int ret = opts_read(berth_dispatch, reserved, &sending.args, dispatch, 0);
+
+	if (!ret)
+		ret = berth_exchange_enter(sched, BERTH_SCHED_ATTENTION, __func__,
+					   sending.args.tokens, opts, &sending.operation);
+	if (ret)
+		return ret;
+	ret = read_args(&sending, dispatch);
+	if (!ret && !sched->exchange->delivery.count)
+		ret = plan(&sending);
+	if (!ret)
+		ret = berth_deliver(sched, &sending.operation);
+	sched->exchange->sender.dispatched += !ret;
+	return sched_leave(sched, ret);
+}

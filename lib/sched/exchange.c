@@ -1,0 +1,350 @@
+// SPDX-License-Identifier: MIT
+/* Setting up the exchange, and what its four calls share. */
+#include "exchange.h"
+
+#define AGREED_FLAGS (BERTH_EXCHANGE_INT8 | BERTH_EXCHANGE_EVERY_SLOT)
+#define MAX_KEYS ((size_t)1 << 20)
+
+/* Below this, waking the pool and moving the rows between its caches cost more than they save. */
+#define POOL_BYTES (256 * KIB)
+
+static uint32_t count_ffn_ranks(const struct berth_sched *sched)
+{
+	return sched->comm ? sched->comm->ranks - sched->layout.shape.sessions : 1;
+}
+
+static int check_rows(const struct berth_sched *sched, const struct exchange *exchange)
+{
+	const struct berth_sched_shape *shape = &sched->layout.shape;
+	const struct berth_exchange_opts *opts = &exchange->opts;
+	size_t to_ffn = exchange->value_bytes + (exchange->int8 ? sizeof(float) : 0);
+
+	if (opts->type != BERTH_F16 && opts->type != BERTH_BF16)
+		return fail(-EINVAL, "type is %u, and must be BERTH_F16 or BERTH_BF16", opts->type);
+	if (!opts->hidden)
+		return fail(-EINVAL, "hidden is 0");
+	if (to_ffn > shape->to_ffn_bytes)
+		return fail(-EINVAL, "hidden is %u, so to_ffn_bytes must be at least %zu, not %u",
+			    opts->hidden, align_up(to_ffn, ROW_ALIGN), shape->to_ffn_bytes);
+	if (exchange->half_bytes > shape->to_attention_bytes)
+		return fail(-EINVAL,
+			    "hidden is %u, so to_attention_bytes must be at least %zu, not %u",
+			    opts->hidden, align_up(exchange->half_bytes, ROW_ALIGN),
+			    shape->to_attention_bytes);
+	if (opts->shared_experts > shape->slots)
+		return fail(-EINVAL, "shared_experts is %u, which is more than the %u slots",
+			    opts->shared_experts, shape->slots);
+	return 0;
+}
+
+static int check_ffn_opts(const struct berth_sched *sched, struct exchange *exchange)
+{
+	struct berth_exchange_opts *opts = &exchange->opts;
+
+	if (!opts->local_experts)
+		opts->local_experts =
+			div_round_up(sched->layout.shape.experts, count_ffn_ranks(sched));
+	exchange->sorter.keys = opts->local_experts * max_size(opts->layers, 1);
+	if (opts->local_experts >= FIRST_MASKED_ID || exchange->sorter.keys > MAX_KEYS)
+		return fail(-EINVAL, "local_experts is %u and layers is %u, which make too many",
+			    opts->local_experts, opts->layers);
+	if (opts->group_size && (opts->flags & BERTH_EXCHANGE_ASYNC))
+		return fail(-EINVAL, "group_size is given, but BERTH_EXCHANGE_ASYNC has no groups");
+	return berth_group_size_check(sched, &opts->group_size);
+}
+
+static int read_opts(const struct berth_sched *sched, struct exchange *exchange,
+		     const struct berth_exchange_opts *user)
+{
+	struct berth_exchange_opts *opts = &exchange->opts;
+	int ret = opts_read(berth_exchange_opts, group_size, opts, user,
+			    AGREED_FLAGS | BERTH_EXCHANGE_ASYNC);
+
+	if (ret)
+		return ret;
+	exchange->top_k = sched->layout.shape.slots - opts->shared_experts;
+	exchange->int8 = opts->flags & BERTH_EXCHANGE_INT8;
+	exchange->every_slot = (opts->flags & BERTH_EXCHANGE_EVERY_SLOT) || !sched->comm;
+	exchange->half_bytes = opts->hidden * HALF_BYTES;
+	exchange->value_bytes = exchange->int8 ? opts->hidden : exchange->half_bytes;
+	ret = check_rows(sched, exchange);
+	if (!ret && sched->mode == BERTH_SCHED_FFN)
+		ret = check_ffn_opts(sched, exchange);
+	if (!ret)
+		ret = berth_kernels_choose(&exchange->copier);
+	if (!ret)
+		exchange->kernels = row_kernels_for(exchange->copier->name);
+	return ret;
+}
+
+/* Run with no memory, it only adds up the bytes. */
+struct carving {
+	char *memory;
+	size_t bytes;
+};
+
+static void *carve(struct carving *carving, size_t bytes)
+{
+	void *start = carving->memory ? carving->memory + carving->bytes : NULL;
+
+	carving->bytes += align_up(bytes, CACHE_LINE);
+	return start;
+}
+
+#define CARVE(carving, array, count) ((array) = carve(carving, (count) * sizeof(*(array))))
+
+/* The bytes for results that cannot be written straight into their sessions' windows. */
+static size_t spare_bytes(const struct berth_sched *sched)
+{
+	const struct berth_sched_layout *side = &sched->layout.sides[BERTH_SCHED_ATTENTION];
+
+	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++)
+		if (sched->comm && !peer->direct)
+			return min_size(sched->peer_count *
+						(side->window_bytes - side->data_offset),
+					MAX_BYTES);
+	return 0;
+}
+
+static void carve_sorter(const struct berth_sched *sched, struct exchange *exchange,
+			 struct carving *carving)
+{
+	size_t rows = sched->peer_count * sched->layout.slots;
+	struct sorter *sorter = &exchange->sorter;
+
+	CARVE(carving, sorter->counts, sorter->keys);
+	CARVE(carving, sorter->used, div_round_up(sorter->keys, 64));
+	CARVE(carving, sorter->groups, sorter->keys);
+	CARVE(carving, sorter->lacks_rows, sched->peer_count);
+	CARVE(carving, sorter->row_of_slot, rows);
+	CARVE(carving, sorter->inputs, rows);
+	CARVE(carving, sorter->outputs, rows);
+	CARVE(carving, sorter->scales, rows);
+	CARVE(carving, sorter->sessions, rows);
+	CARVE(carving, sorter->micro_batches, rows);
+	CARVE(carving, sorter->layers, rows);
+	CARVE(carving, sorter->tokens, rows);
+	CARVE(carving, sorter->slots, rows);
+	CARVE(carving, exchange->delivery.moves, rows + sched->peer_count);
+	if (!sched->on_device)
+		CARVE(carving, sorter->spare, spare_bytes(sched));
+}
+
+static void carve_sender(const struct berth_sched *sched, struct exchange *exchange,
+			 struct carving *carving)
+{
+	const struct layout *layout = &sched->layout;
+	size_t rows = exchange->every_slot ? layout->slots : layout->shape.batch;
+	struct sender *sender = &exchange->sender;
+
+	CARVE(carving, sender->routes, layout->slots);
+	CARVE(carving, sender->defaults, layout->shape.experts);
+	CARVE(carving, sender->peer_of_rank, sched->comm->ranks);
+	CARVE(carving, sender->descriptors, sched->peer_count * layout->descriptor_bytes);
+	CARVE(carving, sender->quantised, exchange->int8 ? rows * layout->shape.to_ffn_bytes : 0);
+	CARVE(carving, exchange->delivery.moves, layout->slots + 2 * (size_t)sched->peer_count);
+}
+
+static int allocate(struct berth_sched *sched, struct exchange *exchange)
+{
+	typeof(carve_sorter) *carve_all =
+		sched->mode == BERTH_SCHED_FFN ? carve_sorter : carve_sender;
+	struct carving carving = { 0 };
+
+	if (sched->mode == BERTH_SCHED_ATTENTION && !sched->comm)
+		return 0;
+	carve_all(sched, exchange, &carving);
+	/* Zeroed, and untouched where it is never used. */
+	exchange->memory = calloc(1, carving.bytes + CACHE_LINE);
+	if (!exchange->memory)
+		return fail(-ENOMEM, "cannot allocate %zu bytes for the exchange", carving.bytes);
+	carving =
+		(struct carving){ exchange->memory + -(uintptr_t)exchange->memory % CACHE_LINE, 0 };
+	carve_all(sched, exchange, &carving);
+	if (sched->mode == BERTH_SCHED_FFN && sched->on_device && sched->comm)
+		return berth_gpu_alloc(sched->device.gpu->ordinal, spare_bytes(sched),
+				       (void **)&exchange->sorter.spare);
+	return 0;
+}
+
+static const char *find_difference(const struct greeting *a, const struct greeting *b)
+{
+	return a->flags != b->flags			? "flags"
+	       : a->hidden != b->hidden			? "hidden"
+	       : a->type != b->type			? "type"
+	       : a->shared_experts != b->shared_experts ? "shared_experts"
+							: NULL;
+}
+
+/* A rank whose options were refused takes part all the same, so that the others hear of it. */
+static int agree(struct berth_sched *sched, const struct berth_exchange_opts *opts, int refusal,
+		 int64_t timeout_ns)
+{
+	struct greeting *own = &sched->greetings[sched->comm->ranks];
+	int ret;
+
+	own->refused = refusal != 0;
+	own->flags = opts->flags & AGREED_FLAGS;
+	own->hidden = opts->hidden;
+	own->type = opts->type;
+	own->shared_experts = opts->shared_experts;
+	own->local_experts = opts->local_experts;
+	ret = berth_peers_greet(sched, timeout_ns);
+	if (ret || refusal)
+		return ret ? ret : refusal;
+	for (int rank = 0; rank < sched->comm->ranks; rank++) {
+		const char *differs = find_difference(&sched->greetings[rank], own);
+
+		if (sched->greetings[rank].refused)
+			return fail(-EINVAL, "rank %d could not set up its exchange", rank);
+		if (differs)
+			return fail(-EINVAL, "rank %d's exchange differs from ours in %s", rank,
+				    differs);
+	}
+	return 0;
+}
+
+static void learn_ffn_ranks(struct berth_sched *sched, struct sender *sender)
+{
+	for (int rank = 0; rank < sched->comm->ranks; rank++)
+		sender->peer_of_rank[rank] = -1;
+	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++) {
+		sender->peer_of_rank[peer->rank] = peer - sched->peers;
+		peer->local_experts =
+			min_size(sched->greetings[peer->rank].local_experts, FIRST_MASKED_ID);
+	}
+	for (uint32_t expert = 0; expert < sched->layout.shape.experts; expert++)
+		sender->defaults[expert] = (struct route){ expert % count_ffn_ranks(sched),
+							   expert / count_ffn_ranks(sched) };
+}
+
+void berth_exchange_free(struct berth_sched *sched)
+{
+	struct exchange *exchange = sched->exchange;
+
+	if (!exchange)
+		return;
+	if (sched->on_device && is_creator(sched))
+		berth_gpu_free(sched->device.gpu->ordinal, exchange->sorter.spare);
+	free(exchange->memory);
+	free(exchange);
+	sched->exchange = NULL;
+}
+
+static int set_up(struct berth_sched *sched, const struct berth_exchange_opts *opts,
+		  int64_t timeout_ns)
+{
+	struct exchange *exchange = calloc(1, sizeof(*exchange));
+	int ret = exchange ? read_opts(sched, exchange, opts) : fail_no_memory();
+
+	sched->exchange = exchange;
+	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++)
+		if (!ret && sched->comm && peer->rounds)
+			ret = fail(-EBUSY, "the context's scheduler has been used already");
+	if (!ret)
+		ret = allocate(sched, exchange);
+	if (sched->comm)
+		ret = agree(sched, exchange ? &exchange->opts : &(struct berth_exchange_opts){ 0 },
+			    ret, timeout_ns);
+	if (ret || !exchange)
+		berth_exchange_free(sched);
+	else if (sched->comm && sched->mode == BERTH_SCHED_ATTENTION)
+		learn_ffn_ranks(sched, &exchange->sender);
+	return ret;
+}
+
+int berth_exchange_init(struct berth_sched *sched, const struct berth_exchange_opts *opts,
+			int64_t timeout_ns)
+{
+	int ret = sched ? berth_sched_enter_as(sched, sched->mode, __func__) : fail_null();
+
+	if (ret)
+		return ret;
+	ret = sched->exchange ? fail(-EEXIST, "the context has an exchange already")
+			      : set_up(sched, opts, timeout_ns);
+	return sched_leave(sched, ret);
+}
+
+static int check_device_rows(struct berth_sched *sched, const void *rows)
+{
+	struct gpu_pointer pointer;
+	int ret = berth_gpu_locate(rows, &pointer);
+
+	if (!ret && !pointer.gpu)
+		return fail(-EINVAL, "the rows are host memory, but BERTH_OP_DEVICE_MEMORY is set");
+	return ret ? ret : berth_device_use(&sched->device, pointer.gpu);
+}
+
+static int check_not_captured(struct berth_sched *sched, struct gpu_stream *stream)
+{
+	enum gpu_capture capture = GPU_CAPTURE_NONE;
+	struct gpu *gpu = sched->device.gpu;
+	int ret = gpu ? 0 : berth_gpu_of_stream(stream, &gpu);
+
+	if (!ret)
+		ret = gpu_call(gpu, stream_capture, stream, &capture);
+	if (!ret && capture != GPU_CAPTURE_NONE)
+		return fail(-EOPNOTSUPP,
+			    "the exchange numbers its rounds, so no graph can replay it");
+	return ret;
+}
+
+static int read_operation(struct berth_sched *sched, const void *rows,
+			  const struct berth_op_opts *user, struct operation *operation)
+{
+	struct berth_op_opts opts;
+	int ret;
+
+	if (likely(!user))
+		return rows ? berth_device_check_host(rows, "a buffer of rows") : 0;
+	ret = opts_read(berth_op_opts, flags, &opts, user,
+			BERTH_OP_HOST_MEMORY | BERTH_OP_DEVICE_MEMORY | BERTH_OP_STREAM);
+	if (!ret)
+		ret = check_flagged(&opts, stream, BERTH_OP_STREAM);
+	if (ret)
+		return ret;
+	operation->on_device = rows && (opts.flags & BERTH_OP_DEVICE_MEMORY);
+	operation->has_stream = opts.flags & BERTH_OP_STREAM;
+	operation->stream = opts.stream;
+	if ((opts.flags & BERTH_OP_DEVICE_MEMORY) && (opts.flags & BERTH_OP_HOST_MEMORY))
+		return fail(-EINVAL, "rows are in host memory or in device memory, not both");
+	if (rows && operation->on_device != operation->has_stream)
+		return fail(-EINVAL,
+			    "rows take BERTH_OP_DEVICE_MEMORY and BERTH_OP_STREAM together");
+	if (operation->on_device)
+		ret = check_device_rows(sched, rows);
+	else if (rows && !(opts.flags & BERTH_OP_HOST_MEMORY))
+		ret = berth_device_check_host(rows, "a buffer of rows");
+	return ret || !operation->has_stream ? ret : check_not_captured(sched, operation->stream);
+}
+
+int berth_exchange_enter(struct berth_sched *sched, enum berth_sched_mode mode, const char *call,
+			 const void *rows, const struct berth_op_opts *opts,
+			 struct operation *operation)
+{
+	int ret = berth_sched_enter_as(sched, mode, call);
+
+	if (unlikely(ret))
+		return ret;
+	if (unlikely(!sched->exchange))
+		ret = fail(-EINVAL, "%s needs berth_exchange_init() first", call);
+	else if (unlikely(is_stopped(sched)))
+		ret = berth_sched_explain_stop(sched);
+	else
+		ret = read_operation(sched, rows, opts, operation);
+	return likely(!ret) ? 0 : sched_leave(sched, ret);
+}
+
+bool berth_exchange_uses_pool(const struct exchange *exchange, size_t bytes)
+{
+	return bytes >= POOL_BYTES && berth_pool_threads(exchange->opts.pool) > 1;
+}
+
+void berth_exchange_share_out(const struct exchange *exchange, size_t count, size_t bytes,
+			      berth_range_fn fn, void *arg)
+{
+	/* The work itself cannot fail, so an error means that the pool did none of it. */
+	if (!berth_exchange_uses_pool(exchange, bytes) ||
+	    berth_pool_for(exchange->opts.pool, count, 1, fn, arg, NULL))
+		fn(arg, NULL, 0, count);
+}

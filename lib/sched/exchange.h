@@ -1,0 +1,120 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * The exchange. Round R of a session uses micro-batch R modulo their number. The
+ * session signals every FFN rank in every round, rows or none, and each answers.
+ * It writes a micro-batch again only once it has combined it and all have answered,
+ * so nothing is overwritten while it is read, and nobody misses a round.
+ *
+ * Unless it goes for every slot, token T lies once in row T of its micro-batch.
+ */
+#ifndef BERTH_SCHED_EXCHANGE_H
+#define BERTH_SCHED_EXCHANGE_H
+
+#include <berth/exchange.h>
+
+#include "internal.h"
+
+/* A put, and then perhaps a signal. */
+struct move {
+	struct peer *peer;
+	const char *from;
+	size_t offset, bytes;
+	bool from_device;
+	uint32_t signal; /* 0 for none */
+	uint64_t value;
+};
+
+/* All that a dispatch or a return sends. It is planned first, so that it can be resumed. */
+struct delivery {
+	struct move *moves;
+	size_t count, done;
+	size_t direct_bytes; /* that the pool could copy */
+};
+
+/* Where a slot goes. */
+struct route {
+	uint32_t peer;
+	int32_t local;
+};
+
+struct sender {
+	uint64_t dispatched, combined;
+	uint32_t counts[64]; /* of tokens, by micro-batch */
+	struct route *routes;
+	struct route *defaults; /* by expert */
+	int32_t *peer_of_rank; /* or -1 */
+	char *descriptors; /* one for each FFN rank */
+	char *quantised;
+};
+
+struct sorter {
+	size_t keys; /* local experts, of all layers */
+	uint32_t *counts; /* by key; zero between batches */
+	uint64_t *used; /* a bit for each key that has a count */
+	int32_t *row_of_slot; /* by entry and slot: its key and then its row, or -1 */
+	bool *lacks_rows; /* by entry */
+	bool open; /* the batch has yet to be returned */
+	char *spare; /* for results that cannot be written directly: each session's rows */
+	struct berth_batch batch;
+
+	struct berth_expert_group *groups;
+	const void **inputs;
+	void **outputs;
+	float *scales;
+	int32_t *sessions, *micro_batches, *layers, *tokens, *slots;
+};
+
+struct exchange {
+	struct berth_exchange_opts opts;
+	const struct kernels *copier;
+	const struct row_kernels *kernels;
+	uint32_t top_k;
+	bool int8, every_slot;
+	size_t half_bytes; /* of a token or a result */
+	size_t value_bytes; /* of the values in a row towards FFN, which a scale may follow */
+	struct delivery delivery;
+	struct sender sender;
+	struct sorter sorter;
+	char *memory; /* that all the arrays are in */
+};
+
+/* One call's options, checked. */
+struct operation {
+	bool on_device; /* the caller's rows */
+	bool has_stream;
+	struct gpu_stream *stream;
+	int64_t timeout_ns;
+};
+
+/* exchange.c */
+
+/* As berth_sched_enter_as(). @rows are the caller's, and may be NULL. */
+int berth_exchange_enter(struct berth_sched *sched, enum berth_sched_mode mode, const char *call,
+			 const void *rows, const struct berth_op_opts *opts,
+			 struct operation *operation);
+/* Calls @fn on [0, @count), on the pool if @bytes of work are worth waking it for. */
+void berth_exchange_share_out(const struct exchange *exchange, size_t count, size_t bytes,
+			      berth_range_fn fn, void *arg);
+bool berth_exchange_uses_pool(const struct exchange *exchange, size_t bytes);
+
+/* An attention rank's staging: a micro-batch's tokens, its output, and its results. */
+struct staging {
+	char *tokens, *output, *results;
+};
+
+int berth_exchange_staging(struct berth_sched *sched, struct staging *staging);
+
+/* Waits for the FFN ranks' answers to @round: all, or only those that have rows of it. */
+int berth_await_answers(struct berth_sched *sched, uint64_t round, bool all, int64_t timeout_ns);
+
+/* deliver.c */
+
+/* Each adds to the delivery. A peer's signal comes after its rows. */
+void berth_deliver_rows(struct delivery *delivery, struct peer *peer, size_t offset,
+			const char *from, size_t bytes, bool from_device);
+void berth_deliver_signal(struct berth_sched *sched, struct peer *peer, uint64_t round,
+			  bool lacks_rows);
+/* Sends what is left. A wait that is cut, or an error, leaves the rest for the next call. */
+int berth_deliver(struct berth_sched *sched, const struct operation *operation);
+
+#endif

@@ -1,0 +1,328 @@
+/* SPDX-License-Identifier: MIT */
+/* A schedule context, and its handle. */
+#ifndef BERTH_SCHED_INTERNAL_H
+#define BERTH_SCHED_INTERNAL_H
+
+#include <berth/sched.h>
+
+#include "../comm/internal.h"
+#include "../gpu/internal.h"
+#include "kernels/kernels.h"
+
+/* layout.c */
+
+#define ROW_ALIGN 512
+#define FLAG_READY 1
+/* Ids from here up mark a slot that has no row. The other two are what empty slots hold. */
+#define FIRST_MASKED_ID 1000000
+#define EMPTY_ID INT32_MAX
+#define CONSUMED_ID 0x7f7f7f7f
+
+/* Of one session's micro-batch, in an FFN window. */
+struct descriptor {
+	int32_t flag;
+	int32_t layer;
+	int32_t ids[];
+};
+
+/* A shape that has been checked, and both sides' windows. */
+struct layout {
+	struct berth_sched_shape shape;
+	size_t slots; /* in a micro-batch */
+	size_t descriptor_bytes;
+	struct berth_sched_layout sides[2]; /* by mode */
+};
+
+int berth_layout_read(struct layout *layout, enum berth_sched_mode mode,
+		      const struct berth_sched_shape *shape);
+/* The first parameter in which two shapes differ, or NULL. */
+const char *berth_shapes_differ(const struct berth_sched_shape *a,
+				const struct berth_sched_shape *b);
+
+/* These four give offsets in a window. */
+
+static inline size_t descriptor_at(const struct layout *layout, size_t session, size_t micro_batch)
+{
+	return (session * layout->shape.micro_batches + micro_batch) * layout->descriptor_bytes;
+}
+
+static inline size_t ffn_row_at(const struct layout *layout, size_t session, size_t micro_batch,
+				size_t row)
+{
+	return layout->sides[BERTH_SCHED_FFN].data_offset +
+	       ((session * layout->shape.micro_batches + micro_batch) * layout->slots + row) *
+		       layout->shape.to_ffn_bytes;
+}
+
+static inline size_t flags_at(const struct layout *layout, size_t micro_batch)
+{
+	return micro_batch * layout->slots * sizeof(int32_t);
+}
+
+static inline size_t attention_row_at(const struct layout *layout, size_t micro_batch, size_t row)
+{
+	return layout->sides[BERTH_SCHED_ATTENTION].data_offset +
+	       (micro_batch * layout->slots + row) * layout->shape.to_attention_bytes;
+}
+
+/*
+ * A context's own region:
+ *
+ *	context | the rest of struct control | the FFN scheduler's results | extra
+ *
+ * The extra is the window, if berth allocates one in host memory for no
+ * communicator, or the host's copy of a device window's descriptors or flags.
+ */
+
+#define SCHED_MAGIC UINT64_C(0x6863736874726562)
+#define SCHED_VERSION 1
+
+/* Only the creator writes it. */
+struct peer_record {
+	int32_t rank;
+	uint32_t flags; /* BERTH_SCHED_PEER_IS_GONE and BERTH_SCHED_PEER_IS_DROPPED */
+	uint64_t rounds, bad_ids;
+	int64_t waited_ns, longest_ns;
+	int64_t awaited_since; /* or 0 */
+};
+
+struct control {
+	struct berth_sched_context context;
+	struct arena_stamp stamp;
+	uint32_t initialised;
+	uint32_t flags; /* BERTH_SCHED_IS_* */
+	int32_t rank, pid;
+	uint64_t window_offset; /* 0 if the window is elsewhere */
+	uint32_t peer_count;
+	struct bell bell;
+	struct peer_record peers[] __cacheline_aligned;
+};
+
+/* A session, or an FFN rank. */
+struct peer {
+	struct peer_record *record;
+	int rank; /* -1 without a communicator */
+	int error; /* once it is known to be gone */
+	bool failed_a_call, dropped;
+	bool told; /* that we have left */
+	char *direct; /* its window, if that and ours are host memory and we map it */
+	uint64_t rounds; /* taken from it */
+
+	/* A session's place in the FFN scheduler. */
+	uint64_t ready; /* a bit for each micro-batch, at the last look */
+	int picked; /* the micro-batch to take, or -1 */
+	bool late;
+	uint32_t turn; /* the micro-batch that comes first, for the group that it leads */
+
+	/* An FFN rank's place in the exchange. */
+	uint32_t local_experts;
+	uint64_t has_rows; /* a bit for each micro-batch */
+};
+
+/* What each rank tells the others when a context, and then its exchange, is initialised. */
+struct greeting {
+	struct arena_stamp stamp;
+	struct berth_sched_shape shape;
+	uint32_t mode, on_device;
+	uint32_t refused, flags, hidden, type, shared_experts, local_experts;
+};
+
+/* The FFN scheduler's, as the context points to them. */
+struct results {
+	int32_t *layers, *sessions, *micro_batches, *ids;
+	uint32_t count;
+};
+
+/* What it takes to reach a GPU's memory. It is set up when first needed. */
+struct device {
+	struct gpu *gpu;
+	struct gpu_stream *stream; /* our own, which nothing can hold up */
+	struct gpu_event *staging_read;
+	struct berth_region *staging;
+	void *allocation; /* the window, if it is ours to free */
+};
+
+enum stage {
+	STAGE_CREATED,
+	STAGE_EMPTIED,
+	STAGE_MET,
+	STAGE_RUNNING,
+};
+
+struct berth_sched {
+	struct control *control;
+	struct berth_region *region;
+	unsigned int generation;
+	bool attached, named;
+	uint32_t busy;
+
+	enum stage stage;
+	enum berth_sched_mode mode;
+	struct layout layout;
+	struct berth_sched_context original; /* others can write the live one, so we trust this */
+	char *data; /* the window */
+	size_t bytes;
+	bool on_device;
+	char *info; /* where the host reads and writes the window's descriptors or flags */
+	struct results results;
+	struct device device;
+
+	struct berth_comm *comm;
+	struct berth_window *window;
+	struct greeting *greetings; /* by rank, and then our own */
+	struct peer *peers;
+	uint32_t peer_count;
+	uint32_t session; /* of an attention rank */
+	struct waiter waiter; /* without a communicator */
+
+	struct exchange *exchange;
+	struct fallbacks fallbacks;
+};
+
+static inline struct peer *peers_end(const struct berth_sched *sched)
+{
+	return sched->peers + sched->peer_count;
+}
+
+/* Whether readiness goes by the signals' round numbers, and not by flags. */
+static inline bool counts_rounds(const struct berth_sched *sched)
+{
+	return sched->exchange && sched->comm;
+}
+
+static inline bool is_creator(const struct berth_sched *sched)
+{
+	return !sched->attached && sched->generation == berth_fork_generation;
+}
+
+/* context.c */
+
+/* Fills in the context, all but its run flag. */
+void berth_context_write(struct berth_sched *sched);
+/* Fails if a field that should never change has. */
+int berth_context_check(const struct berth_sched *sched);
+
+/* sched.c */
+
+/* Begins a call that only the creator may make, and one thread at a time. */
+int berth_sched_enter(struct berth_sched *sched, const char *call);
+/* As that, for a running context in @mode. */
+int berth_sched_enter_as(struct berth_sched *sched, enum berth_sched_mode mode, const char *call);
+
+static inline int sched_leave(struct berth_sched *sched, int ret)
+{
+	store_release(&sched->busy, 0);
+	return ret;
+}
+
+static inline bool is_stopped(const struct berth_sched *sched)
+{
+	return !load_acquire(&sched->control->context.control.run_flag);
+}
+
+/* Tells the peers, and gives -ECANCELED. */
+__cold int berth_sched_explain_stop(struct berth_sched *sched);
+
+/* create.c */
+
+void berth_sched_free(struct berth_sched *sched);
+
+/*
+ * peers.c. After the caller's signal, each rank has some on every other: one that
+ * says it has left, and one for each micro-batch. The latter holds the number of
+ * the round that is complete there, from 1, doubled, and plus ROUND_LACKS_ROWS.
+ * With a signal for each, rounds on different streams may overtake each other.
+ */
+
+#define ROUND_LACKS_ROWS 1
+
+static inline uint32_t left_signal(const struct berth_sched *sched, int sender)
+{
+	return BERTH_SCHED_SIGNAL + 1 + sender * (sched->layout.shape.micro_batches + 1);
+}
+
+static inline uint32_t round_signal(const struct berth_sched *sched, int sender, size_t micro_batch)
+{
+	return left_signal(sched, sender) + 1 + micro_batch;
+}
+
+static inline uint64_t round_value(uint64_t round)
+{
+	return (round + 1) * 2;
+}
+
+uint64_t berth_peer_signal(const struct berth_sched *sched, uint32_t index);
+/* Whether its part of @round, counted from 0, has come. */
+bool berth_peer_has(const struct berth_sched *sched, struct peer *peer, uint64_t round);
+/*
+ * For a peer whose part is missing: LOOK_IDLE, or an error if it is gone. When that
+ * is news it gives LOOK_MOVED, so that its last words are seen before its going is.
+ */
+int berth_peer_look(struct berth_sched *sched, struct peer *peer);
+void berth_peer_time(struct peer *peer, bool awaited);
+
+static inline void peer_set_awaited(struct peer *peer, bool awaited)
+{
+	if (awaited != !!peer->record->awaited_since)
+		berth_peer_time(peer, awaited);
+}
+
+static inline void peer_count_round(struct peer *peer)
+{
+	store_relaxed(&peer->record->rounds, ++peer->rounds);
+}
+
+/* Sends our greeting, and gets all the others. */
+int berth_peers_greet(struct berth_sched *sched, int64_t timeout_ns);
+/* Finds the peers among the greetings, or numbers the sessions if there are none. */
+int berth_peers_meet(struct berth_sched *sched);
+/* Tells them that we have left, if that takes no waiting. */
+void berth_peers_leave(struct berth_sched *sched);
+
+/* scheduler.c */
+
+/* Ends on a stop, whatever @look would find. A wait that is cut names @what, and the peers. */
+int berth_sched_wait(struct berth_sched *sched, look_fn look, void *arg, int64_t timeout_ns,
+		     const char *what);
+/* 0 becomes all the sessions. */
+int berth_group_size_check(const struct berth_sched *sched, uint32_t *group_size);
+/* Waits, and consumes into the results. With @any, sessions come as they are ready. */
+int berth_schedule_sessions(struct berth_sched *sched, uint32_t group_size, bool any,
+			    int64_t timeout_ns);
+/* The attention scheduler in two steps, between which the rows can be read. */
+int berth_await_flags(struct berth_sched *sched, uint32_t *micro_batch, int64_t timeout_ns);
+int berth_clear_flags(struct berth_sched *sched, uint32_t micro_batch);
+
+/* exchange.c */
+
+void berth_exchange_free(struct berth_sched *sched);
+
+/* device.c */
+
+/* Takes @gpu as the context's, or fails if it has another. */
+int berth_device_use(struct device *device, struct gpu *gpu);
+/* Checks that the window is on that GPU, or allocates one if there is none. */
+int berth_device_open_window(struct berth_sched *sched);
+/* Host memory that copies do not block on. It has the same size each time. */
+int berth_device_staging(struct device *device, size_t bytes, char **staging);
+/* Copies on our own stream, and waits for all such. */
+int berth_device_copy(struct device *device, void *to, const void *from, size_t bytes);
+int berth_device_finish(struct device *device);
+void berth_device_close(struct device *device);
+/* Fails if a driver is loaded, and knows @data as device memory. */
+int berth_device_check_host(const void *data, const char *name);
+int berth_info_move(struct berth_sched *sched, size_t offset, size_t bytes, bool to_device);
+
+/* These bring part of @info up to date from the window, and the window from it. */
+
+static inline int info_fetch(struct berth_sched *sched, size_t offset, size_t bytes)
+{
+	return likely(!sched->on_device) ? 0 : berth_info_move(sched, offset, bytes, false);
+}
+
+static inline int info_flush(struct berth_sched *sched, size_t offset, size_t bytes)
+{
+	return likely(!sched->on_device) ? 0 : berth_info_move(sched, offset, bytes, true);
+}
+
+#endif

@@ -1,0 +1,34 @@
+// SPDX-License-Identifier: MIT
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define VECTOR_BYTES 32
+#define TARGET __attribute__((target("avx2,f16c")))
+#include "vector.h"
+
+HELPER vf32 load_f16(const char *at)
+{
+	return (vf32)_mm256_cvtph_ps(_mm_loadu_si128((const __m128i_u *)at));
+}
+
+HELPER void store_f16(char *at, vf32 value)
+{
+	_mm_storeu_si128((__m128i_u *)at,
+			 _mm256_cvtps_ph((__m256)value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+HELPER vu32 load_u16(const char *at)
+{
+	return (vu32)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i_u *)at));
+}
+
+HELPER void store_i8(char *at, vi32 value)
+{
+	__m256i bytes = _mm256_shuffle_epi8((__m256i)value, _mm256_set1_epi32(0x0c080400));
+
+	_mm_storel_epi64((__m128i_u *)at, _mm_unpacklo_epi32(_mm256_castsi256_si128(bytes),
+							     _mm256_extracti128_si256(bytes, 1)));
+}
+
+const struct row_kernels berth_row_kernels_avx2 = { .combine = combine, .quantise = quantise };
+#endif

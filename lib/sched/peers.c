@@ -1,0 +1,196 @@
+// SPDX-License-Identifier: MIT
+/* The other side's ranks: meeting them, reading their signals, and their going. */
+#include <stdio.h>
+
+#include "internal.h"
+
+/* The values of the signal that says a rank has left. */
+enum farewell {
+	FAREWELL_STOPPED = 1,
+	FAREWELL_DROPPED = 2,
+};
+
+int berth_peers_greet(struct berth_sched *sched, int64_t timeout_ns)
+{
+	return berth_allgather(sched->comm, &sched->greetings[sched->comm->ranks], sched->greetings,
+			       sizeof(struct greeting), NULL, timeout_ns);
+}
+
+/* Every rank finds a fault, if any does. */
+static int check_greetings(const struct berth_sched *sched)
+{
+	uint32_t sessions = 0;
+
+	for (int rank = 0; rank < sched->comm->ranks; rank++) {
+		const struct greeting *greeting = &sched->greetings[rank];
+		const char *differs = berth_shapes_differ(&greeting->shape, &sched->layout.shape);
+
+		if (greeting->stamp.magic != SCHED_MAGIC ||
+		    greeting->stamp.version != SCHED_VERSION || greeting->stamp.features ||
+		    greeting->mode > BERTH_SCHED_ATTENTION)
+			return fail(
+				-EPROTONOSUPPORT,
+				"rank %d has another version of schedule contexts; use compatible builds of berth",
+				rank);
+		if (differs)
+			return fail(-EINVAL, "rank %d's shape differs from ours in %s", rank,
+				    differs);
+		sessions += greeting->mode == BERTH_SCHED_ATTENTION;
+	}
+	if (sessions != sched->layout.shape.sessions)
+		return fail(-EINVAL, "sessions is %u, but %u ranks are in attention mode",
+			    sched->layout.shape.sessions, sessions);
+	if (sessions == (uint32_t)sched->comm->ranks)
+		return fail(-EINVAL, "no rank's mode is FFN");
+	return 0;
+}
+
+static void add_peer(struct berth_sched *sched, int rank)
+{
+	struct peer *peer = &sched->peers[sched->peer_count];
+
+	peer->record = &sched->control->peers[sched->peer_count++];
+	peer->rank = peer->record->rank = rank;
+	if (rank >= 0 && !sched->on_device && !sched->greetings[rank].on_device)
+		berth_window_part(sched->window, rank, (void **)&peer->direct, NULL);
+	sched->control->peer_count = sched->peer_count;
+}
+
+int berth_peers_meet(struct berth_sched *sched)
+{
+	enum berth_sched_mode other = !sched->mode;
+	size_t bytes = 0;
+	int ret;
+
+	if (!sched->comm) {
+		while (sched->mode == BERTH_SCHED_FFN &&
+		       sched->peer_count < sched->layout.shape.sessions)
+			add_peer(sched, -1);
+		return 0;
+	}
+	ret = check_greetings(sched);
+	/* Direct writes are not checked against the part's size again. */
+	for (int rank = 0; !ret && rank < sched->comm->ranks; rank++) {
+		ret = berth_window_part(sched->window, rank, NULL, &bytes);
+		if (!ret && bytes < sched->layout.sides[sched->greetings[rank].mode].window_bytes)
+			ret = fail(-EPROTO, "rank %d's window is too small for its shape", rank);
+	}
+	for (int rank = 0; !ret && rank < sched->comm->ranks; rank++) {
+		if (sched->greetings[rank].mode == other)
+			add_peer(sched, rank);
+		else if (rank < sched->comm->rank)
+			sched->session++;
+	}
+	return ret;
+}
+
+uint64_t berth_peer_signal(const struct berth_sched *sched, uint32_t index)
+{
+	uint64_t value = 0;
+
+	/* Every signal has reached 0, so this only reads it. */
+	berth_window_wait(sched->window, BERTH_ANY_PEER, index, 0, &value, NULL, 0);
+	return value;
+}
+
+static void note_gone(struct peer *peer, int error)
+{
+	peer->error = error;
+	fetch_or(&peer->record->flags, BERTH_SCHED_PEER_IS_GONE);
+}
+
+bool berth_peer_has(const struct berth_sched *sched, struct peer *peer, uint64_t round)
+{
+	uint32_t index = round_signal(sched, peer->rank, round % sched->layout.shape.micro_batches);
+	uint64_t value = berth_peer_signal(sched, index) & ~(uint64_t)ROUND_LACKS_ROWS;
+
+	/* It cannot use a micro-batch again before we have answered. */
+	if (unlikely(value > round_value(round)))
+		note_gone(peer, -EPROTO);
+	return value == round_value(round);
+}
+
+static __cold int explain_gone(const struct berth_sched *sched, struct peer *peer)
+{
+	uint64_t farewell = berth_peer_signal(sched, left_signal(sched, peer->rank));
+
+	peer->failed_a_call = true;
+	if (peer->error == -EPROTO)
+		return fail(-EPROTO, "rank %d signalled a round out of turn", peer->rank);
+	if (!farewell)
+		return surely_negative(berth_link_explain(&sched->comm->links[peer->rank]));
+	berth_launcher_note_loss();
+	return fail(-EPIPE, "rank %d has %s", peer->rank,
+		    farewell == FAREWELL_DROPPED ? "dropped this rank"
+						 : "stopped or closed its context");
+}
+
+int berth_peer_look(struct berth_sched *sched, struct peer *peer)
+{
+	int error;
+
+	if (peer->rank < 0)
+		return LOOK_IDLE;
+	if (unlikely(peer->error))
+		return explain_gone(sched, peer);
+	error = berth_peer_signal(sched, left_signal(sched, peer->rank))
+			? -EPIPE
+			: sched->comm->links[peer->rank].error;
+	if (likely(!error))
+		return LOOK_IDLE;
+	note_gone(peer, error);
+	return LOOK_MOVED;
+}
+
+void berth_peer_time(struct peer *peer, bool awaited)
+{
+	struct peer_record *record = peer->record;
+	int64_t now = berth_now_ns(), ns = now - record->awaited_since;
+
+	store_relaxed(&record->awaited_since, awaited ? now : 0);
+	if (awaited)
+		return;
+	store_release(&record->waited_ns, record->waited_ns + ns);
+	if (ns > record->longest_ns)
+		store_relaxed(&record->longest_ns, ns);
+}
+
+static void bid_farewell(struct berth_sched *sched, struct peer *peer, enum farewell farewell)
+{
+	char sentence[1024];
+
+	peer_set_awaited(peer, false);
+	if (peer->rank < 0 || peer->told || sched->comm->links[peer->rank].error)
+		return;
+	/* Closing must not replace the reason for it. */
+	snprintf(sentence, sizeof(sentence), "%s", berth_last_error());
+	peer->told = !berth_window_put_signal(sched->window, peer->rank, 0, NULL, 0,
+					      left_signal(sched, sched->comm->rank),
+					      BERTH_SIGNAL_SET, farewell, NULL, 0);
+	berth_error_set("%s", sentence);
+}
+
+void berth_peers_leave(struct berth_sched *sched)
+{
+	if (sched->comm)
+		berth_comm_watch(sched->comm);
+	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++)
+		bid_farewell(sched, peer, FAREWELL_STOPPED);
+}
+
+int berth_sched_drop(struct berth_sched *sched, int rank)
+{
+	int ret = berth_sched_enter_as(sched, BERTH_SCHED_FFN, __func__);
+	bool found = rank == BERTH_ANY_PEER;
+
+	if (ret)
+		return ret;
+	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++) {
+		if (rank == BERTH_ANY_PEER ? !peer->failed_a_call : rank < 0 || peer->rank != rank)
+			continue;
+		found = peer->dropped = true;
+		fetch_or(&peer->record->flags, BERTH_SCHED_PEER_IS_DROPPED);
+		bid_farewell(sched, peer, FAREWELL_DROPPED);
+	}
+	return sched_leave(sched, found ? 0 : fail(-EINVAL, "rank %d is no attention rank", rank));
+}

@@ -1,0 +1,148 @@
+// SPDX-License-Identifier: MIT
+/* A context's handle: who may use it, stopping, and closing. */
+#include "internal.h"
+
+int berth_sched_enter(struct berth_sched *sched, const char *call)
+{
+	uint32_t idle = 0;
+
+	if (unlikely(!sched))
+		return fail(-EINVAL, "%s: the context is NULL", call);
+	if (unlikely(!is_creator(sched)))
+		return fail(-EBADF, "%s is only for the handle and the process that made a context",
+			    call);
+	if (unlikely(!compare_exchange(&sched->busy, &idle, 1)))
+		return fail(-EBUSY, "%s: another thread is using the context", call);
+	return 0;
+}
+
+static int check_initialised(const struct berth_sched *sched)
+{
+	if (unlikely(!sched))
+		return fail(-EINVAL, "the context is NULL");
+	if (unlikely(!load_acquire(&sched->control->initialised)))
+		return fail(-EINVAL, "the context is not initialised; call berth_sched_init()");
+	return 0;
+}
+
+int berth_sched_enter_as(struct berth_sched *sched, enum berth_sched_mode mode, const char *call)
+{
+	int ret = berth_sched_enter(sched, call);
+
+	if (unlikely(ret))
+		return ret;
+	if (unlikely(sched->stage != STAGE_RUNNING))
+		ret = fail(-EINVAL, "%s: the context is not initialised", call);
+	else if (unlikely(sched->mode != mode))
+		ret = fail(-EINVAL, "%s needs a context whose mode is %s", call,
+			   mode == BERTH_SCHED_FFN ? "FFN" : "attention");
+	return likely(!ret) ? 0 : sched_leave(sched, ret);
+}
+
+static void wake(struct berth_sched *sched)
+{
+	int saved = errno;
+
+	full_barrier();
+	bell_ring(&sched->control->bell, EVENT_SIGNAL);
+	/* Another process cannot reach this one, and leaves it to the sleeper's next look. */
+	if (sched->comm && is_creator(sched))
+		doorbell_ring(sched->comm->endpoint.doorbell, EVENT_SIGNAL);
+	errno = saved;
+}
+
+int berth_sched_notify(struct berth_sched *sched)
+{
+	int ret = check_initialised(sched);
+
+	if (!ret)
+		wake(sched);
+	return ret;
+}
+
+int berth_sched_stop(struct berth_sched *sched)
+{
+	int ret = check_initialised(sched);
+
+	if (ret)
+		return ret;
+	store_release(&sched->control->context.control.run_flag, 0);
+	wake(sched);
+	return 0;
+}
+
+int berth_sched_explain_stop(struct berth_sched *sched)
+{
+	berth_peers_leave(sched);
+	return fail(-ECANCELED, "the context has been stopped");
+}
+
+void berth_sched_close(struct berth_sched *sched)
+{
+	if (!sched)
+		return;
+	if (is_creator(sched)) {
+		if (load_acquire(&sched->control->initialised))
+			berth_sched_stop(sched);
+		/* Nobody wakes us: the store that ends a call is its last use of the handle. */
+		while (load_acquire(&sched->busy))
+			berth_futex_wait(&sched->busy, 1, BERTH_MSEC);
+		berth_peers_leave(sched);
+	}
+	berth_sched_free(sched);
+}
+
+int berth_sched_context(const struct berth_sched *sched, struct berth_sched_context **context)
+{
+	int ret = context ? check_initialised(sched) : fail_null();
+
+	if (!ret)
+		*context = &sched->control->context;
+	return ret;
+}
+
+int berth_sched_info(const struct berth_sched *sched, struct berth_sched_info *info)
+{
+	struct berth_sched_info result = { 0 };
+
+	if (!sched)
+		return fail_null();
+	result.flags = sched->control->flags;
+	result.window = is_creator(sched) ? sched->window : NULL;
+	/* A forked child has neither a communicator's memory nor a GPU's. */
+	if (is_creator(sched) || (!sched->comm && !sched->on_device))
+		result.data = sched->data;
+	result.fallbacks = sched->fallbacks.text;
+	result.rank = sched->control->rank;
+	result.pid = sched->control->pid;
+	return result_write(berth_sched_info, pid, info, &result);
+}
+
+int berth_sched_peer(const struct berth_sched *sched, int index, struct berth_sched_peer *peer)
+{
+	struct berth_sched_peer result = { 0 };
+	const struct peer_record *record;
+	int ret = check_initialised(sched);
+	int64_t since;
+
+	if (ret)
+		return ret;
+	if ((unsigned int)index >= sched->peer_count)
+		return fail(-ENOENT, "there is no peer %d; the context has %u", index,
+			    sched->peer_count);
+	record = &sched->control->peers[index];
+	result.waited_ns = load_acquire(&record->waited_ns);
+	since = load_relaxed(&record->awaited_since);
+	if (since > 0)
+		result.waiting_ns = berth_now_ns() - since;
+	/* A reader in another time namespace may find the wait in its future. */
+	if (result.waiting_ns < 0 ||
+	    __builtin_add_overflow(result.waited_ns, result.waiting_ns, &result.waited_ns))
+		result.waiting_ns = 0;
+	result.longest_ns = max_size(load_relaxed(&record->longest_ns), result.waiting_ns);
+	result.flags = load_relaxed(&record->flags) | (since ? BERTH_SCHED_PEER_IS_AWAITED : 0);
+	result.rounds = load_relaxed(&record->rounds);
+	result.bad_ids = load_relaxed(&record->bad_ids);
+	result.rank = record->rank;
+	return result_write(berth_sched_peer, reserved, peer, &result);
+}

@@ -1,0 +1,311 @@
+// SPDX-License-Identifier: MIT
+/* The FFN and attention schedulers, and the wait that they share with the exchange. */
+#include "internal.h"
+
+struct guarded_look {
+	struct berth_sched *sched;
+	look_fn look;
+	void *arg;
+};
+
+static __hot_inline int look_unless_stopped(void *arg)
+{
+	const struct guarded_look *guarded = arg;
+	struct berth_sched *sched = guarded->sched;
+	int ret = unlikely(is_stopped(sched)) ? -ECANCELED : guarded->look(guarded->arg);
+
+	return ret == LOOK_IDLE && sched->comm ? keep_requests_moving(sched->comm) : ret;
+}
+
+static __cold int explain_cut(struct berth_sched *sched, int ret, const char *what)
+{
+	struct berth_set late = { 0 };
+	char ranks[256];
+
+	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++)
+		if (peer->record->awaited_since && peer->rank >= 0)
+			berth_set_add(&late, peer->rank);
+	if (!berth_set_count(&late))
+		return berth_wait_explain(ret, "%s", what);
+	berth_name_ranks(&late, ranks, sizeof(ranks));
+	return berth_wait_explain(ret, "%s from %s", what, ranks);
+}
+
+int berth_sched_wait(struct berth_sched *sched, look_fn look, void *arg, int64_t timeout_ns,
+		     const char *what)
+{
+	struct guarded_look guarded = { sched, look, arg };
+	int ret = sched->comm ? comm_wait(sched->comm, EVENT_SIGNAL, timeout_ns,
+					  look_unless_stopped, &guarded)
+			      : wait_for(&sched->waiter, EVENT_SIGNAL, timeout_ns,
+					 look_unless_stopped, &guarded);
+
+	if (likely(!ret))
+		return 0;
+	if (ret == -ECANCELED && is_stopped(sched))
+		return berth_sched_explain_stop(sched);
+	explain_cut(sched, ret, what);
+	/* A caller that polls is waiting between its calls too. */
+	if (ret != -ETIMEDOUT && ret != -EINTR)
+		for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++)
+			peer_set_awaited(peer, false);
+	return ret;
+}
+
+/* FFN */
+
+struct selection {
+	struct berth_sched *sched;
+	uint32_t group_size;
+	bool any;
+	uint32_t index; /* polling_index */
+};
+
+static struct descriptor *descriptor_of(const struct berth_sched *sched, const struct peer *peer,
+					size_t micro_batch)
+{
+	return (struct descriptor *)(sched->info + descriptor_at(&sched->layout,
+								 peer - sched->peers, micro_batch));
+}
+
+static bool in_lockstep(const struct selection *selection)
+{
+	return !selection->any && selection->group_size == selection->sched->peer_count;
+}
+
+/* Of counted rounds, only a session's oldest is ever ready. */
+static uint64_t find_ready(const struct selection *selection, struct peer *peer)
+{
+	const struct berth_sched *sched = selection->sched;
+	uint32_t count = sched->layout.shape.micro_batches;
+	uint64_t ready = 0;
+
+	if (counts_rounds(sched))
+		return (uint64_t)berth_peer_has(sched, peer, peer->rounds) << peer->rounds % count;
+	for (uint32_t m = 0; m < count; m++)
+		if ((m == selection->index || !in_lockstep(selection)) &&
+		    load_acquire(&descriptor_of(sched, peer, m)->flag) == FLAG_READY)
+			ready |= UINT64_C(1) << m;
+	return ready;
+}
+
+/* The first bit of @bits at or after @from, going round; or -1. */
+static int next_bit(uint64_t bits, uint32_t from)
+{
+	return bits >> from ? (int)from + __builtin_ctzll(bits >> from)
+	       : bits	    ? __builtin_ctzll(bits)
+			    : -1;
+}
+
+/* Returns how many of the group's sessions have been picked. */
+static int pick_from_group(const struct selection *selection, struct peer *group)
+{
+	uint64_t in_all = UINT64_MAX, in_any = 0;
+	struct peer *end = group + selection->group_size;
+	int micro_batch, picked = 0;
+
+	for (struct peer *peer = group; peer < end; peer++) {
+		peer->ready = peer->dropped ? 0 : find_ready(selection, peer);
+		in_all &= peer->dropped ? UINT64_MAX : peer->ready;
+		in_any |= peer->ready;
+	}
+	micro_batch = selection->any ? next_bit(in_any, selection->index)
+				     : next_bit(in_all & in_any, group->turn);
+	for (struct peer *peer = group; peer < end; peer++) {
+		peer->picked =
+			micro_batch >= 0 && peer->ready >> micro_batch & 1 ? micro_batch : -1;
+		peer->late = !peer->dropped &&
+			     (!peer->ready || (micro_batch < 0 && peer->ready != in_any));
+		picked += peer->picked >= 0;
+	}
+	return picked;
+}
+
+/* A session that is gone comes before work, or its group could wait unnoticed behind busy ones. */
+static int look_for_sessions(void *arg)
+{
+	const struct selection *selection = arg;
+	struct berth_sched *sched = selection->sched;
+	int picked = 0, ret = 0;
+	bool deserted = true;
+
+	if (!counts_rounds(sched))
+		ret = info_fetch(sched, 0, sched->layout.sides[BERTH_SCHED_FFN].info_bytes);
+	if (ret)
+		return ret;
+	for (uint32_t first = 0; first < sched->peer_count; first += selection->group_size)
+		picked += pick_from_group(selection, &sched->peers[first]);
+	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++) {
+		ret = peer->late ? berth_peer_look(sched, peer) : LOOK_IDLE;
+		if (unlikely(ret != LOOK_IDLE))
+			return ret;
+		peer_set_awaited(peer, peer->late && !picked);
+		deserted &= peer->dropped;
+	}
+	if (unlikely(deserted))
+		return fail(-ENOTCONN, "every attention rank has been dropped");
+	return picked ? 0 : LOOK_IDLE;
+}
+
+static int consume(struct berth_sched *sched, struct peer *peer, int32_t filler)
+{
+	struct descriptor *descriptor = descriptor_of(sched, peer, peer->picked);
+	size_t at = (char *)descriptor - sched->info, slots = sched->layout.slots;
+	struct results *results = &sched->results;
+	/* A copy from a device is in no order, so the one that had the flag may lack the ids. */
+	int ret = info_fetch(sched, at, sched->layout.descriptor_bytes);
+
+	if (ret)
+		return ret;
+	results->layers[results->count] = descriptor->layer;
+	results->sessions[results->count] = peer - sched->peers;
+	results->micro_batches[results->count] = peer->picked;
+	memcpy(results->ids + results->count++ * slots, descriptor->ids, slots * sizeof(int32_t));
+	peer_count_round(peer);
+	/* Dispatch writes every id and no flag. */
+	if (counts_rounds(sched))
+		return 0;
+
+	for (size_t slot = 0; slot < slots; slot++)
+		descriptor->ids[slot] = filler;
+	ret = info_flush(sched, at + sizeof(*descriptor), slots * sizeof(int32_t));
+	store_release(&descriptor->flag, 0);
+	return ret ? ret : info_flush(sched, at, sizeof(descriptor->flag));
+}
+
+int berth_schedule_sessions(struct berth_sched *sched, uint32_t group_size, bool any,
+			    int64_t timeout_ns)
+{
+	struct berth_sched_context *context = &sched->control->context;
+	uint64_t index = load_relaxed(&context->ffn.polling_index);
+	struct selection selection = { sched, group_size, any, index };
+	uint32_t micro_batches = sched->layout.shape.micro_batches;
+	int ret;
+
+	if (unlikely(index >= micro_batches))
+		return fail(-EINVAL, "the context's polling_index is %llu, of %u micro-batches",
+			    (unsigned long long)index, micro_batches);
+	sched->results.count = 0;
+	store_relaxed(&context->ffn.out_num, 0);
+	/* Only a wait that lasts looks for deaths, and with others to serve none may. */
+	if (sched->comm && !in_lockstep(&selection))
+		berth_comm_watch(sched->comm);
+	ret = berth_sched_wait(sched, look_for_sessions, &selection, timeout_ns, "a micro-batch");
+
+	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++) {
+		uint32_t next;
+
+		if (ret || peer->picked < 0)
+			continue;
+		next = (peer->picked + 1) % micro_batches;
+		if (group_size == sched->peer_count)
+			store_relaxed(&context->ffn.polling_index, next);
+		sched->peers[(peer - sched->peers) / group_size * group_size].turn = next;
+		ret = consume(sched, peer, any ? EMPTY_ID : CONSUMED_ID);
+	}
+	store_release(&context->ffn.out_num, sched->results.count);
+	return ret;
+}
+
+int berth_group_size_check(const struct berth_sched *sched, uint32_t *group_size)
+{
+	uint32_t sessions = sched->layout.shape.sessions;
+
+	if (!*group_size)
+		*group_size = sessions;
+	if (sessions % *group_size)
+		return fail(-EINVAL, "group_size is %u, which does not divide the %u sessions",
+			    *group_size, sessions);
+	return 0;
+}
+
+static int enter_scheduler(struct berth_sched *sched, enum berth_sched_mode mode, const char *call)
+{
+	int ret = berth_sched_enter_as(sched, mode, call);
+
+	if (ret)
+		return ret;
+	ret = sched->exchange ? fail(-EBUSY, "%s: the exchange runs this context's scheduler", call)
+			      : berth_context_check(sched);
+	return ret ? sched_leave(sched, ret) : 0;
+}
+
+int berth_sched_ffn(struct berth_sched *sched, uint32_t group_size, int64_t timeout_ns)
+{
+	int ret = enter_scheduler(sched, BERTH_SCHED_FFN, __func__);
+
+	if (ret)
+		return ret;
+	ret = berth_group_size_check(sched, &group_size);
+	if (!ret)
+		ret = berth_schedule_sessions(sched, group_size, false, timeout_ns);
+	return sched_leave(sched, ret);
+}
+
+/* Attention */
+
+struct flag_wait {
+	struct berth_sched *sched;
+	size_t at;
+	size_t seen; /* flags stay set, so the next look starts here */
+};
+
+/* A flag does not say who sets it, so every FFN rank is awaited alike. */
+static int look_at_flags(void *arg)
+{
+	struct flag_wait *wait = arg;
+	struct berth_sched *sched = wait->sched;
+	const int32_t *flags = (const int32_t *)(sched->info + wait->at);
+	size_t slots = sched->layout.slots;
+	int ret = info_fetch(sched, wait->at, slots * sizeof(*flags));
+
+	if (ret)
+		return ret;
+	while (wait->seen < slots && load_acquire(&flags[wait->seen]) == FLAG_READY)
+		wait->seen++;
+	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++) {
+		ret = wait->seen < slots ? berth_peer_look(sched, peer) : LOOK_IDLE;
+		if (ret != LOOK_IDLE)
+			return ret;
+		peer_set_awaited(peer, wait->seen < slots);
+	}
+	return wait->seen < slots ? LOOK_IDLE : 0;
+}
+
+int berth_await_flags(struct berth_sched *sched, uint32_t *micro_batch, int64_t timeout_ns)
+{
+	uint32_t last = load_relaxed(&sched->control->context.attention.micro_batch_id);
+	uint32_t count = sched->layout.shape.micro_batches;
+	struct flag_wait wait = { .sched = sched };
+
+	if (last >= count)
+		return fail(-EINVAL, "the context's micro_batch_id is %u, of %u micro-batches",
+			    last, count);
+	*micro_batch = (last + 1) % count;
+	wait.at = flags_at(&sched->layout, *micro_batch);
+	return berth_sched_wait(sched, look_at_flags, &wait, timeout_ns, "a micro-batch's results");
+}
+
+int berth_clear_flags(struct berth_sched *sched, uint32_t micro_batch)
+{
+	size_t at = flags_at(&sched->layout, micro_batch);
+	int32_t *flags = (int32_t *)(sched->info + at);
+
+	for (size_t slot = 0; slot < sched->layout.slots; slot++)
+		store_release(&flags[slot], 0);
+	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++)
+		peer_count_round(peer);
+	store_release(&sched->control->context.attention.micro_batch_id, micro_batch);
+	return info_flush(sched, at, sched->layout.slots * sizeof(*flags));
+}
+
+int berth_sched_attention(struct berth_sched *sched, int64_t timeout_ns)
+{
+	int ret = enter_scheduler(sched, BERTH_SCHED_ATTENTION, __func__);
+	uint32_t micro_batch = 0;
+
+	if (ret)
+		return ret;
+	ret = berth_await_flags(sched, &micro_batch, timeout_ns);
+	return sched_leave(sched, ret ? ret : berth_clear_flags(sched, micro_batch));
+}

@@ -1,0 +1,265 @@
+// SPDX-License-Identifier: MIT
+/* berth sched: the windows that a model needs, and a live schedule context. */
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <berth/sched.h>
+
+#include "tool.h"
+
+static const char usage[] =
+	"usage: berth sched size --sessions A --micro-batches M --batch B --slots S\n"
+	"                        --experts E --to-ffn BYTES --to-attention BYTES [--json]\n"
+	"       berth sched show [--json] NAME...\n"
+	"\n"
+	"size  prints the layout of each side's window. A token has a slot for each of\n"
+	"      its top-k and shared experts. BYTES is a row's, a multiple of 512.\n"
+	"show  prints live contexts, and how long each has waited for each of its peers.\n"
+	"      A rank's context has the name that its program gave, a dot and the rank.\n";
+
+/* The shape's come first, in its order. */
+static const struct option options[] = {
+	{ "sessions", required_argument, NULL, 0 },
+	{ "micro-batches", required_argument, NULL, 1 },
+	{ "batch", required_argument, NULL, 2 },
+	{ "slots", required_argument, NULL, 3 },
+	{ "experts", required_argument, NULL, 4 },
+	{ "to-ffn", required_argument, NULL, 5 },
+	{ "to-attention", required_argument, NULL, 6 },
+	{ "json", no_argument, NULL, 'J' },
+	{ "help", no_argument, NULL, 'h' },
+	{ 0 },
+};
+
+#define PARAMETERS 7
+
+static const char *const modes[] = {
+	[BERTH_SCHED_FFN] = "ffn", [BERTH_SCHED_ATTENTION] = "attention"
+};
+
+static json_t *layout_to_json(const struct berth_sched_layout *layout)
+{
+	return json_pack("{sIsIsI}", "token_info_buf_size", (json_int_t)layout->info_bytes,
+			 "token_data_offset", (json_int_t)layout->data_offset, "window_size",
+			 (json_int_t)layout->window_bytes);
+}
+
+static int size_windows(const char *const *texts, bool json)
+{
+	struct berth_sched_shape shape = { .size = sizeof(shape) };
+	uint32_t *const fields[PARAMETERS] = {
+		&shape.sessions,
+		&shape.micro_batches,
+		&shape.batch,
+		&shape.slots,
+		&shape.experts,
+		&shape.to_ffn_bytes,
+		&shape.to_attention_bytes,
+	};
+	struct berth_sched_layout layouts[ARRAY_SIZE(modes)];
+
+	for (int i = 0; i < PARAMETERS; i++) {
+		char what[32];
+		long value;
+
+		snprintf(what, sizeof(what), "--%s", options[i].name);
+		if (!texts[i])
+			return complain(EXIT_USAGE, "size needs %s; see berth sched --help", what);
+		if (!parse_count(what, texts[i], 1, UINT32_MAX, &value))
+			return EXIT_USAGE;
+		*fields[i] = value;
+	}
+	for (size_t mode = 0; mode < ARRAY_SIZE(modes); mode++) {
+		int ret;
+
+		layouts[mode].size = sizeof(*layouts);
+		ret = berth_sched_layout(mode, &shape, &layouts[mode]);
+		if (ret)
+			return complain_of_library(ret);
+	}
+	if (json)
+		return print_json(json_pack("{soso}", modes[0], layout_to_json(&layouts[0]),
+					    modes[1], layout_to_json(&layouts[1])));
+	printf("%-10s %14s %14s %16s\n", "side", "info bytes", "rows start at", "window bytes");
+	for (size_t mode = 0; mode < ARRAY_SIZE(modes); mode++)
+		printf("%-10s %14llu %14llu %16llu  (%s)\n", modes[mode],
+		       (unsigned long long)layouts[mode].info_bytes,
+		       (unsigned long long)layouts[mode].data_offset,
+		       (unsigned long long)layouts[mode].window_bytes,
+		       human_bytes(layouts[mode].window_bytes));
+	return EXIT_DONE;
+}
+
+static const char *state_of(const struct berth_sched_peer *peer)
+{
+	return peer->flags & BERTH_SCHED_PEER_IS_DROPPED   ? "dropped"
+	       : peer->flags & BERTH_SCHED_PEER_IS_GONE	   ? "gone"
+	       : peer->flags & BERTH_SCHED_PEER_IS_AWAITED ? "awaited"
+							   : "present";
+}
+
+static json_t *rank_to_json(int rank)
+{
+	return rank < 0 ? json_null() : json_integer(rank);
+}
+
+/* The description's name=value pairs, as an object. */
+static json_t *fields_to_json(char *description)
+{
+	json_t *fields = json_object();
+	char *rest;
+
+	for (char *word = strtok_r(description, " ", &rest); word;
+	     word = strtok_r(NULL, " ", &rest)) {
+		char *value = strchr(word, '=');
+
+		if (!value)
+			continue;
+		*value++ = '\0';
+		json_object_set_new(fields, word, json_integer(strtoll(value, NULL, 10)));
+	}
+	return fields;
+}
+
+static json_t *peers_to_json(const struct berth_sched *sched)
+{
+	struct berth_sched_peer peer = { .size = sizeof(peer) };
+	json_t *peers = json_array();
+
+	for (int i = 0; !berth_sched_peer(sched, i, &peer); i++)
+		json_array_append_new(peers,
+				      json_pack("{sosssIsIsIsIsI}", "rank", rank_to_json(peer.rank),
+						"state", state_of(&peer), "rounds",
+						(json_int_t)peer.rounds, "waited_ns",
+						(json_int_t)peer.waited_ns, "longest_ns",
+						(json_int_t)peer.longest_ns, "waiting_ns",
+						(json_int_t)peer.waiting_ns, "bad_ids",
+						(json_int_t)peer.bad_ids));
+	return peers;
+}
+
+static void print_fields(json_t *fields)
+{
+	const char *name;
+	int column = 0;
+	json_t *value;
+
+	json_object_foreach(fields, name, value) {
+		if (column > 56)
+			column = !putchar('\n');
+		column += printf("  %s=%lld", name, (long long)json_integer_value(value));
+	}
+	putchar('\n');
+}
+
+static void print_peers(const struct berth_sched *sched)
+{
+	struct berth_sched_peer peer = { .size = sizeof(peer) }, slowest = { 0 };
+	int count = 0, slowest_index = 0;
+
+	for (; !berth_sched_peer(sched, count, &peer); count++) {
+		char rank[16] = "-";
+
+		if (!count)
+			printf("\n%5s %5s  %-8s %10s %12s %12s %12s %8s\n", "peer", "rank", "state",
+			       "rounds", "waited ms", "longest ms", "waiting ms", "bad ids");
+		if (peer.rank >= 0)
+			snprintf(rank, sizeof(rank), "%d", peer.rank);
+		printf("%5d %5s  %-8s %10llu %12.3f %12.3f %12.3f %8llu\n", count, rank,
+		       state_of(&peer), (unsigned long long)peer.rounds,
+		       (double)peer.waited_ns / 1e6, (double)peer.longest_ns / 1e6,
+		       (double)peer.waiting_ns / 1e6, (unsigned long long)peer.bad_ids);
+		if (peer.waited_ns > slowest.waited_ns) {
+			slowest = peer;
+			slowest_index = count;
+		}
+	}
+	if (count > 1 && slowest.waited_ns)
+		printf("\nIt has waited most for %s %d.\n", slowest.rank < 0 ? "session" : "rank",
+		       slowest.rank < 0 ? slowest_index : slowest.rank);
+}
+
+/* Prints it, or adds it to @all. */
+static int show(const char *name, json_t *all)
+{
+	struct berth_sched_info info = { .size = sizeof(info) };
+	struct berth_sched *sched = NULL;
+	char description[1024];
+	const char *mode, *memory;
+	json_t *fields;
+	int ret = berth_sched_attach(name, 0, &sched);
+
+	if (ret == -ETIMEDOUT)
+		return complain(
+			EXIT_FAILED,
+			"no context called %s is running for this user here; a rank's name ends in a dot and its rank",
+			escaped(name));
+	if (!ret)
+		ret = berth_sched_info(sched, &info);
+	if (!ret)
+		ret = berth_sched_describe(sched, description, sizeof(description));
+	if (ret) {
+		ret = complain_of_library(ret);
+		berth_sched_close(sched);
+		return ret;
+	}
+	fields = fields_to_json(description);
+	mode = modes[json_integer_value(json_object_get(fields, "schedule_mode")) != 0];
+	memory = info.flags & BERTH_SCHED_IS_DEVICE ? "device" : "host";
+	if (all) {
+		json_array_append_new(all, json_pack("{sosssosisssOso}", "name", json_text(name),
+						     "mode", mode, "rank", rank_to_json(info.rank),
+						     "pid", info.pid, "memory", memory, "context",
+						     fields, "peers", peers_to_json(sched)));
+	} else {
+		printf("%s: %s, pid %d, in %s memory, %s\n", escaped(name), mode, info.pid, memory,
+		       json_integer_value(json_object_get(fields, "run_flag")) ? "running"
+									       : "stopped");
+		print_fields(fields);
+		print_peers(sched);
+	}
+	json_decref(fields);
+	berth_sched_close(sched);
+	return EXIT_DONE;
+}
+
+static int show_all(char **names, bool json)
+{
+	json_t *all = json ? json_array() : NULL;
+	int worst = EXIT_DONE, status;
+
+	for (; *names; names++) {
+		status = show(*names, all);
+		worst = status > worst ? status : worst;
+		if (!json && !status && names[1])
+			putchar('\n');
+	}
+	status = json ? print_json(all) : EXIT_DONE;
+	return worst ? worst : status;
+}
+
+int command_sched(int argc, char **argv)
+{
+	const char *texts[PARAMETERS] = { 0 };
+	bool json = false, sized = false;
+	int option;
+
+	while ((option = next_option(argc, argv, ":h", options)) != -1) {
+		if (option == 'h')
+			return fputs(usage, stdout) < 0;
+		if (option == '?')
+			return EXIT_USAGE;
+		json |= option == 'J';
+		sized |= option < PARAMETERS;
+		if (option < PARAMETERS)
+			texts[option] = optarg;
+	}
+	if (optind + 1 == argc && !strcmp(argv[optind], "size"))
+		return size_windows(texts, json);
+	if (optind + 1 < argc && !strcmp(argv[optind], "show") && !sized)
+		return show_all(argv + optind + 1, json);
+	fputs(usage, stderr);
+	return EXIT_USAGE;
+}
