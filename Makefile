@@ -12,7 +12,7 @@ LANGUAGE := -std=gnu11 -D_GNU_SOURCE -Iinclude
 # EXTRA is for the builds that checks make: sanitizers and -Werror.
 COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) -MMD -MP -pthread $(CPPFLAGS) $(CFLAGS) $(EXTRA)
 LINK = $(CC) -pthread $(CFLAGS) $(EXTRA) $(LDFLAGS)
-LIB_LIBS := -lnuma -lsodium -lexpat -lsqlite3
+LIB_LIBS := -lnuma -lsodium -lexpat -lsqlite3 -luring
 USE_SHARED = -L$(O)/lib -lberth -Wl,-rpath,'$$ORIGIN/../lib'
 JOBS := $(if $(findstring -j,$(MAKEFLAGS)),,-j$(shell nproc))
 
@@ -25,7 +25,7 @@ say = mkdir -p $(@D);
 endif
 
 TVM_SOURCES := $(sort $(wildcard lib/compat/*.c))
-LIB_SOURCES := $(filter-out $(TVM_SOURCES),$(sort $(wildcard lib/*/*.c lib/*/*/*.c)))
+LIB_SOURCES := $(filter-out $(TVM_SOURCES),$(sort $(wildcard lib/*/*.c lib/*/*/*.c lib/*/*/*/*.c)))
 TOOL_SOURCES := $(sort $(wildcard tools/*.c))
 LIB_OBJECTS := $(LIB_SOURCES:%.c=$(O)/obj/%.o)
 TOOL_OBJECTS := $(TOOL_SOURCES:%.c=$(O)/obj/%.o)

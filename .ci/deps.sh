@@ -4,13 +4,13 @@
 set -eu
 
 build=(gcc libc6-dev make libnuma-dev libsodium-dev libjansson-dev libexpat1-dev libsqlite3-dev
-	libxxhash-dev)
+	libxxhash-dev liburing-dev libucx-dev)
 linters=(clang clang-format clang-tidy shellcheck pyflakes3 sparse perl)
 peers=(openmpi-bin libopenmpi-dev mpich libmpich-dev libomp-dev libpthreadpool-dev libtbb-dev
 	liblmdb-dev)
 guests=(qemu-system-x86 busybox-static cpio libelf1)
 tests=(g++ libclang-rt-dev jq graphviz locales xz-utils procps util-linux hwloc-nox libhwloc-dev
-	libseccomp-dev "${linters[@]}" "${peers[@]}")
+	libseccomp-dev iproute2 libamdhip64-dev "${linters[@]}" "${peers[@]}")
 kernel=(flex bison bc libelf-dev libssl-dev)
 # The NEON kernels are tested under emulation.
 [[ $(uname -m) != x86_64 ]] || tests+=("${guests[@]}" gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user)

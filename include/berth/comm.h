@@ -6,9 +6,11 @@
  * Threads  One thread at a time uses a communicator, its requests and its
  *          windows. Only berth_comm_stop() may be called beside it.
  * Peers    A peer that closes its handle gives -EPIPE to operations that still
- *          need it, and one that dies or exits gives -ECONNRESET. What it had
- *          sent can still be received, and other pairs go on. A communicator
- *          belongs to its process: a thread that ends must close it first.
+ *          need it, one that dies or exits gives -ECONNRESET, and one whose host
+ *          does not answer -EHOSTUNREACH. What it had sent can still be received,
+ *          though a death may lose what had yet to cross the network, and other
+ *          pairs go on. A communicator belongs to its process: a thread that
+ *          ends must close it first.
  * fork()   The child has none of the shared memory and is not a rank. It may
  *          close the handles; other calls give -EBADF.
  * Streams  A rank that joins with a GPU can order operations on its streams. Such
@@ -53,6 +55,7 @@ struct berth_comm_opts {
 	const char *group; /* tells several communicators of one job apart */
 	const char *key; /* 16 characters or more; default BERTH_JOB_KEY or BERTH_JOB_KEY_FILE */
 	const char *socket_dir; /* default BERTH_SOCKET_DIR */
+	const char *address; /* HOST[:PORT] of rank 0; "" for this host; default BERTH_ADDRESS */
 	int32_t rank; /* default BERTH_RANK */
 	int32_t ranks; /* default BERTH_RANKS */
 	int64_t spin_ns; /* before a wait sleeps; negative never sleeps; default BERTH_SPIN_US */
@@ -63,11 +66,15 @@ struct berth_comm_opts {
 };
 
 /*
- * Waits until all ranks have joined, in any order. Under "berth run" it needs
- * no options. After a timeout, which names the missing ranks, the caller is no
- * longer there and may try again. A rank that is taken gives -EEXIST, another
- * number of ranks -EINVAL, another key or user -EACCES, and a peer whose
- * library is incompatible -EPROTONOSUPPORT.
+ * Waits until all ranks have joined, in any order. Under "berth run", mpirun,
+ * srun or torchrun it needs no options. After a timeout, which names the missing
+ * ranks, the caller is no longer there and may try again. A rank that is taken
+ * gives -EEXIST, another number of ranks -EINVAL, another key or user -EACCES,
+ * and a peer whose library is incompatible -EPROTONOSUPPORT.
+ *
+ * Meeting at an address takes a key, or gives -ENOKEY. Once all ranks are there,
+ * BERTH_NET_TIMEOUT_MS bounds each remaining step, and @timeout_ns does not. The
+ * default address is only for a communicator with as many ranks as the job.
  *
  * A host's ranks that have GPUs then try the paths between them. A timeout there
  * leaves the job, as closing does.
@@ -75,7 +82,10 @@ struct berth_comm_opts {
 BERTH_API int berth_comm_join(const struct berth_comm_opts *opts, int64_t timeout_ns,
 			      struct berth_comm **comm);
 
-/* Leaves, and frees the requests and windows that are still open. Streams are let go. */
+/*
+ * Leaves, and frees the requests and windows that are still open. Streams are let go.
+ * It waits for the network to deliver what was sent, unless that stalls for a second.
+ */
 BERTH_API void berth_comm_close(struct berth_comm *comm);
 
 /*
@@ -127,15 +137,18 @@ enum berth_peer_state {
 	BERTH_PEER_ALIVE = 0,
 	BERTH_PEER_CLOSED = 1,
 	BERTH_PEER_DEAD = 2,
+	BERTH_PEER_UNREACHABLE = 3,
 };
 
 struct berth_peer_info {
 	uint32_t size;
 	uint32_t state; /* enum berth_peer_state */
-	const char *transport; /* "shm", or "p2p", where host buffers still go by shm */
+	const char *transport; /* "shm", "net", or "p2p", where host buffers still go by shm */
 	const char *reason; /* why that one */
 	int32_t pid; /* in the peer's own PID namespace */
 	int32_t node;
+	int32_t host; /* from 0, and the same for ranks that share memory */
+	uint32_t reserved;
 };
 
 BERTH_API int berth_comm_peer(const struct berth_comm *comm, int peer,

@@ -15,7 +15,9 @@ void berth_comm_start(struct berth_comm *comm)
 
 		link->comm = comm;
 		link->peer = peer;
-		link->transport = &berth_transport_shm;
+		link->transport = link_is_local(link) ? &berth_transport_shm : &berth_transport_net;
+		link->seat = link_is_local(link) ? &comm->job.seats[peer]
+						 : berth_net_seat(comm->net, peer);
 		TAILQ_INIT(&link->sends);
 	}
 	endpoint->doorbell = &comm->job.seats[comm->rank].doorbell;
@@ -34,6 +36,10 @@ void berth_comm_close(struct berth_comm *comm)
 	if (!comm)
 		return;
 	inherited = comm->generation != berth_fork_generation;
+	if (comm->net && !inherited) {
+		store_relaxed(&comm->job.boards[comm->rank].rounds, comm->collective.round);
+		berth_net_leave(comm->net);
+	}
 	while (!LIST_EMPTY(&comm->windows))
 		berth_window_close(LIST_FIRST(&comm->windows));
 	berth_window_destroy(comm->collective.new_window);
@@ -48,6 +54,7 @@ void berth_comm_close(struct berth_comm *comm)
 		for (int peer = 0; peer < comm->ranks; peer++)
 			doorbell_ring(&comm->job.seats[peer].doorbell, BELL_EVENTS);
 	}
+	berth_net_close(comm->net, inherited);
 	berth_endpoint_close(&comm->endpoint, inherited);
 	free(comm);
 }
@@ -75,7 +82,7 @@ void berth_link_note_gone(struct link *link)
 
 	if (link->error)
 		return;
-	link->error = seat_error(&comm->job.seats[link->peer]);
+	link->error = seat_error(link->seat);
 	comm->gone++;
 	if (!link->reserved)
 		link->transport->abandon(link);
@@ -88,7 +95,7 @@ void berth_comm_watch(void *arg)
 	struct berth_comm *comm = arg;
 
 	for (int peer = 0; peer < comm->ranks; peer++)
-		if (seat_is_abandoned(&comm->job.seats[peer]))
+		if (seat_is_abandoned(comm->links[peer].seat))
 			berth_link_note_gone(&comm->links[peer]);
 	if (comm->posted_any)
 		berth_receives_unstick(comm);
@@ -100,9 +107,12 @@ int berth_link_explain(const struct link *link)
 	uint32_t first = load_relaxed(&job->header->first_dead);
 
 	berth_launcher_note_loss();
-	berth_error_set("rank %d (pid %d) %s", link->peer, job->seats[link->peer].pid,
-			link->error == -EPIPE ? "has closed its communicator"
-					      : "died, or exited without closing");
+	berth_error_set("rank %d (pid %d) %s", link->peer, link->seat->pid,
+			link->error == -EPIPE	       ? "has closed its communicator"
+			: link->error == -EHOSTUNREACH ? "cannot be reached"
+						       : "died, or exited without closing");
+	if (!link_is_local(link))
+		berth_net_explain(link->comm->net, link->peer);
 	/* One death brings others down, and the first is the one to look into. */
 	if (first && first - 1 != (uint32_t)link->peer)
 		berth_error_append("; rank %u died first", first - 1);
@@ -154,7 +164,7 @@ int berth_comm_arm(struct berth_comm *comm)
 
 	if (ret)
 		return ret;
-	if (comm->collective.posted)
+	if (comm->collective.posted || comm->collective.filled)
 		events |= EVENT_EVEN_ROUND | EVENT_ODD_ROUND;
 	ret = berth_endpoint_arm(&comm->endpoint, events);
 	if (ret)
@@ -166,6 +176,10 @@ int berth_comm_arm(struct berth_comm *comm)
 	ready = berth_windows_signalled(comm) || comm->uncollected ||
 		comm->gone != comm->gone_when_armed || berth_collective_can_go_on(comm);
 	comm->gone_when_armed = comm->gone;
+	if (comm->net) {
+		ready |= berth_net_take_news(comm->net);
+		berth_net_rest(comm->net);
+	}
 	for (int peer = 0; !ready && peer < comm->ranks; peer++)
 		ready = link_is_ready(&comm->links[peer]);
 	if (ready)
@@ -203,12 +217,16 @@ int berth_comm_peer(const struct berth_comm *comm, int peer, struct berth_peer_i
 		ret = check_peer(comm, peer, false);
 	if (ret)
 		return ret;
-	seat = &comm->job.seats[peer];
+	seat = comm->links[peer].seat;
 	if (seat_is_abandoned(seat))
-		result.state = seat_error(seat) == -EPIPE ? BERTH_PEER_CLOSED : BERTH_PEER_DEAD;
+		result.state = seat_error(seat) == -EPIPE	   ? BERTH_PEER_CLOSED
+			       : seat_error(seat) == -EHOSTUNREACH ? BERTH_PEER_UNREACHABLE
+								   : BERTH_PEER_DEAD;
+	result.host = comm->job.hosts.of[peer];
 	result.transport = comm->links[peer].transport->name;
-	result.reason = comm->links[peer].transport->reason;
+	result.reason = link_is_local(&comm->links[peer]) ? comm->links[peer].transport->reason
+							  : berth_net_reason(comm->net, peer);
 	result.pid = seat->pid;
 	result.node = seat->node;
-	return result_write(berth_peer_info, node, info, &result);
+	return result_write(berth_peer_info, reserved, info, &result);
 }

@@ -68,7 +68,7 @@ int berth_endpoint_sit(struct endpoint *endpoint, struct seat *seats, int count,
 		return ret;
 
 	seat = endpoint->service.seat;
-	store_relaxed(&seat->closed, 0);
+	store_relaxed(&seat->fate, FATE_DIED);
 	store_relaxed(&seat->pid, getpid());
 	seat->node = berth_placement_node(&endpoint->placement);
 	seat->quota_owner = limits.quota_owner;
@@ -170,7 +170,7 @@ void berth_endpoint_leave(struct endpoint *endpoint)
 	berth_host_close(endpoint->host);
 	endpoint->host = NULL;
 	if (endpoint->service.seat)
-		store_release(&endpoint->service.seat->closed, 1);
+		store_release(&endpoint->service.seat->fate, FATE_CLOSED);
 	berth_service_stop(&endpoint->service, FUTEX_OWNER_DIED);
 	full_barrier();
 }

@@ -45,11 +45,18 @@ static inline void doorbell_ring(struct doorbell *doorbell, uint32_t events)
 
 #define SEAT_CPU_WORDS 16
 
+/* How a seat came to be abandoned. */
+enum fate {
+	FATE_DIED,
+	FATE_CLOSED,
+	FATE_UNREACHABLE,
+};
+
 /* In shared memory. Peers read it often and it seldom changes. */
 struct seat {
 	/* A robust futex: 0, the service thread's id, or FUTEX_OWNER_DIED. Nobody waits on it. */
 	uint32_t life;
-	uint32_t closed;
+	uint32_t fate; /* enum fate */
 	struct doorbell doorbell;
 	int32_t pid;
 	int32_t node;
@@ -72,7 +79,11 @@ static inline bool seat_is_taken(const struct seat *seat)
 /* What to tell those who need an abandoned seat. */
 static inline int seat_error(const struct seat *seat)
 {
-	return load_acquire(&seat->closed) ? -EPIPE : -ECONNRESET;
+	uint32_t fate = load_acquire(&seat->fate);
+
+	return fate == FATE_CLOSED	  ? -EPIPE
+	       : fate == FATE_UNREACHABLE ? -EHOSTUNREACH
+					  : -ECONNRESET;
 }
 
 /* service.c: the thread that holds a seat and feeds the pollable fd */

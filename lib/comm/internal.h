@@ -9,6 +9,7 @@
 #include <berth/window.h>
 
 #include "job.h"
+#include "net.h"
 
 struct link;
 
@@ -32,9 +33,14 @@ struct transport {
 	/* The peer is gone, and nothing more will be sent. */
 	void (*abandon)(struct link *link);
 	void (*close)(struct link *link, bool inherited);
+	/*
+	 * Only a stream has this, and its fragments go first one first. Where a peek is
+	 * idle in the midst of a message, it reads on into @room, and says how much.
+	 */
+	size_t (*fetch)(struct link *link, char *room, size_t bytes);
 };
 
-extern const struct transport berth_transport_shm;
+extern const struct transport berth_transport_shm, berth_transport_net;
 
 struct berth_request {
 	struct berth_comm *comm;
@@ -65,6 +71,7 @@ struct link {
 	struct berth_comm *comm;
 	const struct transport *transport;
 	int peer;
+	const struct seat *seat; /* abandoned only after the peer's last message has come */
 	int error; /* once it is gone */
 	bool reported; /* its going has failed a receive from any peer */
 	bool connected;
@@ -122,6 +129,10 @@ struct collective {
 	const struct algorithm *algorithm; /* NULL if none is in progress */
 	uint32_t round; /* how many have ended */
 	bool posted; /* in the current one */
+	bool filled; /* for it, and waiting for the neighbours to fill theirs */
+	uint32_t parcels; /* of it */
+	int64_t doomed_at; /* when it fails for want of a rank that is gone */
+	uint64_t scratch[3]; /* the algorithm's own */
 	bool skipped_work; /* of a direct algorithm, so it must not say that it has finished */
 	bool has_staging;
 	int awaited; /* all ranks below this have posted */
@@ -135,8 +146,9 @@ struct berth_comm {
 	int rank, ranks;
 	int pending; /* queued requests */
 	int gone; /* peers */
-	struct job job;
+	struct net *net; /* NULL if all ranks are on this host */
 	struct collective collective;
+	struct job job;
 
 	struct request_queue receives;
 	int posted_any;
@@ -149,6 +161,39 @@ struct berth_comm {
 	struct endpoint endpoint;
 	struct link links[];
 };
+
+static inline bool link_is_local(const struct link *link)
+{
+	return job_is_here(&link->comm->job, link->peer);
+}
+
+/* Where the next @bytes go, in a message of @total of which @done have come. */
+static inline size_t fragment_offset(const struct link *link, size_t total, size_t done,
+				     size_t bytes)
+{
+	return unlikely(link->transport->fetch) ? done : total - done - bytes;
+}
+
+/* identity.c */
+
+/* Room for what the options' strings may point to. */
+struct identity {
+	char job[BERTH_NAME_MAX + 1];
+	char group[BERTH_NAME_MAX + 1];
+	char address[512];
+	bool shm_disabled;
+};
+
+/*
+ * Completes @opts from the settings and the launcher. Their address ends up NULL
+ * for a job that meets on this host.
+ */
+int berth_identify(struct berth_comm_opts *opts, struct identity *identity);
+
+/* join.c */
+
+/* Says why a job of @ranks did not form. */
+int berth_join_explain(const char *title, union join_state state, int ranks);
 
 /* comm.c */
 
@@ -189,7 +234,7 @@ static __hot_inline int check_operation(const struct berth_comm *comm, int peer,
 /* Fails if the peer is gone by now. */
 static inline int check_alive(struct link *link)
 {
-	if (likely(!seat_is_abandoned(&link->comm->job.seats[link->peer])))
+	if (likely(!seat_is_abandoned(link->seat)))
 		return 0;
 	berth_link_note_gone(link);
 	return surely_negative(berth_link_explain(link));
@@ -219,6 +264,8 @@ static __hot_inline int comm_wait(struct berth_comm *comm, uint32_t events, int6
 {
 	if (comm->pending)
 		events |= EVENT_MESSAGE | EVENT_SPACE;
+	if (unlikely(comm->net))
+		return berth_net_wait(comm->net, events, timeout_ns, look, arg);
 	return wait_for(&comm->endpoint.waiter, events, timeout_ns, look, arg);
 }
 
@@ -269,13 +316,15 @@ struct window_part {
 
 struct berth_window {
 	struct berth_comm *comm;
-	struct extent memory; /* every rank's part; its offset names the window */
+	struct extent memory; /* the part of each rank here; its offset names the window */
 	uint32_t signals;
 	uint32_t flags;
 	uint64_t *seen; /* each own signal, when last looked at */
 	struct berth_set reported; /* peers whose going has failed a wait for any */
 	int error; /* while it is being made */
 	LIST_ENTRY(berth_window) in_comm;
+	uint32_t number; /* names it to other hosts */
+	LIST_ENTRY(berth_window) in_net;
 	struct fallbacks fallbacks;
 	struct window_part parts[];
 };
@@ -293,6 +342,12 @@ static inline uint64_t *window_line(const struct berth_window *window, int rank,
 const struct berth_window *berth_window_holding(const struct berth_comm *comm, const void *data,
 						size_t bytes);
 bool berth_windows_signalled(struct berth_comm *comm);
+/* This rank's part, or NULL if that is device memory. */
+char *berth_window_own_host_part(const struct berth_window *window);
+/* For any thread: writes this rank's part, and changes a signal of a rank on this host. */
+int berth_window_land(struct berth_window *window, size_t offset, const void *data, size_t bytes);
+void berth_window_raise(struct berth_window *window, int rank, uint32_t index,
+			enum berth_signal_op op, uint64_t value);
 void berth_window_destroy(struct berth_window *window);
 
 #endif

@@ -2,11 +2,14 @@
 /*
  * The shared memory of a job on one host: the fixed part of its arena.
  *
- *	header | a seat for each rank | a board for each rank | an area for each rank
- *	area:    staging for collectives | a queue from each rank
+ *	header | a seat for each rank | a board for each rank | inbox | an area for each rank here
+ *	area:    staging for collectives | a queue from each rank here
  *
  * Areas lie on their rank's node. They are sparse: staging and each queue are
  * allocated on first use.
+ *
+ * The seats and boards of ranks on other hosts are mirrors, which the network
+ * fills. Only a job that has such ranks has an inbox.
  */
 #ifndef BERTH_COMM_JOB_H
 #define BERTH_COMM_JOB_H
@@ -43,6 +46,7 @@ struct job_header {
 	uint32_t ranks;
 	struct bell bell;
 	uint64_t arena_end;
+	uint32_t elsewhere; /* ranks on other hosts */
 	uint32_t first_dead; /* the rank plus one */
 	uint32_t buffers_recalled; /* a rank has failed out of a direct collective */
 };
@@ -53,11 +57,16 @@ struct post {
 	uint32_t signature;
 	uint64_t count;
 	char data[INLINE_BYTES];
+	uint32_t parcels; /* for other hosts */
 } __cacheline_aligned;
 
 struct board {
 	struct post posts[2];
 	uint32_t in_peers_buffers __cacheline_aligned; /* in a direct collective */
+	uint32_t staged; /* the round, from 1, whose stage its neighbours may read already */
+	uint32_t rounds; /* that had ended when the rank closed */
+	uint32_t has_route; /* of another host's leader */
+	unsigned char route[16]; /* the address by which our own has reached it */
 	uint64_t senders[BERTH_MAX_RANKS / 64] __cacheline_aligned; /* whose queues exist */
 };
 
@@ -68,6 +77,38 @@ struct board {
 #define CHUNK_BYTES (256 * KIB)
 #define STAGE_BYTES (CHUNK_BYTES + CHUNK_BYTES / 2)
 
+/* A piece of a rank's stage that goes to the inbox of a host. */
+struct parcel {
+	uint32_t host;
+	uint32_t from, to, bytes;
+};
+
+/* Ranks that share memory are on one host. Hosts are numbered by their lowest rank, the leader. */
+struct hosts {
+	int count;
+	int own;
+	int most; /* ranks on any one */
+	uint8_t of[BERTH_MAX_RANKS];
+	uint8_t place[BERTH_MAX_RANKS]; /* of each rank, among those of its host */
+	uint8_t ranks[BERTH_MAX_RANKS]; /* by host, and then by place */
+	uint16_t first[BERTH_MAX_RANKS + 1]; /* where each host's begin there */
+};
+
+static inline int host_size(const struct hosts *hosts, int host)
+{
+	return hosts->first[host + 1] - hosts->first[host];
+}
+
+static inline int host_rank(const struct hosts *hosts, int host, int place)
+{
+	return hosts->ranks[hosts->first[host] + place];
+}
+
+#define host_for_each(rank, hosts, host)                                                        \
+	for (int at_##rank = (hosts)->first[host], rank;                                        \
+	     at_##rank < (hosts)->first[(host) + 1] && ((rank) = (hosts)->ranks[at_##rank], 1); \
+	     at_##rank++)
+
 struct job {
 	struct job_header *header;
 	struct seat *seats;
@@ -76,16 +117,55 @@ struct job {
 	size_t area_bytes;
 	size_t queue_bytes;
 	struct ring ring_shape;
+	char *inbox; /* two halves, used in turn; then the parcels of each rank here */
+	size_t inbox_bytes; /* of a half */
+	size_t most_parcels; /* of a rank in a round */
+	struct hosts hosts;
 };
+
+static inline bool job_is_here(const struct job *job, int rank)
+{
+	return job->hosts.of[rank] == job->hosts.own;
+}
+
+static inline uint32_t round_event(uint32_t round)
+{
+	return round & 1 ? EVENT_ODD_ROUND : EVENT_EVEN_ROUND;
+}
+
+static inline void job_ring_here(const struct job *job, uint32_t events)
+{
+	full_barrier();
+	host_for_each(rank, &job->hosts, job->hosts.own)
+		doorbell_ring(&job->seats[rank].doorbell, events);
+}
+
+static inline char *job_inbox(const struct job *job, uint32_t round)
+{
+	return job->inbox + (round & 1) * job->inbox_bytes;
+}
+
+static inline struct parcel *job_parcels(const struct job *job, int rank, uint32_t round)
+{
+	return (struct parcel *)(job->inbox + 2 * job->inbox_bytes) +
+	       (2 * job->hosts.place[rank] + (round & 1)) * job->most_parcels;
+}
 
 static inline char *job_area(const struct job *job, int rank)
 {
-	return job->areas + (size_t)rank * job->area_bytes;
+	return job->areas + job->hosts.place[rank] * job->area_bytes;
 }
 
 static inline char *job_queue(const struct job *job, int from, int to)
 {
-	return job_area(job, to) + 2 * STAGE_BYTES + (size_t)from * job->queue_bytes;
+	return job_area(job, to) + 2 * STAGE_BYTES + job->hosts.place[from] * job->queue_bytes;
 }
+
+/* layout.c */
+
+/* @names has a number for each rank, the same for those on one host; NULL if all are. */
+void berth_hosts_arrange(struct hosts *hosts, int rank, int ranks, const uint64_t *names);
+/* Maps the fixed part of @arena, or creates it, for a job whose hosts are arranged. */
+int berth_job_map(struct job *job, struct arena *arena, int ranks, bool create);
 
 #endif

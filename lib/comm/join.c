@@ -20,43 +20,9 @@ struct join {
 	struct berth_set seen; /* ranks that were there at some time */
 };
 
-/*
- * A queue is fastest when it outgrows a core's own cache: its lines have left the
- * reader's before they are written again. That is too much for many pairs, so a
- * rank's queues share 4 MiB.
- */
-static void measure(struct job *job, int ranks, size_t *control_bytes, size_t *fixed_bytes)
-{
-	size_t page = berth_page_bytes();
-
-	job->ring_shape.slot_count = ranks <= 32 ? 256 : 32;
-	job->ring_shape.data_bytes = min_size(round_down_to_power(4 * MIB / ranks), MIB);
-	job->queue_bytes = align_up(QUEUE_HEADER_BYTES + ring_bytes(&job->ring_shape), page);
-	job->area_bytes = 2 * STAGE_BYTES + ranks * job->queue_bytes;
-	*control_bytes = align_up(
-		sizeof(struct seat) + ranks * (sizeof(struct seat) + sizeof(struct board)), page);
-	*fixed_bytes = *control_bytes + ranks * job->area_bytes;
-}
-
 static int map_job(struct berth_comm *comm, bool create)
 {
-	struct arena *arena = &comm->endpoint.arena;
-	size_t control_bytes, fixed_bytes;
-	struct job *job = &comm->job;
-	int ret;
-
-	_Static_assert(sizeof(struct job_header) <= sizeof(struct seat), "it takes a seat's room");
-	measure(job, comm->ranks, &control_bytes, &fixed_bytes);
-	ret = create ? berth_arena_create(arena, "berth-job", fixed_bytes, control_bytes)
-		     : berth_arena_map_fixed(arena, fixed_bytes);
-	if (ret)
-		return ret;
-	job->header = (struct job_header *)arena->fixed.data;
-	job->seats = (struct seat *)arena->fixed.data + 1;
-	job->boards = (struct board *)(job->seats + comm->ranks);
-	job->areas = arena->fixed.data + control_bytes;
-	arena->end = &job->header->arena_end;
-	return 0;
+	return berth_job_map(&comm->job, &comm->endpoint.arena, comm->ranks, create);
 }
 
 static union join_state read_state(const struct job_header *header)
@@ -66,7 +32,7 @@ static union join_state read_state(const struct job_header *header)
 
 static bool is_settled(const struct job_header *header, union join_state state)
 {
-	return state.fault || state.joined >= header->ranks;
+	return state.fault || state.joined >= header->ranks - header->elsewhere;
 }
 
 /* Adds @change's count, or sets its fault. False if the job has formed or failed already. */
@@ -94,9 +60,8 @@ static bool fail_job(struct job_header *header, enum join_fault fault, int rank,
 			    (union join_state){ .fault = fault, .rank = rank, .value = value });
 }
 
-static int explain_fault(const struct join *join, union join_state state, int ranks)
+int berth_join_explain(const char *title, union join_state state, int ranks)
 {
-	const char *title = join->meeting.title;
 
 	switch (state.fault) {
 	case JOIN_HOST_LEFT:
@@ -125,7 +90,7 @@ static int refuse(struct join *join, struct job_header *header, enum join_fault 
 	union join_state state = { .fault = fault, .rank = join->comm->rank, .value = value };
 
 	fail_job(header, fault, state.rank, value);
-	return explain_fault(join, state, (int)header->ranks);
+	return berth_join_explain(join->meeting.title, state, (int)header->ranks);
 }
 
 static int host_job(struct join *join)
@@ -135,7 +100,11 @@ static int host_job(struct join *join)
 
 	if (ret)
 		return ret;
-	*comm->job.header = (struct job_header){ .stamp = stamp, .ranks = comm->ranks };
+	*comm->job.header = (struct job_header){
+		.stamp = stamp,
+		.ranks = comm->ranks,
+		.elsewhere = comm->ranks - host_size(&comm->job.hosts, comm->job.hosts.own),
+	};
 	return berth_endpoint_adopt(&comm->endpoint, MEETING_JOB);
 }
 
@@ -206,7 +175,7 @@ static void watch_seats(void *arg)
 	struct join *join = arg;
 	const struct job *job = &join->comm->job;
 
-	for (int rank = 0; rank < join->comm->ranks; rank++) {
+	host_for_each(rank, &job->hosts, job->hosts.own) {
 		if (seat_is_abandoned(&job->seats[rank]))
 			fail_job(job->header, JOIN_RANK_DIED, rank, 0);
 		else if (load_relaxed(&job->seats[rank].pid))
@@ -220,21 +189,22 @@ static int look_at_state(void *arg)
 	union join_state state = read_state(join->comm->job.header);
 
 	if (state.fault)
-		return explain_fault(join, state, join->comm->ranks);
-	return state.joined == join->comm->ranks ? 0 : LOOK_IDLE;
+		return berth_join_explain(join->meeting.title, state, join->comm->ranks);
+	return is_settled(join->comm->job.header, state) ? 0 : LOOK_IDLE;
 }
 
 /* Names the ranks that never came or, failing that, those that came and gave up. */
 static int explain_absence(struct join *join, int ret)
 {
 	const struct berth_comm *comm = join->comm;
+	const struct hosts *hosts = &comm->job.hosts;
 	struct berth_set missing = { 0 };
 	char names[256];
 	bool all_seen;
 
 	watch_seats(join);
-	all_seen = berth_set_count(&join->seen) == comm->ranks;
-	for (int rank = 0; rank < comm->ranks; rank++)
+	all_seen = berth_set_count(&join->seen) == host_size(hosts, hosts->own);
+	host_for_each(rank, hosts, hosts->own)
 		if (all_seen ? !seat_is_taken(&comm->job.seats[rank])
 			     : !berth_set_has(&join->seen, rank))
 			berth_set_add(&missing, rank);
@@ -316,40 +286,6 @@ static int join_job(struct berth_comm *comm, const struct berth_comm_opts *opts,
 	return ret;
 }
 
-static int read_identity(struct berth_comm_opts *opts)
-{
-	int64_t rank = -1, ranks = opts->ranks;
-	int ret = 0;
-
-	if (opts->flags & BERTH_COMM_RANK)
-		rank = opts->rank;
-	else
-		ret = berth_setting_number(SETTING_RANK, &rank);
-	if (!ret && !ranks)
-		ret = berth_setting_number(SETTING_RANKS, &ranks);
-	if (ret)
-		return ret;
-	if (!opts->job)
-		opts->job = berth_setting_text(SETTING_JOB);
-
-	if (!opts->job || !ranks || (rank < 0 && !(opts->flags & BERTH_COMM_RANK)))
-		return fail(
-			-EINVAL,
-			"%s is not set; start the program with \"berth run\", set it, or give it in the options",
-			!opts->job ? "BERTH_JOB"
-			: !ranks   ? "BERTH_RANKS"
-				   : "BERTH_RANK");
-	if (ranks < 1 || ranks > BERTH_MAX_RANKS)
-		return fail(-EINVAL, "a job has 1 to %d ranks, not %lld", BERTH_MAX_RANKS,
-			    (long long)ranks);
-	if (rank < 0 || rank >= ranks)
-		return fail(-EINVAL, "there is no rank %lld; the ranks are 0 to %lld",
-			    (long long)rank, (long long)ranks - 1);
-	opts->rank = (int32_t)rank;
-	opts->ranks = (int32_t)ranks;
-	return 0;
-}
-
 static int read_opts(struct berth_comm_opts *opts, const struct berth_comm_opts *user)
 {
 	int ret = opts_read(berth_comm_opts, reserved, opts, user, KNOWN_FLAGS);
@@ -360,17 +296,27 @@ static int read_opts(struct berth_comm_opts *opts, const struct berth_comm_opts 
 		ret = check_flagged(opts, rank, BERTH_COMM_RANK);
 	if (!ret)
 		ret = check_flagged(opts, node, BERTH_COMM_NODE);
-	if (!ret)
-		ret = check_flagged(opts, spin_ns, BERTH_COMM_SPIN);
-	return ret ? ret : read_identity(opts);
+	return ret ? ret : check_flagged(opts, spin_ns, BERTH_COMM_SPIN);
+}
+
+/* Ranks that meet at an address learn there who shares their host, and then meet those. */
+static int find_hosts(struct berth_comm *comm, struct berth_comm_opts *opts,
+		      struct identity *identity, int64_t *timeout_ns)
+{
+	berth_hosts_arrange(&comm->job.hosts, comm->rank, comm->ranks, NULL);
+	return opts->address ? berth_net_meet(comm, opts, identity, timeout_ns) : 0;
 }
 
 int berth_comm_join(const struct berth_comm_opts *user_opts, int64_t timeout_ns,
 		    struct berth_comm **out)
 {
 	struct berth_comm_opts opts;
+	struct identity identity;
 	struct berth_comm *comm;
 	int ret = out ? read_opts(&opts, user_opts) : fail_null();
+
+	if (!ret)
+		ret = berth_identify(&opts, &identity);
 
 	if (ret)
 		return ret;
@@ -386,13 +332,20 @@ int berth_comm_join(const struct berth_comm_opts *user_opts, int64_t timeout_ns,
 		ret = berth_endpoint_place(&comm->endpoint,
 					   opts.flags & BERTH_COMM_NODE ? &opts.node : NULL);
 	if (!ret)
+		ret = find_hosts(comm, &opts, &identity, &timeout_ns);
+	if (!ret)
 		ret = join_job(comm, &opts, timeout_ns);
 	if (ret) {
+		berth_net_close(comm->net, false);
 		berth_endpoint_close(&comm->endpoint, false);
 		free(comm);
 		return ret;
 	}
 	berth_comm_start(comm);
-	*out = comm;
-	return 0;
+	ret = comm->net ? berth_net_start(comm->net) : 0;
+	if (ret)
+		berth_comm_close(comm);
+	else
+		*out = comm;
+	return ret;
 }

@@ -39,7 +39,7 @@ void berth_receive_give_back(struct berth_request *request)
 	struct link *link = &request->comm->links[request->peer];
 
 	if (start_spill(link, request->total) == LOOK_MOVED) {
-		size_t start = request->total - request->done;
+		size_t start = fragment_offset(link, request->total, 0, request->done);
 
 		memcpy(link->spill.data + start, request->buffer + start, request->done);
 		link->spill.done = request->done;
@@ -68,12 +68,12 @@ static __cold int out_of_step(const struct link *link)
 		    link->peer);
 }
 
-/* Adds the fragment to a message that has the last *@done of @total bytes. */
+/* Adds the fragment to a message that has *@done of @total bytes. */
 static __hot_inline int gather(struct link *link, const struct fragment *fragment, char *buffer,
 			       size_t total, size_t *done)
 {
 	const struct kernels *kernels = link->comm->endpoint.kernels;
-	size_t at = total - *done - fragment->bytes;
+	size_t at = fragment_offset(link, total, *done, fragment->bytes);
 
 	if (unlikely(fragment->bytes > total - *done))
 		return out_of_step(link);
@@ -86,6 +86,24 @@ static __hot_inline int gather(struct link *link, const struct fragment *fragmen
 	return *done == total ? 0 : LOOK_MOVED;
 }
 
+/* As gather(), from a stream that has no fragment. */
+static int fetch(struct link *link, char *buffer, size_t total, size_t *done)
+{
+	size_t bytes = link->transport->fetch(link, buffer + *done, total - *done);
+
+	*done += bytes;
+	return *done == total ? 0 : bytes ? LOOK_MOVED : LOOK_IDLE;
+}
+
+static __attribute__((noinline)) int fetch_for(struct link *link, struct berth_request *request)
+{
+	int ret = fetch(link, request->buffer, request->total, &request->done);
+
+	request->bound = ret;
+	link->receiving = ret ? request : NULL;
+	return ret;
+}
+
 static int fill_spill(struct link *link)
 {
 	struct spill *spill = &link->spill;
@@ -94,6 +112,8 @@ static int fill_spill(struct link *link)
 
 	if (!ret && !fragment.withdrawn)
 		return gather(link, &fragment, spill->data, spill->total, &spill->done);
+	if (ret > 0 && !link->error && link->transport->fetch)
+		return fetch(link, spill->data, spill->total, &spill->done);
 	if (ret < 0 || (ret && !link->error))
 		return ret;
 	/* The rest will never come. */
@@ -151,7 +171,8 @@ static __hot_inline int deliver(struct link *link, struct berth_request *request
 		return deliver_spill(link, request);
 	ret = link->transport->peek(link, &fragment);
 	if (ret == LOOK_IDLE && likely(!link->error))
-		return ret;
+		return unlikely(request->bound) && link->transport->fetch ? fetch_for(link, request)
+									  : ret;
 	if (unlikely(ret))
 		return deliver_failure(link, request, ret);
 	if (unlikely(fragment.withdrawn)) {
@@ -306,8 +327,7 @@ static __hot_inline int receive(struct berth_request *request, struct berth_stat
 	if (likely(!ret) && (comm->pending || request->wanted == BERTH_ANY_PEER)) {
 		ret = berth_request_finish(request, timeout_ns);
 	} else if (likely(!ret)) {
-		ret = wait_for(&comm->endpoint.waiter, EVENT_MESSAGE, timeout_ns, look_at_link,
-			       request);
+		ret = comm_wait(comm, EVENT_MESSAGE, timeout_ns, look_at_link, request);
 		if (unlikely(request->bound))
 			berth_receive_give_back(request);
 		if (unlikely(ret))

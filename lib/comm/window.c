@@ -31,7 +31,7 @@ static bool close_and_see_if_last(const struct berth_window *window)
 
 	store_release(window_line(window, comm->rank, window->signals), 1);
 	full_barrier();
-	for (int rank = 0; rank < comm->ranks; rank++)
+	host_for_each(rank, &comm->job.hosts, comm->job.hosts.own)
 		if (!seat_is_abandoned(&comm->job.seats[rank]) &&
 		    !load_acquire(window_line(window, rank, window->signals)))
 			return false;
@@ -45,6 +45,8 @@ void berth_window_close(struct berth_window *window)
 	if (!window)
 		return;
 	comm = window->comm;
+	if (comm->generation == berth_fork_generation && comm->net)
+		berth_net_close_window(comm->net, window);
 	if (comm->generation == berth_fork_generation && close_and_see_if_last(window))
 		berth_extent_free(&comm->endpoint.arena, &window->memory);
 	LIST_REMOVE(window, in_comm);
@@ -68,45 +70,74 @@ int berth_window_part(const struct berth_window *window, int peer, void **data, 
 	int ret = check_window(window, peer, false, NULL);
 
 	if (!ret && data)
-		*data = window->memory.data + window->parts[peer].offset;
+		*data = job_is_here(&window->comm->job, peer)
+				? window->memory.data + window->parts[peer].offset
+				: NULL;
 	if (!ret && bytes)
 		*bytes = window->parts[peer].bytes;
 	return ret;
 }
 
-static int put(struct berth_window *window, int peer, size_t offset, const void *buffer,
-	       size_t bytes)
+char *berth_window_own_host_part(const struct berth_window *window)
+{
+	return window->memory.data + window->parts[window->comm->rank].offset;
+}
+
+int berth_window_land(struct berth_window *window, size_t offset, const void *data, size_t bytes)
+{
+	memcpy(berth_window_own_host_part(window) + offset, data, bytes);
+	return 0;
+}
+
+void berth_window_raise(struct berth_window *window, int rank, uint32_t index,
+			enum berth_signal_op op, uint64_t value)
+{
+	if (op == BERTH_SIGNAL_SET)
+		store_release(window_line(window, rank, index), value);
+	else
+		fetch_add(window_line(window, rank, index), value);
+	full_barrier();
+	doorbell_ring(&window->comm->job.seats[rank].doorbell, EVENT_SIGNAL);
+}
+
+static __hot_inline int do_put(struct berth_window *window, int peer, const struct put *put,
+			       int64_t timeout_ns)
 {
 	const struct window_part *part = &window->parts[peer];
 	struct berth_comm *comm = window->comm;
+	size_t bytes = put->bytes;
 	char *target;
 	int ret;
 
-	if (unlikely(!buffer && bytes))
+	if (unlikely(!put->buffer && bytes))
 		return fail(-EINVAL, "the buffer to put is NULL");
-	if (unlikely(!range_fits(offset, bytes, part->bytes)))
+	if (unlikely(!range_fits(put->offset, bytes, part->bytes)))
 		return fail(-ERANGE,
 			    "%zu bytes at offset %zu do not fit in the %zu of rank %d's part",
-			    bytes, offset, part->bytes, peer);
+			    bytes, put->offset, part->bytes, peer);
 	ret = check_alive(&comm->links[peer]);
-	if (unlikely(ret) || !bytes)
+	if (unlikely(ret) || (!bytes && !put->op))
 		return ret;
+	if (!job_is_here(&comm->job, peer))
+		return berth_net_put(window, peer, put, timeout_ns);
 
-	target = window->memory.data + part->offset + offset;
-	if (unlikely((uintptr_t)target - (uintptr_t)buffer + bytes < 2 * bytes))
-		memmove(target, buffer, bytes);
+	target = window->memory.data + part->offset + put->offset;
+	if (unlikely((uintptr_t)target - (uintptr_t)put->buffer + bytes < 2 * bytes))
+		memmove(target, put->buffer, bytes);
 	else
-		share_bytes(comm->endpoint.kernels, target, buffer, bytes);
+		share_bytes(comm->endpoint.kernels, target, put->buffer, bytes);
+	if (put->op)
+		berth_window_raise(window, peer, put->index, put->op, put->value);
 	return 0;
 }
 
 int berth_window_put(struct berth_window *window, int peer, size_t offset, const void *buffer,
 		     size_t bytes, const struct berth_op_opts *opts, int64_t timeout_ns)
 {
+	struct put put = { .offset = offset, .bytes = bytes, .buffer = buffer };
 	int ret = check_window(window, peer, false, opts);
 
-	(void)timeout_ns;
-	return ret ? ret : put(window, peer, offset, buffer, bytes);
+	return ret ? ret : do_put(window, peer, &put, timeout_ns);
 }
 
 int berth_window_put_signal(struct berth_window *window, int peer, size_t offset,
@@ -114,25 +145,14 @@ int berth_window_put_signal(struct berth_window *window, int peer, size_t offset
 			    enum berth_signal_op op, uint64_t value,
 			    const struct berth_op_opts *opts, int64_t timeout_ns)
 {
+	struct put put = { offset, bytes, buffer, index, op, value };
 	int ret = check_window(window, peer, false, opts);
 
-	(void)timeout_ns;
 	if (!ret)
 		ret = check_signal(window, index);
 	if (!ret && op != BERTH_SIGNAL_SET && op != BERTH_SIGNAL_ADD)
 		ret = fail(-EINVAL, "%d is not an enum berth_signal_op", op);
-	if (!ret)
-		ret = put(window, peer, offset, buffer, bytes);
-	if (ret)
-		return ret;
-
-	if (op == BERTH_SIGNAL_SET)
-		store_release(window_line(window, peer, index), value);
-	else
-		fetch_add(window_line(window, peer, index), value);
-	full_barrier();
-	doorbell_ring(&window->comm->job.seats[peer].doorbell, EVENT_SIGNAL);
-	return 0;
+	return ret ? ret : do_put(window, peer, &put, timeout_ns);
 }
 
 struct signal_wait {

@@ -222,6 +222,8 @@ static int sleep_once(struct wait *wait, uint32_t events)
 
 	if (ret != LOOK_IDLE)
 		return ret;
+	if (waiter->rest)
+		waiter->rest(waiter->owner);
 	if (ns <= 0)
 		ns = STALL_NS;
 	if (waiter->watch && ns > WATCH_TICK_NS)

@@ -3,18 +3,54 @@
 #ifndef BERTH_TEST_JOB_H
 #define BERTH_TEST_JOB_H
 
+#include <sys/stat.h>
+
 #include "test.h"
+
+/*
+ * BERTH_TEST_HOSTS=N deals each job's ranks out to that many hosts, which meet on
+ * loopback. What keeps their memory apart is that each has its own socket folder.
+ */
+static inline int test_hosts(void)
+{
+	const char *hosts = getenv("BERTH_TEST_HOSTS");
+
+	return hosts ? (int)strtol(hosts, NULL, 10) : 1;
+}
+
+#define TEST_KEY "a key for tests, and no secret"
+
+static inline const char *folder_of_host(int host)
+{
+	static __thread char folder[256];
+
+	snprintf(folder, sizeof(folder), "%s/host%d", scratch_folder(), host);
+	mkdir(folder, 0777);
+	return folder;
+}
 
 static inline struct berth_comm_opts job_opts(int rank, int ranks)
 {
+	bool spread = test_hosts() > 1;
+
 	return (struct berth_comm_opts){
 		.size = sizeof(struct berth_comm_opts),
 		.flags = BERTH_COMM_RANK,
 		.job = unique_name(),
+		.key = spread ? TEST_KEY : NULL,
+		.socket_dir = spread ? folder_of_host(rank % test_hosts()) : NULL,
+		.address = spread ? "127.0.0.1" : NULL,
 		.rank = rank,
 		.ranks = ranks,
 	};
 }
+
+/* For a test of what only shared memory does. */
+#define NEEDS_ONE_HOST(reason)                \
+	do {                                  \
+		if (test_hosts() > 1)         \
+			SKIP(return, reason); \
+	} while (0)
 
 static inline struct berth_comm *join_with(TESTER, struct berth_comm_opts opts)
 {

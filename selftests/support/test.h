@@ -45,6 +45,8 @@ static inline void begin_test(void)
 	shared = mmap(NULL, sizeof(*shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1,
 		      0);
 	unique_name();
+	if (getenv("BERTH_TEST_HOSTS"))
+		scratch_folder();
 }
 
 #undef TEST

@@ -4,29 +4,20 @@
  *
  * Only two ranks know a pair's count, yet all must agree to fail if those differ.
  * So each rank posts a balance: the hashes of what it sends less the hashes of
- * what it expects. The balances add up to zero when every pair agrees.
+ * what it expects. The balances add up to zero when every pair agrees, and if they
+ * do not, an audit finds a pair to name.
  */
 #include "round.h"
 
-/* Behind the first round's chunk. */
-struct table {
-	uint64_t longest;
-	struct {
-		uint64_t offset, sends, expects;
-	} rows[BERTH_MAX_RANKS];
+static uint64_t *extra_of(const struct berth_comm *comm, int rank)
+{
+	return ((struct offer *)post_of(comm, rank)->data)->extra;
+}
+
+enum extra {
+	EXTRA_BALANCE,
+	EXTRA_LONGEST
 };
-
-_Static_assert(sizeof(struct table) <= STAGE_BYTES - CHUNK_BYTES, "the table fits behind a chunk");
-
-static struct table *table_of(const struct berth_comm *comm, int rank)
-{
-	return (struct table *)(stage_of(comm, rank) + CHUNK_BYTES);
-}
-
-static uint64_t *balance_of(const struct berth_comm *comm, int rank)
-{
-	return &((struct offer *)post_of(comm, rank)->data)->extra;
-}
 
 static uint64_t hash_pair(int from, int to, size_t bytes)
 {
@@ -36,48 +27,112 @@ static uint64_t hash_pair(int from, int to, size_t bytes)
 static void post_counts(struct berth_comm *comm)
 {
 	const struct call *call = &comm->collective.call;
-	struct table *table = table_of(comm, comm->rank);
-	uint64_t balance = 0, offset = 0, longest = 0;
+	uint64_t balance = 0, longest = 0;
 
-	if (comm->collective.step)
-		return;
 	for (int rank = 0; rank < comm->ranks; rank++) {
-		table->rows[rank].offset = offset;
-		table->rows[rank].sends = call->send_parts[rank];
-		table->rows[rank].expects = call->recv_parts[rank];
-		offset += call->send_parts[rank];
 		longest = max_size(longest, call->send_parts[rank]);
 		balance += hash_pair(comm->rank, rank, call->send_parts[rank]) -
 			   hash_pair(rank, comm->rank, call->recv_parts[rank]);
 	}
-	table->longest = longest;
-	*balance_of(comm, comm->rank) = balance;
+	extra_of(comm, comm->rank)[EXTRA_BALANCE] = balance;
+	extra_of(comm, comm->rank)[EXTRA_LONGEST] = longest;
 }
 
-static __cold int explain_imbalance(const struct berth_comm *comm)
+static size_t place_in_inbox(const struct berth_comm *comm, int from, int to)
 {
-	for (int from = 0; from < comm->ranks; from++) {
-		for (int to = 0; to < comm->ranks; to++) {
-			unsigned long long sends = table_of(comm, from)->rows[to].sends;
-			unsigned long long expects = table_of(comm, to)->rows[from].expects;
+	return (from * comm->job.hosts.most + comm->job.hosts.place[to]) * slot_bytes(comm);
+}
 
-			if (sends != expects)
-				return fail(
-					-EINVAL,
-					"all-to-all counts do not match: rank %d sends %llu bytes to rank %d, which expects %llu",
-					from, sends, to, expects);
-		}
+static void give(struct berth_comm *comm, int to, const void *data, size_t bytes)
+{
+	stage_bytes(comm, to * slot_bytes(comm), data, bytes);
+	if (!job_is_here(&comm->job, to))
+		berth_parcel_send(comm, comm->job.hosts.of[to], to * slot_bytes(comm),
+				  place_in_inbox(comm, comm->rank, to), bytes);
+}
+
+static const char *given_by(const struct berth_comm *comm, int from)
+{
+	return job_is_here(&comm->job, from)
+		       ? stage_of(comm, from) + comm->rank * slot_bytes(comm)
+		       : inbox_of(comm) + place_in_inbox(comm, from, comm->rank);
+}
+
+/* The audit: each gives each its count, and then posts the first that it did not expect. */
+
+struct finding {
+	uint64_t from; /* plus one */
+	uint64_t sends, expects;
+};
+
+_Static_assert(sizeof(struct finding) == sizeof(((struct collective *)0)->scratch), "it is kept");
+
+static size_t audit_steps(const struct berth_comm *comm)
+{
+	(void)comm;
+	return 2;
+}
+
+static void audit_fill(struct berth_comm *comm)
+{
+	struct collective *collective = &comm->collective;
+
+	if (collective->step)
+		memcpy(post_of(comm, comm->rank)->data, collective->scratch,
+		       sizeof(struct finding));
+	for (int rank = 0; !collective->step && rank < comm->ranks; rank++)
+		give(comm, rank, &collective->call.send_parts[rank], sizeof(size_t));
+}
+
+static void compare_counts(struct berth_comm *comm)
+{
+	struct finding finding = { 0 };
+
+	for (int rank = 0; !finding.from && rank < comm->ranks; rank++) {
+		memcpy(&finding.sends, given_by(comm, rank), sizeof(size_t));
+		finding.expects = comm->collective.call.recv_parts[rank];
+		if (finding.sends != finding.expects)
+			finding.from = rank + 1;
+	}
+	memcpy(comm->collective.scratch, &finding, sizeof(finding));
+}
+
+static int audit_drain(struct berth_comm *comm)
+{
+	struct finding finding;
+
+	if (!comm->collective.step) {
+		compare_counts(comm);
+		return 0;
+	}
+	for (int to = 0; to < comm->ranks; to++) {
+		memcpy(&finding, post_of(comm, to)->data, sizeof(finding));
+		if (finding.from)
+			return fail(
+				-EINVAL,
+				"all-to-all counts do not match: rank %d sends %llu bytes to rank %d, which expects %llu",
+				(int)finding.from - 1, (unsigned long long)finding.sends, to,
+				(unsigned long long)finding.expects);
 	}
 	return fail(-EPROTO, "shared memory is damaged: an all-to-all's counts do not add up");
 }
 
-static int check_counts(const struct berth_comm *comm)
+static const struct algorithm audit = {
+	.steps = audit_steps,
+	.fill = audit_fill,
+	.drain = audit_drain,
+	.uses_stage = true,
+};
+
+static int check_counts(struct berth_comm *comm)
 {
 	uint64_t balance = 0;
 
 	for (int rank = 0; rank < comm->ranks; rank++)
-		balance += load_relaxed(balance_of(comm, rank));
-	return balance ? explain_imbalance(comm) : 0;
+		balance += load_relaxed(&extra_of(comm, rank)[EXTRA_BALANCE]);
+	if (balance)
+		comm->collective.call.staged = &audit;
+	return balance ? -EAGAIN : 0;
 }
 
 static size_t own_offset(const struct berth_comm *comm)
@@ -94,12 +149,13 @@ static void staged_fill(struct berth_comm *comm)
 	const struct call *call = &comm->collective.call;
 	size_t step = comm->collective.step, slot = slot_bytes(comm), offset = 0;
 
-	post_counts(comm);
+	if (!step)
+		post_counts(comm);
 	for (int rank = 0; rank < comm->ranks; offset += call->send_parts[rank++]) {
 		size_t bytes = piece_bytes(call->send_parts[rank], slot, step);
 
 		if (bytes && rank != comm->rank)
-			stage_bytes(comm, rank * slot, call->send + offset + step * slot, bytes);
+			give(comm, rank, call->send + offset + step * slot, bytes);
 	}
 }
 
@@ -116,13 +172,14 @@ static int staged_drain(struct berth_comm *comm)
 		if (!step)
 			collective->steps = max_size(
 				collective->steps,
-				div_round_up(load_relaxed(&table_of(comm, rank)->longest), slot));
+				div_round_up(load_relaxed(&extra_of(comm, rank)[EXTRA_LONGEST]),
+					     slot));
 		if (rank == comm->rank)
 			bytes = min_size(bytes, piece_bytes(call->send_parts[rank], slot, step));
 		if (bytes)
 			comm_copy(comm, call->recv + offset + step * slot,
 				  rank == comm->rank ? call->send + own_offset(comm) + step * slot
-						     : stage_of(comm, rank) + comm->rank * slot,
+						     : given_by(comm, rank),
 				  bytes);
 	}
 	return ret;
@@ -134,6 +191,24 @@ const struct algorithm berth_alltoall_staged = {
 	.uses_stage = true,
 };
 
+/* Direct: a rank's stage lists where in its buffer each peer's part begins. */
+
+static uint64_t *offsets_of(const struct berth_comm *comm, int rank)
+{
+	return (uint64_t *)stage_of(comm, rank);
+}
+
+static void direct_fill(struct berth_comm *comm)
+{
+	uint64_t offset = 0;
+
+	if (comm->collective.step)
+		return;
+	post_counts(comm);
+	for (int rank = 0; rank < comm->ranks; offset += comm->collective.call.send_parts[rank++])
+		offsets_of(comm, comm->rank)[rank] = offset;
+}
+
 static int direct_drain(struct berth_comm *comm)
 {
 	const struct call *call = &comm->collective.call;
@@ -141,7 +216,7 @@ static int direct_drain(struct berth_comm *comm)
 	int ret = check_counts(comm);
 
 	for (int rank = 0; !ret && rank < comm->ranks; offset += call->recv_parts[rank++]) {
-		size_t at = load_relaxed(&table_of(comm, rank)->rows[comm->rank].offset);
+		size_t at = load_relaxed(&offsets_of(comm, rank)[comm->rank]);
 		const char *source = berth_offered(comm, rank, false, at, call->recv_parts[rank]);
 
 		if (!source)
@@ -154,7 +229,7 @@ static int direct_drain(struct berth_comm *comm)
 
 const struct algorithm berth_alltoall_direct = {
 	.steps = berth_direct_steps,
-	.fill = post_counts,
+	.fill = direct_fill,
 	.drain = direct_drain,
 	.uses_stage = true,
 };

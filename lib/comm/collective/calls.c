@@ -8,6 +8,12 @@ static __hot_inline bool is_worth_slicing(int ranks, size_t bytes)
 	return ranks == 2 ? bytes > 128 * KIB : ranks > 2 && bytes > 64 * KIB / ranks;
 }
 
+/* Over the network a round costs more, and two hosts send each other as much either way. */
+static bool is_worth_slicing_hosts(int hosts, size_t bytes)
+{
+	return hosts > 2 && bytes > 128 * KIB / hosts;
+}
+
 /* @in_place is the one way in which the buffers may overlap: send less recv, in bytes. */
 static __hot_inline int check_buffers(const struct call *call, bool may_share, ptrdiff_t in_place)
 {
@@ -124,7 +130,11 @@ int berth_allreduce(struct berth_comm *comm, const void *send, void *recv, size_
 
 	if (unlikely(ret))
 		return ret;
-	if (bytes <= INLINE_BYTES)
+	if (unlikely(comm->net))
+		call.staged = is_worth_slicing_hosts(comm->job.hosts.count, bytes)
+				      ? &berth_allreduce_hosts_sliced
+				      : &berth_allreduce_hosts_whole;
+	else if (bytes <= INLINE_BYTES)
 		call.staged = &berth_allreduce_inline;
 	else if (!is_worth_slicing(comm->ranks, bytes))
 		call.staged = &berth_allreduce_whole;
@@ -151,6 +161,8 @@ int berth_reduce_scatter(struct berth_comm *comm, const void *send, void *recv, 
 
 	if (ret)
 		return ret;
+	if (comm->net)
+		call.staged = &berth_scatter_hosts;
 	call.send_bytes = saturating_product(call.recv_bytes, comm->ranks);
 	ret = check_reduction(type, op);
 	if (!ret)

@@ -49,32 +49,51 @@ static int inline_drain(struct berth_comm *comm)
 
 const struct algorithm berth_move_inline = { .fill = inline_fill, .drain = inline_drain };
 
+/* An inbox holds a piece of every giver's. */
+static size_t piece_size(const struct berth_comm *comm)
+{
+	if (!comm->net || comm->collective.call.kind == CALL_BROADCAST)
+		return CHUNK_BYTES;
+	return min_size(CHUNK_BYTES, comm->job.inbox_bytes / comm->ranks & -(size_t)CACHE_LINE);
+}
+
+static size_t place_in_inbox(const struct berth_comm *comm, int rank)
+{
+	return comm->collective.call.kind == CALL_BROADCAST ? 0 : rank * piece_size(comm);
+}
+
 static size_t staged_steps(const struct berth_comm *comm)
 {
-	return div_round_up(comm->collective.call.count, CHUNK_BYTES);
+	return div_round_up(comm->collective.call.count, piece_size(comm));
 }
 
 static const char *staged_source(const struct berth_comm *comm, int rank)
 {
-	return stage_of(comm, rank);
+	return job_is_here(&comm->job, rank) ? stage_of(comm, rank)
+					     : inbox_of(comm) + place_in_inbox(comm, rank);
 }
 
 static void staged_fill(struct berth_comm *comm)
 {
 	const struct call *call = &comm->collective.call;
-	size_t step = comm->collective.step;
+	size_t step = comm->collective.step, piece = piece_size(comm);
+	size_t bytes = piece_bytes(call->count, piece, step), to = place_in_inbox(comm, comm->rank);
 
-	if (gives(call, comm->rank) && !(call->kind == CALL_GATHER && call->root == comm->rank))
-		stage_bytes(comm, 0, call->send + step * CHUNK_BYTES,
-			    piece_bytes(call->count, CHUNK_BYTES, step));
+	if (!gives(call, comm->rank) || (call->kind == CALL_GATHER && call->root == comm->rank))
+		return;
+	stage_bytes(comm, 0, call->send + step * piece, bytes);
+	if (call->kind != CALL_GATHER)
+		berth_parcel_spread(comm, 0, to, bytes);
+	else if (!job_is_here(&comm->job, call->root))
+		berth_parcel_send(comm, comm->job.hosts.of[call->root], 0, to, bytes);
 }
 
 static int staged_drain(struct berth_comm *comm)
 {
-	size_t step = comm->collective.step;
+	size_t step = comm->collective.step, piece = piece_size(comm);
 
-	return take(comm, step * CHUNK_BYTES,
-		    piece_bytes(comm->collective.call.count, CHUNK_BYTES, step), staged_source);
+	return take(comm, step * piece, piece_bytes(comm->collective.call.count, piece, step),
+		    staged_source);
 }
 
 const struct algorithm berth_move_staged = {

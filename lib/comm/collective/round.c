@@ -38,33 +38,25 @@ static void describe(uint32_t signature, uint64_t count, char *text, size_t capa
 		snprintf(text, capacity, "%s", kinds[kind]);
 }
 
-static __hot_inline bool has_posted(const struct berth_comm *comm, int rank)
-{
-	return load_acquire(&post_of(comm, rank)->round) == comm->collective.round + 1;
-}
-
-static __hot_inline uint32_t round_event(const struct berth_comm *comm)
-{
-	return comm->collective.round & 1 ? EVENT_ODD_ROUND : EVENT_EVEN_ROUND;
-}
-
 static __hot_inline void post(struct berth_comm *comm, uint32_t signature, uint64_t count)
 {
 	struct post *own = post_of(comm, comm->rank);
 
 	store_relaxed(&own->signature, signature);
 	store_relaxed(&own->count, count);
+	if (unlikely(comm->net))
+		store_relaxed(&own->parcels, comm->collective.parcels);
 	store_release(&own->round, comm->collective.round + 1);
 	comm->collective.posted = true;
 	comm->collective.awaited = 0;
+	if (unlikely(comm->net))
+		berth_round_send_off(comm);
 }
 
 /* Everyone who sees a round end rings, since none can tell who was last. */
 static __hot_inline void ring_all(const struct berth_comm *comm)
 {
-	full_barrier();
-	for (int rank = 0; rank < comm->ranks; rank++)
-		doorbell_ring(&comm->job.seats[rank].doorbell, round_event(comm));
+	job_ring_here(&comm->job, round_event(comm->collective.round));
 }
 
 static __hot_inline bool all_have_posted(struct berth_comm *comm)
@@ -77,7 +69,7 @@ static __hot_inline bool all_have_posted(struct berth_comm *comm)
 }
 
 /* A death is likelier to be the cause than a close is. */
-static __cold int explain_gone(const struct berth_comm *comm)
+int berth_round_explain_gone(const struct berth_comm *comm)
 {
 	const struct link *blamed = NULL;
 
@@ -130,10 +122,16 @@ static __hot_inline int look_at_posts(void *arg)
 {
 	struct berth_comm *comm = arg;
 
-	if (all_have_posted(comm) && likely(!comm->collective.skipped_work))
+	bool complete = all_have_posted(comm);
+
+	/* After that look, so that a leader never ends a round that it has not sent. */
+	if (unlikely(comm->net))
+		berth_net_ferry(comm->net);
+	if (complete && likely(!comm->collective.skipped_work))
 		return 0;
-	if (unlikely(comm->gone) && recall_buffers(comm))
-		return explain_gone(comm);
+	if (unlikely(comm->gone) &&
+	    (comm->net ? !berth_round_may_yet_end(comm) : recall_buffers(comm)))
+		return berth_round_explain_gone(comm);
 	return keep_requests_moving(comm);
 }
 
@@ -143,6 +141,7 @@ static __cold int explain_wait(const struct berth_comm *comm, int ret)
 	struct berth_set missing = { 0 };
 	char names[256], what[96];
 
+	/* Another host's posts come all together, so all of its ranks are named. */
 	for (int rank = 0; rank < comm->ranks; rank++)
 		if (!has_posted(comm, rank))
 			berth_set_add(&missing, rank);
@@ -155,7 +154,8 @@ static __cold int explain_wait(const struct berth_comm *comm, int ret)
 
 static __hot_inline int await_round(struct berth_comm *comm, int64_t timeout_ns)
 {
-	int ret = comm_wait(comm, round_event(comm), timeout_ns, look_at_posts, comm);
+	int ret = comm_wait(comm, round_event(comm->collective.round), timeout_ns, look_at_posts,
+			    comm);
 
 	if (unlikely(ret))
 		return explain_wait(comm, ret);
@@ -251,7 +251,7 @@ static bool can_go_direct(struct berth_comm *comm)
 	struct collective *collective = &comm->collective;
 	const struct call *call = &collective->call;
 
-	if (call->send_bytes < MIN_DIRECT_BYTES && call->kind != CALL_ALLTOALL)
+	if (comm->net || (call->send_bytes < MIN_DIRECT_BYTES && call->kind != CALL_ALLTOALL))
 		return false;
 	collective->send_window = berth_window_holding(comm, call->send, call->send_bytes);
 	collective->recv_window = NULL;
@@ -308,8 +308,14 @@ static __hot_inline int run_round(struct berth_comm *comm, int64_t timeout_ns)
 	if (likely(!collective->posted && !collective->skipped_work)) {
 		if (direct && !collective->step)
 			make_offer(comm);
-		if (algorithm->fill)
+		if (algorithm->fill && !collective->filled)
 			algorithm->fill(comm);
+		if (unlikely(algorithm->combine)) {
+			ret = berth_round_await_neighbours(comm, timeout_ns);
+			if (ret)
+				return ret;
+			algorithm->combine(comm);
+		}
 		post(comm, signature, collective->call.count);
 	}
 	ret = await_round(comm, timeout_ns);
@@ -349,8 +355,14 @@ static __hot_inline int start(struct berth_comm *comm, const struct call *call, 
 {
 	struct collective *collective = &comm->collective;
 
+	if (unlikely(comm->net) && !refusal) {
+		int ret = berth_net_fence(comm->net, timeout_ns);
+
+		if (ret)
+			return ret;
+	}
 	if (unlikely(comm->gone))
-		return explain_gone(comm);
+		return berth_round_explain_gone(comm);
 	if (unlikely(collective->posted)) {
 		int ret = await_round(comm, timeout_ns);
 
@@ -392,9 +404,16 @@ int berth_collective_run(struct berth_comm *comm, const struct call *call, int r
 
 bool berth_collective_can_go_on(struct berth_comm *comm)
 {
+	bool complete;
+
+	if (comm->collective.filled && !comm->gone)
+		return berth_round_neighbours_have_filled(comm);
 	if (!comm->collective.posted || comm->gone)
 		return comm->collective.algorithm;
-	if (!all_have_posted(comm))
+	complete = all_have_posted(comm);
+	if (comm->net)
+		berth_net_ferry(comm->net);
+	if (!complete)
 		return false;
 	if (!comm->collective.algorithm)
 		end_round(&comm->collective);

@@ -6,18 +6,23 @@
  * knows that all have drained the round before.
  *
  * Only the wait can be cut short, which is what makes a collective resumable.
+ *
+ * Other hosts see every post, but of a stage only the parcels that its rank sends
+ * to their inbox.
  */
 #ifndef BERTH_COMM_ROUND_H
 #define BERTH_COMM_ROUND_H
 
 #include "../internal.h"
 
-/* Any of the three may be NULL. They find the call and the step in comm->collective. */
+/* Any function may be NULL. They find the call and the step in comm->collective. */
 struct algorithm {
 	/* The number of rounds, the same on all ranks; one if NULL. A drain may change it. */
 	size_t (*steps)(const struct berth_comm *comm);
 	void (*fill)(struct berth_comm *comm);
-	/* Must fail on all ranks or none, unless memory is damaged. */
+	/* Across hosts: between the two, once the ranks of this host have all filled. */
+	void (*combine)(struct berth_comm *comm);
+	/* Must fail on all ranks or none, unless memory is damaged. -EAGAIN starts call.staged. */
 	int (*drain)(struct berth_comm *comm);
 	bool uses_stage;
 };
@@ -27,6 +32,9 @@ extern const struct algorithm berth_move_inline, berth_move_staged, berth_move_d
 /* reduce.c */
 extern const struct algorithm berth_allreduce_inline, berth_allreduce_whole, berth_allreduce_sliced,
 	berth_allreduce_direct, berth_scatter_staged, berth_scatter_direct;
+/* reduce_hosts.c */
+extern const struct algorithm berth_allreduce_hosts_whole, berth_allreduce_hosts_sliced,
+	berth_scatter_hosts;
 /* alltoall.c */
 extern const struct algorithm berth_alltoall_staged, berth_alltoall_direct;
 
@@ -45,10 +53,42 @@ static inline char *stage_of(const struct berth_comm *comm, int rank)
 	return stage_in_round(comm, rank, comm->collective.round);
 }
 
-/* A stage's chunk, shared out so that each rank has a slot. */
+static inline char *inbox_of(const struct berth_comm *comm)
+{
+	return job_inbox(&comm->job, comm->collective.round);
+}
+
+/* A stage's chunk, shared out so that each rank has a slot; and an inbox, for each pair. */
 static inline size_t slot_bytes(const struct berth_comm *comm)
 {
-	return CHUNK_BYTES / comm->ranks & -(size_t)CACHE_LINE;
+	size_t bytes = CHUNK_BYTES / comm->ranks;
+
+	if (comm->net)
+		bytes = min_size(bytes, comm->job.inbox_bytes / comm->ranks / comm->job.hosts.most);
+	return bytes & -(size_t)CACHE_LINE;
+}
+
+/* hosts.c */
+
+/* Has @bytes at @from in the rank's stage go to @to in the inbox of @host, which may be its own. */
+void berth_parcel_send(struct berth_comm *comm, int host, size_t from, size_t to, size_t bytes);
+/* To every host but its own. */
+void berth_parcel_spread(struct berth_comm *comm, size_t from, size_t to, size_t bytes);
+/* Says that the rank has filled its stage, and waits until its neighbours have. */
+int berth_round_await_neighbours(struct berth_comm *comm, int64_t timeout_ns);
+bool berth_round_neighbours_have_filled(const struct berth_comm *comm);
+/* After a post: sees to it that the leader takes the round to the other hosts. */
+void berth_round_send_off(struct berth_comm *comm);
+/* With a rank gone: whether the round can still end, since that rank had done its part. */
+bool berth_round_may_yet_end(struct berth_comm *comm);
+
+/* round.c */
+
+__cold int berth_round_explain_gone(const struct berth_comm *comm);
+
+static __hot_inline bool has_posted(const struct berth_comm *comm, int rank)
+{
+	return load_acquire(&post_of(comm, rank)->round) == comm->collective.round + 1;
 }
 
 /* The length of piece @index, where @bytes are cut into pieces of @piece; 0 past the end. */
@@ -78,7 +118,7 @@ static inline void stage_bytes(const struct berth_comm *comm, size_t offset, con
 struct offer {
 	uint64_t send_window, send_offset;
 	uint64_t recv_window, recv_offset;
-	uint64_t extra; /* the algorithm's own */
+	uint64_t extra[2]; /* the algorithm's own */
 };
 
 _Static_assert(sizeof(struct offer) <= INLINE_BYTES, "an offer fits in a post");

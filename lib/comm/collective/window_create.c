@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: MIT
 /*
- * Making a window: one extent with every rank's part in it. The ranks post their
- * sizes, then rank 0 posts where the extent is, then each posts whether it could
- * allocate its part.
+ * Making a window: on each host, one extent with the parts of its ranks. The ranks
+ * post their sizes, then each leader posts where the extent is, then each rank
+ * posts whether it could allocate its part.
  */
 #include <stdio.h>
 
@@ -44,9 +44,12 @@ static size_t lay_out(struct berth_window *window)
 	for (int rank = 0; rank < comm->ranks; rank++) {
 		size_t bytes = min_size(load_relaxed(&report_of(comm, rank)->value), MAX_BYTES);
 
+		window->parts[rank] = (struct window_part){ .bytes = bytes };
+		if (!job_is_here(&comm->job, rank))
+			continue;
 		if (bytes >= berth_huge_page_bytes())
 			end = align_up(end, berth_huge_page_bytes());
-		window->parts[rank] = (struct window_part){ .offset = end, .bytes = bytes };
+		window->parts[rank].offset = end;
 		end += part_span(window, bytes);
 	}
 	return end;
@@ -127,17 +130,22 @@ static void fill(struct berth_comm *comm)
 static int drain(struct berth_comm *comm)
 {
 	struct berth_window *window = comm->collective.new_window;
+	int leader = host_rank(&comm->job.hosts, comm->job.hosts.own, 0);
 	int ret = check_results(comm);
 
 	if (!ret && comm->collective.step == STEP_SIZES) {
 		window->memory.bytes = lay_out(window);
-		if (!comm->rank)
+		if (comm->rank == leader)
 			note_result(window,
 				    berth_arena_claim(&comm->endpoint.arena, window->memory.bytes,
 						      &window->memory.offset));
 	} else if (!ret && comm->collective.step == STEP_OFFSET) {
 		note_result(window,
-			    allocate_part(window, load_relaxed(&report_of(comm, 0)->value)));
+			    allocate_part(window, load_relaxed(&report_of(comm, leader)->value)));
+		/* Another host may finish first, and put at once. */
+		window->number = comm->collective.round;
+		if (comm->net && !window->error)
+			berth_net_open_window(comm->net, window);
 	}
 	return ret;
 }
@@ -194,8 +202,10 @@ int berth_window_create(struct berth_comm *comm, size_t bytes, const struct bert
 	window = comm->collective.new_window;
 	comm->collective.new_window = NULL;
 	if (ret || !out || !window) {
+		if (window && comm->net)
+			berth_net_close_window(comm->net, window);
 		/* No rank got it, so none is using it. */
-		if (window && ret != -EPIPE && ret != -ECONNRESET)
+		if (window && !comm->gone)
 			berth_extent_free(&comm->endpoint.arena, &window->memory);
 		berth_window_destroy(window);
 		return ret;

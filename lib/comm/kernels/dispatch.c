@@ -74,21 +74,32 @@ size_t berth_type_size(enum berth_type type)
 	return type_size(type);
 }
 
+/* A rank that flushes denormals or rounds another way would get other bits. */
+uint64_t berth_float_mode_enter(void)
+{
+	uint64_t mode = get_mode();
+
+	if (unlikely((mode & MODE_BITS) != DEFAULT_MODE))
+		set_mode(DEFAULT_MODE);
+	return mode;
+}
+
+void berth_float_mode_leave(uint64_t mode)
+{
+	if (unlikely((mode & MODE_BITS) != DEFAULT_MODE))
+		set_mode(mode);
+}
+
 void berth_reduce(const struct kernels *kernels, enum berth_type type, enum berth_reduce_op op,
 		  const struct reduction *reduction, size_t count)
 {
 	reduce_fn vector = kernels->reduce[type][op];
-	uint64_t mode = get_mode();
-	/* A rank that flushes denormals or rounds another way would get other bits. */
-	bool unusual = (mode & MODE_BITS) != DEFAULT_MODE;
+	uint64_t mode = berth_float_mode_enter();
 	size_t done = 0;
 
-	if (unlikely(unusual))
-		set_mode(DEFAULT_MODE);
 	if (vector && count >= 8)
 		done = vector(reduction, count);
 	if (done < count)
 		berth_reduce_scalar(type, op, reduction, done, count);
-	if (unlikely(unusual))
-		set_mode(mode);
+	berth_float_mode_leave(mode);
 }

@@ -49,6 +49,27 @@ void berth_reduce(const struct kernels *kernels, enum berth_type type, enum bert
 void berth_reduce_scalar(enum berth_type type, enum berth_reduce_op op,
 			 const struct reduction *reduction, size_t first, size_t count);
 
+/*
+ * A reduction in two levels works on widened elements, so that it rounds once and
+ * an integer average stays exact. Each becomes @lanes of @type, combined by @op.
+ */
+struct widening {
+	enum berth_type type;
+	enum berth_reduce_op op;
+	size_t lanes;
+	bool is_plain; /* widening and narrowing would only copy */
+};
+
+struct widening berth_widening(enum berth_type type, enum berth_reduce_op op);
+void berth_widen(enum berth_type type, enum berth_reduce_op op, void *target, const void *source,
+		 size_t count);
+/* Finishes a reduction of @ranks values. */
+void berth_narrow(enum berth_type type, enum berth_reduce_op op, int ranks, void *target,
+		  const void *source, size_t count);
+/* Returns the floating-point mode that it has replaced by the default, for the second call. */
+uint64_t berth_float_mode_enter(void);
+void berth_float_mode_leave(uint64_t mode);
+
 static inline size_t type_size(enum berth_type type)
 {
 	static const unsigned char sizes[TYPE_COUNT] = {

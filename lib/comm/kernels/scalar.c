@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: MIT
 /* Reductions in plain C: for short tails, integer averages, and CPUs without vectors. */
-#include <math.h>
-
+#include "half.h"
 #include "kernels.h"
 
 static void copy(void *target, const void *source, size_t bytes)
@@ -15,53 +14,6 @@ const struct kernels berth_kernels_generic = {
 	.share = copy,
 	.stream = copy,
 };
-
-union f32 {
-	float value;
-	uint32_t bits;
-};
-
-static float from_f16(uint16_t half)
-{
-	uint32_t magnitude = half & 0x7fff;
-	union f32 f = { .bits = magnitude << 13 };
-
-	if (magnitude >= 0x7c00)
-		f.bits |= 0x7f800000;
-	else
-		f.value *= 0x1p112F; /* the difference of the biases; denormals too */
-	f.bits |= (uint32_t)(half & 0x8000) << 16;
-	return f.value;
-}
-
-static uint16_t to_f16(float value)
-{
-	union f32 f = { .value = fabsf(value) };
-	uint16_t sign = signbit(value) ? 0x8000 : 0;
-
-	if (isnan(value))
-		return 0x7e00;
-	if (f.value >= 65520.0F)
-		return sign | 0x7c00;
-	if (f.value < 0x1p-14F) {
-		/* Beside 0.5, a float's last bit is worth a half's smallest denormal. */
-		f.value += 0.5F;
-		return sign | (f.bits & 0x7ff);
-	}
-	return sign | (f.bits - (112U << 23) + 0xfff + (f.bits >> 13 & 1)) >> 13;
-}
-
-static float from_bf16(uint16_t half)
-{
-	return (union f32){ .bits = (uint32_t)half << 16 }.value;
-}
-
-static uint16_t to_bf16(float value)
-{
-	uint32_t bits = (union f32){ .value = value }.bits;
-
-	return isnan(value) ? QUIET_NAN_32 >> 16 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
 
 #define SAME(value) (value)
 #define QUIET(value) (isnan(value) ? NAN : (value))

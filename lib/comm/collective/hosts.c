@@ -1,0 +1,104 @@
+// SPDX-License-Identifier: MIT
+/* What a round needs more when the job has several hosts. */
+#include "round.h"
+
+/* For posts that were on their way when a rank died, as one does that exits once it has finished.
+ */
+#define GRACE_NS (250 * BERTH_MSEC)
+
+void berth_parcel_send(struct berth_comm *comm, int host, size_t from, size_t to, size_t bytes)
+{
+	struct collective *collective = &comm->collective;
+
+	if (host == comm->job.hosts.own)
+		share_bytes(comm->endpoint.kernels, inbox_of(comm) + to,
+			    stage_of(comm, comm->rank) + from, bytes);
+	else if (bytes)
+		job_parcels(&comm->job, comm->rank, collective->round)[collective->parcels++] =
+			(struct parcel){ .host = host, .from = from, .to = to, .bytes = bytes };
+}
+
+void berth_parcel_spread(struct berth_comm *comm, size_t from, size_t to, size_t bytes)
+{
+	const struct hosts *hosts = &comm->job.hosts;
+
+	for (int i = 1; i < hosts->count; i++)
+		berth_parcel_send(comm, (hosts->own + i) % hosts->count, from, to, bytes);
+}
+
+/* One who has called another collective just posts. The posts then fail the round. */
+static bool has_filled(const struct berth_comm *comm, int rank)
+{
+	return load_acquire(&comm->job.boards[rank].staged) == comm->collective.round + 1 ||
+	       has_posted(comm, rank);
+}
+
+bool berth_round_neighbours_have_filled(const struct berth_comm *comm)
+{
+	host_for_each(rank, &comm->job.hosts, comm->job.hosts.own)
+		if (!has_filled(comm, rank))
+			return false;
+	return true;
+}
+
+static int look_at_neighbours(void *arg)
+{
+	struct berth_comm *comm = arg;
+
+	if (berth_round_neighbours_have_filled(comm))
+		return 0;
+	return comm->gone ? berth_round_explain_gone(comm) : keep_requests_moving(comm);
+}
+
+int berth_round_await_neighbours(struct berth_comm *comm, int64_t timeout_ns)
+{
+	uint32_t round = comm->collective.round;
+	struct berth_set missing = { 0 };
+	char names[256];
+	int ret;
+
+	store_release(&comm->job.boards[comm->rank].staged, round + 1);
+	full_barrier();
+	if (berth_round_neighbours_have_filled(comm))
+		job_ring_here(&comm->job, round_event(round));
+	ret = comm_wait(comm, round_event(round), timeout_ns, look_at_neighbours, comm);
+	comm->collective.filled = wait_was_cut(ret);
+	if (!comm->collective.filled)
+		return ret;
+	host_for_each(rank, &comm->job.hosts, comm->job.hosts.own)
+		if (!has_filled(comm, rank))
+			berth_set_add(&missing, rank);
+	berth_name_ranks(&missing, names, sizeof(names));
+	return berth_wait_explain(ret, "%s in a reduction", names);
+}
+
+void berth_round_send_off(struct berth_comm *comm)
+{
+	comm->collective.parcels = 0;
+	comm->collective.doomed_at = 0;
+	berth_net_ferry(comm->net);
+	/* Of two who post at once, one sees both after the barrier. */
+	full_barrier();
+	if (berth_round_neighbours_have_filled(comm))
+		job_ring_here(&comm->job, round_event(comm->collective.round));
+}
+
+bool berth_round_may_yet_end(struct berth_comm *comm)
+{
+	struct collective *collective = &comm->collective;
+	bool any_died = false;
+
+	host_for_each(rank, &comm->job.hosts, comm->job.hosts.own)
+		if (!has_posted(comm, rank))
+			return false;
+	for (int rank = 0; rank < comm->ranks; rank++) {
+		uint32_t ahead = load_relaxed(&comm->job.boards[rank].rounds) - collective->round;
+
+		if (comm->links[rank].error == -EPIPE && (int32_t)ahead <= 0)
+			return false;
+		any_died |= comm->links[rank].error && comm->links[rank].error != -EPIPE;
+	}
+	if (any_died && !collective->doomed_at)
+		collective->doomed_at = berth_deadline(GRACE_NS);
+	return !any_died || berth_now_ns() < collective->doomed_at;
+}

@@ -1,0 +1,249 @@
+// SPDX-License-Identifier: MIT
+/* Addresses: where ranks meet, and by which interfaces a rank is reached. */
+#include <arpa/inet.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netdb.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "socket.h"
+
+/* Below both the kernel's ephemeral ports and PyTorch's usual ones. */
+#define FIRST_PORT 20000
+#define PORT_COUNT 9000
+
+void berth_list_append(char *list, size_t capacity, const char *format, ...)
+{
+	size_t length = strlen(list);
+	va_list args;
+
+	if (length && length + 2 < capacity)
+		length += snprintf(list + length, capacity - length, ", ");
+	va_start(args, format);
+	vsnprintf(list + length, capacity - length, format, args);
+	va_end(args);
+}
+
+static bool is_four(const struct address *address)
+{
+	return IN6_IS_ADDR_V4MAPPED(&address->ip);
+}
+
+socklen_t berth_address_to_socket(const struct address *address, union socket_address *out)
+{
+	if (!is_four(address)) {
+		out->six = (struct sockaddr_in6){ .sin6_family = AF_INET6,
+						  .sin6_port = htons(address->port),
+						  .sin6_addr = address->ip };
+		return sizeof(out->six);
+	}
+	out->four = (struct sockaddr_in){ .sin_family = AF_INET, .sin_port = htons(address->port) };
+	memcpy(&out->four.sin_addr, address->ip.s6_addr + 12, 4);
+	return sizeof(out->four);
+}
+
+bool berth_address_from_socket(const struct sockaddr *in, struct address *address)
+{
+	const union socket_address *either = (const union socket_address *)in;
+
+	*address = (struct address){ .ip.s6_addr = { [10] = 0xff, [11] = 0xff } };
+	if (in && in->sa_family == AF_INET6) {
+		address->ip = either->six.sin6_addr;
+		address->port = ntohs(either->six.sin6_port);
+	} else if (in && in->sa_family == AF_INET) {
+		memcpy(address->ip.s6_addr + 12, &either->four.sin_addr, 4);
+		address->port = ntohs(either->four.sin_port);
+	} else {
+		return false;
+	}
+	return true;
+}
+
+bool berth_address_is_loopback(const struct address *address)
+{
+	return is_four(address) ? address->ip.s6_addr[12] == 127
+				: IN6_IS_ADDR_LOOPBACK(&address->ip);
+}
+
+const char *berth_address_format(const struct address *address, char *text)
+{
+	char ip[INET6_ADDRSTRLEN] = "?";
+
+	if (is_four(address))
+		inet_ntop(AF_INET, address->ip.s6_addr + 12, ip, sizeof(ip));
+	else
+		inet_ntop(AF_INET6, &address->ip, ip, sizeof(ip));
+	snprintf(text, ADDRESS_TEXT_BYTES, is_four(address) ? "%s:%u" : "[%s]:%u", ip,
+		 address->port);
+	return text;
+}
+
+static int derive_ports(struct rendezvous *rendezvous, const unsigned char *name)
+{
+	int64_t taken = 0;
+	int ret = berth_setting_number(SETTING_MASTER_PORT, &taken);
+	uint32_t next;
+
+	memcpy(&next, name, sizeof(next));
+	for (next %= PORT_COUNT; rendezvous->port_count < (int)ARRAY_SIZE(rendezvous->ports);
+	     next++)
+		if (FIRST_PORT + next != taken)
+			rendezvous->ports[rendezvous->port_count++] = FIRST_PORT + next;
+	return ret;
+}
+
+static bool is_written_as_loopback(const char *host)
+{
+	struct in6_addr six;
+	struct in_addr four;
+
+	if (inet_pton(AF_INET, host, &four) == 1)
+		return ntohl(four.s_addr) >> 24 == 127;
+	if (inet_pton(AF_INET6, host, &six) == 1)
+		return IN6_IS_ADDR_LOOPBACK(&six);
+	return !strcasecmp(host, "localhost");
+}
+
+int berth_rendezvous_parse(struct rendezvous *rendezvous, const char *text,
+			   const unsigned char *name)
+{
+	const char *host = text + (*text == '['), *end = strchr(text, *text == '[' ? ']' : ':');
+	const char *rest;
+	uint64_t port = 0;
+
+	/* Two colons are a bare IPv6 address. */
+	if (*text != '[' && (!end || strchr(end + 1, ':')))
+		end = strchr(text, '\0');
+	rest = end ? end + (*text == '[') : "?";
+	if (*rest == ':') {
+		rest++;
+		if (!berth_scan_number(&rest, UINT16_MAX, &port) || !port)
+			rest = "?";
+	}
+	if (!end || *rest || end == host || end - host >= (ptrdiff_t)sizeof(rendezvous->hosts) ||
+	    strpbrk(text, " \t\n/"))
+		return fail(
+			-EINVAL,
+			"the address \"%.200s\" is not HOST, HOST:PORT or [IPV6]:PORT, with a port from 1 to 65535",
+			text);
+
+	*rendezvous = (struct rendezvous){ .ports = { port }, .port_count = port != 0 };
+	memcpy(rendezvous->hosts, host, end - host);
+	rendezvous->loopback = is_written_as_loopback(rendezvous->hosts);
+	return port ? 0 : derive_ports(rendezvous, name);
+}
+
+int berth_rendezvous_resolve(const struct rendezvous *rendezvous, struct address *addresses,
+			     int capacity, char *tried, size_t tried_bytes)
+{
+	const struct addrinfo hints = { .ai_socktype = SOCK_STREAM };
+	char hosts[sizeof(rendezvous->hosts)], *rest = hosts;
+	int count = 0;
+
+	memcpy(hosts, rendezvous->hosts, sizeof(hosts));
+	for (const char *host; (host = strsep(&rest, ","));) {
+		struct addrinfo *found;
+		int error = getaddrinfo(host, NULL, &hints, &found);
+
+		if (error) {
+			berth_list_append(tried, tried_bytes, "%s (%s)", host, gai_strerror(error));
+			continue;
+		}
+		for (const struct addrinfo *one = found; one && count < capacity;
+		     one = one->ai_next)
+			count += berth_address_from_socket(one->ai_addr, &addresses[count]);
+		freeaddrinfo(found);
+	}
+	return count;
+}
+
+/*
+ * NCCL's syntax: prefixes between commas, after "^" to leave them out and "=" for
+ * whole names. Returns the interface's place in the order, or -1.
+ */
+static int match_interface(const char *list, const char *name)
+{
+	bool excludes = *list == '^', whole = list[excludes] == '=';
+	int place = 0;
+
+	for (list += excludes + whole; *list; place++) {
+		size_t length = strcspn(list, ",");
+
+		if (length && !strncmp(list, name, length) && (!whole || !name[length]))
+			return excludes ? -1 : place;
+		list += length + (list[length] == ',');
+	}
+	return excludes ? 0 : -1;
+}
+
+#define WORST_ORDER 64
+
+/* Lower is better, and negative is of no use. */
+static int order_of(const struct ifaddrs *interface, const struct address *address,
+		    const struct address *route)
+{
+	const char *wanted = berth_setting_text(SETTING_SOCKET_IFNAME);
+	int place = wanted ? match_interface(wanted, interface->ifa_name) : 0;
+
+	/* A link-local address means nothing without the other host's name for the link. */
+	if (place < 0 || !(interface->ifa_flags & IFF_RUNNING) ||
+	    IN6_IS_ADDR_LINKLOCAL(&address->ip))
+		return -1;
+	/* It would take another host to itself, so it is listed only if there is nothing else. */
+	if (berth_address_is_loopback(address))
+		return WORST_ORDER;
+	place = 3 * (int)min_size(place, WORST_ORDER / 3 - 1);
+	if (route && IN6_ARE_ADDR_EQUAL(&route->ip, &address->ip))
+		return place;
+	return place + 1 + (match_interface("docker,virbr,br-,veth,cni", interface->ifa_name) >= 0);
+}
+
+static int explain_no_interface(const struct ifaddrs *all)
+{
+	const char *wanted = berth_setting_text(SETTING_SOCKET_IFNAME);
+	char names[256] = "";
+
+	if (!wanted)
+		return fail(-ENETDOWN, "this host has no network interface that is up");
+	for (; all; all = all->ifa_next)
+		if (all->ifa_addr && all->ifa_addr->sa_family == AF_PACKET)
+			berth_list_append(names, sizeof(names), "%s", all->ifa_name);
+	return fail(-ENODEV,
+		    "%s=\"%.80s\" leaves no interface that is up and has an address; there are %s",
+		    berth_setting_name(SETTING_SOCKET_IFNAME), wanted, names);
+}
+
+int berth_card_fill_addresses(struct card *card, const struct address *route)
+{
+	struct address address;
+	struct ifaddrs *all;
+	int ret;
+
+	card->address_count = 0;
+	if (getifaddrs(&all))
+		return fail_errno("cannot list the network interfaces");
+	for (int order = 0; order <= WORST_ORDER; order++)
+		for (const struct ifaddrs *one = all; one; one = one->ifa_next)
+			if (card->address_count < MAX_ADDRESSES &&
+			    berth_address_from_socket(one->ifa_addr, &address) &&
+			    order_of(one, &address, route) == order &&
+			    (order < WORST_ORDER || !card->address_count))
+				memcpy(card->addresses[card->address_count++], &address.ip,
+				       sizeof(address.ip));
+	ret = card->address_count ? 0 : explain_no_interface(all);
+	freeifaddrs(all);
+	return ret;
+}
+
+bool berth_card_prefer(struct card *card, const struct address *address)
+{
+	for (int i = 0; i < card->address_count; i++) {
+		if (memcmp(card->addresses[i], &address->ip, sizeof(address->ip)) != 0)
+			continue;
+		memmove(card->addresses[1], card->addresses[0], i * sizeof(address->ip));
+		memcpy(card->addresses[0], &address->ip, sizeof(address->ip));
+		return true;
+	}
+	return false;
+}

@@ -1,0 +1,247 @@
+// SPDX-License-Identifier: MIT
+/* Connecting two ranks: trying each address in turn, and settling calls that cross. */
+#include <stdio.h>
+
+#include "engine.h"
+
+/* Between rounds of attempts. It also lets word arrive of why a port is closed. */
+#define PAUSE_NS (100 * BERTH_MSEC)
+
+struct dial {
+	struct caller caller;
+	struct card card; /* the addresses to try */
+	bool proven; /* its one address is known to lead to that host */
+	int next, refusals;
+	struct address address;
+	int64_t due_at; /* the end of the attempt, or of the pause */
+	int64_t give_up_at;
+	char tried[512];
+};
+
+void berth_connection_want(struct connection *connection)
+{
+	if (connection->state != CONNECTION_IDLE)
+		return;
+	connection->state = CONNECTION_DIALING;
+	connection->wanted_at = berth_now_ns();
+	berth_net_kick(connection->net);
+}
+
+bool berth_connection_is_ready(const struct connection *connection)
+{
+	if (connection->state == CONNECTION_OPEN)
+		return !connection->mute;
+	return connection->state != CONNECTION_ENDED &&
+	       berth_now_ns() - connection->wanted_at > BERTH_SEC;
+}
+
+const struct sock *berth_dial_sock(const struct connection *connection)
+{
+	return connection->dial ? &connection->dial->caller.sock : &connection->sock;
+}
+
+void berth_dial_close(struct connection *connection, bool inherited)
+{
+	if (connection->dial && !inherited)
+		berth_sock_close(&connection->dial->caller.sock);
+	free(connection->dial);
+	connection->dial = NULL;
+}
+
+/* The board of a host's leader has the address by which our own leader reached it. */
+static struct board *board_of_host(const struct connection *connection)
+{
+	const struct job *job = &connection->net->comm->job;
+
+	return &job->boards[host_rank(&job->hosts, job->hosts.of[connection->peer], 0)];
+}
+
+static void note_route(const struct connection *connection)
+{
+	const struct berth_comm *comm = connection->net->comm;
+	struct board *board = board_of_host(connection);
+	struct address address;
+
+	if (comm->job.hosts.place[comm->rank] || load_relaxed(&board->has_route) ||
+	    !berth_sock_address(&connection->sock, true, &address))
+		return;
+	memcpy(board->route, &address.ip, sizeof(board->route));
+	store_release(&board->has_route, 1);
+}
+
+static void open_connection(struct connection *connection)
+{
+	struct net *net = connection->net;
+
+	connection->state = CONNECTION_OPEN;
+	connection->doomed_at = 0;
+	net->active[net->active_count++] = connection;
+	net->news = true;
+	net_ring(net);
+}
+
+void berth_dial_try(struct connection *connection)
+{
+	int ret = berth_ucx_try(connection);
+
+	if (ret < 0)
+		berth_connection_end(connection, FATE_DIED, strerror(-ret));
+	else if (!ret && !connection->ucx && connection->net->comm->endpoint.fallbacks.strict)
+		berth_connection_end(connection, FATE_UNREACHABLE, connection->no_ucx);
+	else if (!ret)
+		open_connection(connection);
+}
+
+static void connected(struct connection *connection, struct sock sock, uint32_t features)
+{
+	struct net *net = connection->net;
+
+	berth_dial_close(connection, false);
+	connection->sock = sock;
+	if (!connection->wanted_at)
+		connection->wanted_at = berth_now_ns();
+	berth_sock_keep_alive(&sock, net->timeout_ns);
+	note_route(connection);
+	if (net->ucx && (features & FEATURE_UCX)) {
+		connection->state = CONNECTION_TRYING;
+		berth_dial_try(connection);
+		return;
+	}
+	if (net->ucx)
+		connection->no_ucx = strdup("the other rank has none");
+	open_connection(connection);
+}
+
+/* Of two calls that have both got as far as the hello, the lower rank's stands. */
+void berth_dial_answer(struct net *net, struct guest *guest)
+{
+	const struct greeting theirs = guest->hello.greeting;
+	struct connection *connection = &net->connections[theirs.rank % net->comm->ranks];
+	bool ours_stands = connection->dial && connection->dial->caller.greeted &&
+			   net->comm->rank < connection->peer;
+	bool welcome = theirs.rank == (uint32_t)connection->peer &&
+		       !job_is_here(&net->comm->job, connection->peer) &&
+		       connection->state <= CONNECTION_DIALING && !ours_stands;
+	struct sock sock =
+		berth_gate_answer(&net->gate, guest, welcome ? ANSWER_WELCOME : ANSWER_CROSSED);
+
+	if (sock.fd >= 0)
+		connected(connection, sock, theirs.features);
+}
+
+static void begin_round(struct connection *connection)
+{
+	const struct board *board = board_of_host(connection);
+	struct dial *dial = connection->dial;
+	struct address route;
+
+	dial->card = connection->net->cards[connection->peer];
+	if (load_acquire(&board->has_route)) {
+		memcpy(&route.ip, board->route, sizeof(route.ip));
+		dial->proven = berth_card_prefer(&dial->card, &route);
+	}
+	if (dial->proven)
+		dial->card.address_count = 1;
+	dial->next = dial->refusals = 0;
+	*dial->tried = '\0';
+}
+
+static void fail_attempt(struct connection *connection, int error)
+{
+	struct dial *dial = connection->dial;
+	char text[ADDRESS_TEXT_BYTES];
+
+	berth_list_append(dial->tried, sizeof(dial->tried), "%s (%s)",
+			  berth_address_format(&dial->address, text), berth_caller_error(error));
+	dial->refusals +=
+		error == -ECONNREFUSED || (dial->proven && (error == -ESRCH || error == -EPROTO));
+	/* It is there, and only busy. */
+	if (error == -EALREADY || (dial->caller.greeted && error == -ECONNRESET))
+		dial->give_up_at = berth_deadline(connection->net->timeout_ns);
+	berth_sock_close(&dial->caller.sock);
+	dial->caller = (struct caller){ .sock = NO_SOCK };
+	dial->due_at = 0;
+	if (dial->next == dial->card.address_count &&
+	    !(connection->net->phase && dial->refusals == dial->next))
+		dial->due_at = berth_deadline(PAUSE_NS);
+}
+
+static void give_up(struct connection *connection, enum fate fate)
+{
+	char why[sizeof(connection->dial->tried) + 8];
+
+	snprintf(why, sizeof(why), "tried %s", connection->dial->tried);
+	berth_connection_end(connection, fate, why);
+}
+
+static void begin_attempt(struct connection *connection, int64_t now)
+{
+	struct dial *dial = connection->dial;
+	int ret;
+
+	if (dial->next == dial->card.address_count) {
+		if (dial->refusals == dial->next || now >= dial->give_up_at) {
+			give_up(connection,
+				dial->refusals == dial->next ? FATE_DIED : FATE_UNREACHABLE);
+			return;
+		}
+		begin_round(connection);
+	}
+	memcpy(&dial->address.ip, dial->card.addresses[dial->next++], sizeof(dial->address.ip));
+	dial->address.port = dial->card.port;
+	dial->due_at = now + ATTEMPT_NS;
+	ret = berth_sock_connect(&dial->caller.sock, &dial->address);
+	if (ret)
+		fail_attempt(connection, ret);
+	else
+		berth_sock_keep_alive(&dial->caller.sock, connection->net->timeout_ns);
+}
+
+/* A rank that is stopped answers late, but its kernel shows that it is there. */
+static bool is_worth_waiting_for(const struct connection *connection, int64_t now)
+{
+	const struct dial *dial = connection->dial;
+	bool is_last = dial->next == dial->card.address_count && now >= dial->give_up_at;
+
+	if (dial->caller.greeted ||
+	    (dial->proven && berth_sock_address(&dial->caller.sock, true, &(struct address){ 0 })))
+		return !berth_sock_is_cut(&dial->caller.sock, connection->net->timeout_ns);
+	return now < dial->due_at && !(is_last && now >= dial->due_at - ATTEMPT_NS + PAUSE_NS);
+}
+
+static void continue_attempt(struct connection *connection, bool readable, int64_t now)
+{
+	struct caller *caller = &connection->dial->caller;
+	struct sock sock = caller->sock;
+	int ret = LOOK_IDLE;
+
+	if (readable)
+		ret = berth_caller_step(caller, &connection->net->credentials, connection->peer);
+	if (ret == LOOK_IDLE && !is_worth_waiting_for(connection, now))
+		ret = -ETIMEDOUT;
+	if (ret < 0) {
+		fail_attempt(connection, ret);
+	} else if (!ret) {
+		caller->sock = NO_SOCK;
+		connected(connection, sock, caller->theirs.features);
+	}
+}
+
+void berth_dial_advance(struct connection *connection, bool readable)
+{
+	int64_t now = berth_now_ns();
+
+	if (!connection->dial) {
+		connection->dial = calloc(1, sizeof(*connection->dial));
+		if (!connection->dial)
+			return;
+		connection->dial->caller.sock = NO_SOCK;
+		connection->dial->give_up_at = now + connection->net->timeout_ns - 5 * PAUSE_NS;
+		begin_round(connection);
+	}
+	if (connection->dial->caller.sock.fd >= 0)
+		continue_attempt(connection, readable, now);
+	while (connection->dial && connection->dial->caller.sock.fd < 0 &&
+	       now >= connection->dial->due_at)
+		begin_attempt(connection, now);
+}

@@ -1,0 +1,305 @@
+// SPDX-License-Identifier: MIT
+/* The network's life, and the caller's share in driving it. */
+#include <stdio.h>
+#include <sys/eventfd.h>
+
+#include "engine.h"
+
+enum net_choice {
+	NET_AUTO,
+	NET_TCP,
+	NET_EPOLL,
+	NET_UCX
+};
+
+/* How often a wait looks at the connections that are not hot. */
+#define LOOKS_PER_SWEEP 32
+
+static int allocate(struct net *net, int ranks)
+{
+	net->scratch = malloc(MAX_TRANSFERS * SCRATCH_BYTES);
+	net->cards = calloc(ranks, sizeof(*net->cards));
+	net->seats = aligned_alloc(_Alignof(struct seat), ranks * sizeof(*net->seats));
+	net->briefings = calloc(ranks, sizeof(*net->briefings));
+	net->active = calloc(ranks, sizeof(struct connection *));
+	if (!net->scratch || !net->cards || !net->seats || !net->briefings || !net->active)
+		return fail_no_memory();
+	memset(net->seats, 0, ranks * sizeof(*net->seats));
+	net->kick = berth_sock_of(private_fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)));
+	return net->kick.fd < 0 ? fail_errno("cannot open an eventfd") : 0;
+}
+
+int berth_net_create(struct berth_comm *comm, const struct berth_comm_opts *opts,
+		     int64_t timeout_ns)
+{
+	struct net *net = calloc(1, sizeof(*net) + comm->ranks * sizeof(struct connection));
+	int64_t choice = NET_AUTO;
+	int ret;
+
+	if (!net)
+		return fail_no_memory();
+	comm->net = net;
+	net->comm = comm;
+	net->timeout_ns = timeout_ns;
+	net->credit = min_size(64 * MIB / comm->ranks, 4 * MIB);
+	net->kick = NO_SOCK;
+	pthread_mutex_init(&net->lock, NULL);
+	berth_gate_init(&net->gate, &net->credentials);
+	for (int peer = 0; peer < comm->ranks; peer++) {
+		struct connection *connection = &net->connections[peer];
+
+		*connection = (struct connection){ .net = net, .peer = peer, .sock = NO_SOCK };
+		STAILQ_INIT(&connection->blocks);
+		STAILQ_INIT(&connection->pieces);
+	}
+
+	ret = berth_setting_number(SETTING_NET, &choice) ?: allocate(net, comm->ranks);
+	if (!ret)
+		ret = berth_poller_create(berth_net_watches(comm->ranks), choice != NET_EPOLL,
+					  &net->poller);
+	if (!ret && (choice == NET_AUTO || choice == NET_UCX))
+		ret = berth_ucx_open(net, opts, choice == NET_UCX);
+	return ret;
+}
+
+static void rest(void *comm)
+{
+	berth_net_rest(((struct berth_comm *)comm)->net);
+}
+
+int berth_net_start(struct net *net)
+{
+	struct berth_comm *comm = net->comm;
+	int ret;
+
+	connection_for_each(connection, net) {
+		int peer = connection->peer;
+
+		net->seats[peer].pid = net->cards[peer].pid;
+		net->seats[peer].node = net->cards[peer].node;
+	}
+	if (net->ucx)
+		net->credentials.greeting.features |= FEATURE_UCX;
+	ret = net->no_ucx ? berth_fall_back(&comm->endpoint.fallbacks, -ENODEV,
+					    "TCP in place of RDMA: %s", net->no_ucx)
+			  : 0;
+	if (ret)
+		return ret;
+	comm->endpoint.waiter.rest = rest;
+	/* Ranks that share no memory may still share CPUs, as containers do. */
+	comm->endpoint.waiter.senses_crowding = !comm->endpoint.waiter.crowding;
+	ret = berth_thread_start(&net->thread, "berth-net", berth_net_serve, net);
+	net->started = !ret;
+	if (ret)
+		return ret;
+	/* The other hosts may take one step to meet, and the leaders another to connect. */
+	do
+		ret = berth_barrier(comm, NULL, 2 * net->timeout_ns + BERTH_SEC);
+	while (ret == -EINTR);
+	if (ret)
+		berth_error_append("; the job was forming");
+	return ret;
+}
+
+void berth_net_leave(struct net *net)
+{
+	if (!net->started)
+		return;
+	net_lock(net);
+	net->phase = PHASE_FLUSHING;
+	net->stalled_at = 0;
+	berth_net_kick(net);
+	net_unlock(net);
+	pthread_join(net->thread, NULL);
+	net->started = false;
+}
+
+static void close_connection(struct connection *connection, bool inherited)
+{
+	berth_dial_close(connection, inherited);
+	berth_ucx_drop(connection, inherited);
+	if (!inherited)
+		berth_sock_close(&connection->sock);
+	berth_connection_drop_backlog(connection);
+	for (struct piece *piece = STAILQ_FIRST(&connection->pieces), *next; piece; piece = next) {
+		next = STAILQ_NEXT(piece, next);
+		free(piece);
+	}
+	free(connection->reservation);
+	free(connection->why);
+	free(connection->no_ucx);
+	free(connection->reasons[0]);
+	free(connection->reasons[1]);
+}
+
+void berth_net_close(struct net *net, bool inherited)
+{
+	/* A fork() in the midst of the thread's work has left the lists half changed. */
+	if (!net || (inherited && pthread_mutex_trylock(&net->lock)))
+		return;
+	if (inherited)
+		net_unlock(net);
+	for (int peer = 0; peer < net->comm->ranks; peer++)
+		close_connection(&net->connections[peer], inherited);
+	berth_ucx_close(net, inherited);
+	berth_poller_close(net->poller, inherited);
+	if (!inherited) {
+		berth_gate_close(&net->gate);
+		berth_private_fd_close(net->kick.fd);
+	}
+	free(net->no_ucx);
+	free(net->active);
+	free(net->briefings);
+	free(net->seats);
+	free(net->cards);
+	free(net->scratch);
+	free(net);
+}
+
+void berth_net_kick(struct net *net)
+{
+	if (!net->kicked)
+		eventfd_write(net->kick.fd, 1);
+	net->kicked = true;
+}
+
+void berth_connection_set_hot(struct connection *connection, bool hot)
+{
+	struct net *net = connection->net;
+
+	if (connection->hot == hot)
+		return;
+	connection->hot = hot;
+	store_relaxed(&net->hot, net->hot + (hot ? 1 : -1));
+	if (hot && net->dozing)
+		berth_net_kick(net);
+}
+
+/* Returns whether anything moved. */
+static bool sweep(struct net *net)
+{
+	struct connection *readers[BERTH_MAX_RANKS];
+	bool all = !(++net->looks % LOOKS_PER_SWEEP), moved;
+	int count = 0;
+
+	if (!all && !load_relaxed(&net->hot))
+		return false;
+	net_lock(net);
+	net->attended = true;
+	for (int i = 0; i < net->active_count; i++) {
+		struct connection *connection = net->active[i];
+
+		if (connection->state != CONNECTION_OPEN)
+			continue;
+		if (connection->busy)
+			berth_connection_set_hot(connection, true);
+		/* UCX's progress is for all at once, and what it has brought in wakes nobody. */
+		if (connection->ucx || (!connection->fetched && (all || connection->hot)))
+			readers[count++] = connection;
+		connection->fetched = false;
+	}
+	moved = berth_connections_read(readers, count);
+	moved |= berth_connections_flush(net->active, net->active_count);
+	net_unlock(net);
+	return moved;
+}
+
+struct net_wait {
+	struct net *net;
+	look_fn look;
+	void *arg;
+};
+
+/* Other traffic is not reported as a move, or it could put a timeout off for ever. */
+static int look_and_sweep(void *arg)
+{
+	const struct net_wait *wait = arg;
+	int ret = wait->look(wait->arg);
+
+	return ret == LOOK_IDLE && sweep(wait->net) ? wait->look(wait->arg) : ret;
+}
+
+int berth_net_wait(struct net *net, uint32_t events, int64_t timeout_ns, look_fn look, void *arg)
+{
+	struct net_wait wait = { .net = net, .look = look, .arg = arg };
+
+	return wait_for(&net->comm->endpoint.waiter, events, timeout_ns, look_and_sweep, &wait);
+}
+
+void berth_net_rest(struct net *net)
+{
+	net_lock(net);
+	for (int i = 0; i < net->active_count; i++) {
+		struct connection *connection = net->active[i];
+
+		if (connection->hot && (!connection->armed || connection->ucx))
+			berth_net_kick(net);
+		berth_connection_set_hot(connection, false);
+		berth_connection_hand_over(connection);
+	}
+	net_unlock(net);
+}
+
+bool berth_net_take_news(struct net *net)
+{
+	bool news;
+
+	net_lock(net);
+	news = net->news;
+	net->news = false;
+	net_unlock(net);
+	return news;
+}
+
+const struct seat *berth_net_seat(const struct net *net, int peer)
+{
+	return &net->seats[peer];
+}
+
+void berth_net_explain(struct net *net, int peer)
+{
+	net_lock(net);
+	if (net->connections[peer].why)
+		berth_error_append(": %s", net->connections[peer].why);
+	net_unlock(net);
+}
+
+static char *write_reason(const struct connection *connection)
+{
+	const struct net *net = connection->net;
+	const char *why_net = "the two could not open the same probe region";
+	const char *no_ucx = connection->no_ucx ? connection->no_ucx : net->no_ucx;
+	char way[160], text[ADDRESS_TEXT_BYTES], *reason;
+	struct address address;
+
+	if (net->cards[connection->peer].shm_disabled || net->cards[net->comm->rank].shm_disabled)
+		why_net = "BERTH_SHM_DISABLE or NCCL_SHM_DISABLE rules out shared memory";
+	if (connection->state != CONNECTION_OPEN)
+		snprintf(way, sizeof(way), "not connected");
+	else if (connection->ucx)
+		snprintf(way, sizeof(way), "UCX on %s", berth_ucx_describe(net));
+	else if (berth_sock_address(&connection->sock, true, &address))
+		snprintf(way, sizeof(way), "TCP with %s, by %s",
+			 berth_address_format(&address, text), berth_poller_name(net->poller));
+	else
+		snprintf(way, sizeof(way), "TCP, by %s", berth_poller_name(net->poller));
+	return asprintf(&reason, "%s; %s%s%s", why_net, way, no_ucx ? "; no UCX: " : "",
+			no_ucx ? no_ucx : "") < 0
+		       ? NULL
+		       : reason;
+}
+
+const char *berth_net_reason(struct net *net, int peer)
+{
+	struct connection *connection = &net->connections[peer];
+	const char *reason;
+	char **slot;
+
+	net_lock(net);
+	slot = &connection->reasons[connection->state == CONNECTION_OPEN || connection->reasons[1]];
+	if (!*slot)
+		*slot = write_reason(connection);
+	reason = *slot;
+	net_unlock(net);
+	return reason ? reason : "";
+}

@@ -1,0 +1,261 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * A rank's connections to ranks on other hosts, each made on first use.
+ *
+ * Two threads drive them under one lock. The caller reads the sockets while it
+ * spins in a wait, which is what makes an exchange fast. The network's own thread
+ * does so otherwise, so puts land and calls are answered whatever the caller does.
+ * A connection that the caller is reading is *hot*, and the thread does not watch
+ * it: a wake-up for each packet would cost more than the packet.
+ *
+ * Every byte that arrives has a place, since messages are sent only against credit.
+ * So nothing waits behind a message that nobody has asked for.
+ */
+#ifndef BERTH_NET_ENGINE_H
+#define BERTH_NET_ENGINE_H
+
+#include "poller.h"
+
+/* Part of a message that has arrived. */
+struct piece {
+	STAILQ_ENTRY(piece) next;
+	size_t bytes, total;
+	uint32_t cost;
+	bool withdrawn;
+	char data[] __attribute__((aligned(16)));
+};
+
+/* Bytes that the socket has yet to take. */
+struct block {
+	STAILQ_ENTRY(block) next;
+	size_t start, end, capacity;
+	char data[];
+};
+
+enum connection_state {
+	CONNECTION_IDLE,
+	CONNECTION_DIALING,
+	CONNECTION_TRYING, /* whether UCX works between the two */
+	CONNECTION_OPEN,
+	CONNECTION_ENDED,
+};
+
+struct connection {
+	struct net *net;
+	int peer;
+	enum connection_state state;
+	struct sock sock;
+	struct dial *dial;
+	struct ucx_link *ucx; /* if set, the socket only shows that the peer is there */
+	int64_t wanted_at;
+	int64_t doomed_at; /* the peer is said to be gone, and its last words get until then */
+	bool hot;
+	bool busy; /* since the thread's last tick */
+	bool heard; /* since its doom was last put off */
+	bool armed; /* for input, by the thread */
+	bool told_bye;
+
+	STAILQ_HEAD(, block) blocks;
+	struct block *last_block;
+	size_t backlog;
+	bool awaited; /* the caller waits for it to go */
+	bool held; /* the backlog has not been offered to the socket */
+	bool handed_over; /* the thread knows of the backlog */
+	bool mute; /* sending has failed; reading will say why */
+	uint64_t spent, credited; /* on messages */
+	bool unfenced; /* there were puts since the last fence */
+	uint32_t fences; /* unanswered */
+	char *reservation;
+	size_t reservation_bytes;
+
+	struct frame frame; /* that is arriving */
+	size_t header_bytes,
+		left; /* of it: how much has come, and how much of its payload has not */
+	size_t message_left;
+	bool streaming; /* the last read filled its buffer */
+	bool fetched; /* by a receive, since the caller's last sweep */
+	char *lent; /* by that receive, for the time of one read */
+	size_t lent_bytes;
+	STAILQ_HEAD(, piece) pieces;
+	uint32_t piece_count;
+	uint64_t consumed, reported;
+
+	char *why; /* it ended */
+	char *no_ucx; /* why the trial failed */
+	char *reasons[2]; /* for berth_comm_peer(): before it was open, and after */
+};
+
+/* What this rank has told another host of its neighbours, and through whom. */
+struct briefing {
+	int through;
+	uint8_t told[BERTH_MAX_RANKS / 8];
+};
+
+enum phase {
+	PHASE_SERVING,
+	PHASE_FLUSHING, /* leaving: what was sent must get out first */
+	PHASE_PARTING,
+	PHASE_DONE,
+};
+
+#define SCRATCH_BYTES (64 * KIB)
+
+struct net {
+	struct berth_comm *comm;
+	pthread_mutex_t lock;
+	int64_t timeout_ns;
+	uint64_t credit; /* for each pair */
+	struct credentials credentials;
+	struct gate gate;
+	struct poller *poller;
+	struct ucx *ucx;
+	char *no_ucx; /* why not, if there is an RDMA device */
+
+	pthread_t thread;
+	bool started;
+	struct sock kick;
+	bool kicked;
+	bool dozing; /* the thread is not ticking */
+	enum phase phase;
+	int64_t stalled_at; /* while leaving, when to give up */
+	size_t undelivered;
+
+	uint32_t hot; /* connections */
+	uint32_t looks; /* the caller's own */
+	bool attended; /* by the caller, since the last tick */
+	bool news;
+	bool unfenced; /* puts or fences are under way */
+	uint32_t ferried; /* rounds */
+	LIST_HEAD(, berth_window) windows;
+
+	char *scratch; /* for each transfer */
+	struct card *cards;
+	struct seat *seats; /* as links see them */
+	struct briefing *briefings;
+	int active_count;
+	struct connection **active; /* those that have been open */
+	struct connection connections[];
+};
+
+#define connection_for_each(connection, net)                                     \
+	for (struct connection *connection = (net)->connections;                 \
+	     connection < (net)->connections + (net)->comm->ranks; connection++) \
+		if (!job_is_here(&(net)->comm->job, connection->peer))
+
+static inline void net_lock(struct net *net)
+{
+	pthread_mutex_lock(&net->lock);
+}
+
+static inline void net_unlock(struct net *net)
+{
+	pthread_mutex_unlock(&net->lock);
+}
+
+/* Wakes the caller, whatever it waits for. */
+static inline void net_ring(struct net *net)
+{
+	full_barrier();
+	doorbell_ring(net->comm->endpoint.doorbell, BELL_EVENTS);
+}
+
+/* engine.c. From here on, a call that takes a connection or changes one takes the lock held. */
+
+/* Sets comm->net, even if it fails. */
+int berth_net_create(struct berth_comm *comm, const struct berth_comm_opts *opts,
+		     int64_t timeout_ns);
+void berth_net_kick(struct net *net);
+void berth_connection_set_hot(struct connection *connection, bool hot);
+
+/* thread.c */
+
+void *berth_net_serve(void *net);
+int berth_net_watches(int ranks);
+
+/* dial.c */
+
+/* Has the thread connect, if nobody has. */
+void berth_connection_want(struct connection *connection);
+/* Whether to queue data. The first second is left to connecting, so that an exit loses less. */
+bool berth_connection_is_ready(const struct connection *connection);
+void berth_dial_advance(struct connection *connection, bool readable);
+const struct sock *berth_dial_sock(const struct connection *connection);
+void berth_dial_close(struct connection *connection, bool inherited);
+/* Answers a rank that has proved the key. */
+void berth_dial_answer(struct net *net, struct guest *guest);
+/* Goes on with trying UCX. */
+void berth_dial_try(struct connection *connection);
+
+/* send.c */
+
+/*
+ * Sends a frame, and keeps a copy of what the socket does not take. With @hold a
+ * short one waits for the next.
+ */
+void berth_connection_send(struct connection *connection, struct frame frame, const void *payload,
+			   bool hold);
+/* Whether a frame of @bytes can go without being copied, or is too short to matter. */
+bool berth_connection_has_room(struct connection *connection, size_t bytes);
+/* Offers each backlog to its socket, and returns whether any shrank. */
+bool berth_connections_flush(struct connection **connections, int count);
+/* For when the caller may not come back to the backlog. */
+void berth_connection_hand_over(struct connection *connection);
+void berth_connection_drop_backlog(struct connection *connection);
+
+/* receive.c */
+
+/* Reads once from each open connection, and returns whether any had something. */
+bool berth_connections_read(struct connection **connections, int count);
+
+/* frames.c: what arrives. Each may end the connection. */
+
+void berth_frame_begin(struct connection *connection);
+/* Where the rest of the payload belongs, or NULL if it must be handed over. */
+char *berth_frame_room(struct connection *connection);
+/* The next @bytes of the payload, which may be in that room already. */
+void berth_frame_take(struct connection *connection, const char *data, size_t bytes);
+void berth_frame_end(struct connection *connection);
+/* The application has received messages of this cost. */
+void berth_connection_credit(struct connection *connection, size_t cost);
+
+/* departure.c */
+
+/* @why may be NULL. */
+__cold void berth_connection_end(struct connection *connection, enum fate fate, const char *why);
+/* Tells this host's ranks. */
+void berth_net_note_gone(struct net *net, int rank, enum fate fate, uint32_t rounds);
+/* Ends connections to ranks that are gone, and tells other hosts of those here. */
+void berth_net_watch(struct net *net);
+void berth_net_find_cuts(struct net *net);
+/* Goes on with leaving. */
+void berth_net_part(struct net *net);
+
+/* ferry.c */
+
+void berth_net_ferry_locked(struct net *net);
+
+/* nic.c */
+
+/* False without an RDMA port. Otherwise @text names the planner's choice, or is "". */
+bool berth_nic_choose(const struct berth_comm *comm, const struct berth_comm_opts *opts, char *text,
+		      size_t capacity);
+
+/* ucx.c and ucx_link.c */
+
+/* Leaves net->ucx NULL if there is no use for it. */
+int berth_ucx_open(struct net *net, const struct berth_comm_opts *opts, bool required);
+void berth_ucx_close(struct net *net, bool inherited);
+const char *berth_ucx_describe(const struct net *net);
+void berth_ucx_progress(struct net *net);
+/* The fd to wait on, or NULL if there is more to do first. */
+const struct sock *berth_ucx_arm(struct net *net);
+/* As a look. When it is done connection->ucx is set, or connection->no_ucx says why not. */
+int berth_ucx_try(struct connection *connection);
+void berth_ucx_drop(struct connection *connection, bool inherited);
+/* These two give bytes, -EAGAIN or another error. What is received lasts until it is released. */
+ssize_t berth_ucx_send(struct connection *connection, const struct iovec *vectors, int count);
+ssize_t berth_ucx_receive(struct connection *connection, void **data);
+void berth_ucx_release(struct connection *connection, void *data);
+size_t berth_ucx_undelivered(const struct connection *connection);
+
+#endif

@@ -1,0 +1,99 @@
+// SPDX-License-Identifier: MIT
+/*
+ * Carrying a collective's round between hosts. Each leader sends the others its
+ * neighbours' parcels and then their posts, which land in shared memory there.
+ *
+ * That needs no credit. A host sends round R + 2 only once it has everyone's posts
+ * of R + 1, so all have finished with the half that it overwrites.
+ */
+#include "engine.h"
+
+static bool all_have_posted(const struct job *job, uint32_t round)
+{
+	host_for_each(rank, &job->hosts, job->hosts.own)
+		if (load_acquire(&job->boards[rank].posts[round & 1].round) != round + 1)
+			return false;
+	return true;
+}
+
+static struct connection *leader_of(struct net *net, int host)
+{
+	return &net->connections[host_rank(&net->comm->job.hosts, host, 0)];
+}
+
+/* A neighbour wrote the list, so each entry is read once and checked. */
+static void send_parcels(struct net *net, int rank, uint32_t round)
+{
+	const struct job *job = &net->comm->job;
+	const char *stage = job_area(job, rank) + (round & 1) * STAGE_BYTES;
+	const struct parcel *parcels = job_parcels(job, rank, round);
+	size_t count = min_size(load_relaxed(&job->boards[rank].posts[round & 1].parcels),
+				job->most_parcels);
+
+	for (size_t i = 0; i < count; i++) {
+		uint32_t host = load_relaxed(&parcels[i].host),
+			 from = load_relaxed(&parcels[i].from);
+		struct frame frame = {
+			.kind = FRAME_PARCEL,
+			.index = round,
+			.bytes = load_relaxed(&parcels[i].bytes),
+			.offset = load_relaxed(&parcels[i].to),
+		};
+
+		if (host < (uint32_t)job->hosts.count && (int)host != job->hosts.own &&
+		    range_fits(from, frame.bytes, STAGE_BYTES))
+			berth_connection_send(leader_of(net, (int)host), frame, stage + from, true);
+	}
+}
+
+static void send_posts(struct net *net, struct connection *connection, uint32_t round)
+{
+	const struct job *job = &net->comm->job;
+
+	host_for_each(rank, &job->hosts, job->hosts.own) {
+		const struct post *post = &job->boards[rank].posts[round & 1];
+		struct frame frame = {
+			.kind = FRAME_POST,
+			.index = round,
+			.window = load_relaxed(&post->signature),
+			.bytes = INLINE_BYTES,
+			.offset = rank,
+			.value = load_relaxed(&post->count),
+		};
+
+		berth_connection_send(connection, frame, post->data, true);
+	}
+	connection->held = false;
+}
+
+void berth_net_ferry_locked(struct net *net)
+{
+	const struct job *job = &net->comm->job;
+	struct connection *leaders[BERTH_MAX_RANKS];
+	uint32_t round = net->ferried;
+	int count = job->hosts.count - 1;
+
+	if (job->hosts.place[net->comm->rank] || !all_have_posted(job, round))
+		return;
+	host_for_each(rank, &job->hosts, job->hosts.own)
+		send_parcels(net, rank, round);
+	for (int i = 0; i < count; i++) {
+		leaders[i] = leader_of(net, (job->hosts.own + 1 + i) % job->hosts.count);
+		send_posts(net, leaders[i], round);
+	}
+	berth_connections_flush(leaders, count);
+	for (int i = 0; i < count; i++)
+		berth_connection_hand_over(leaders[i]);
+	store_relaxed(&net->ferried, round + 1);
+}
+
+void berth_net_ferry(struct net *net)
+{
+	const struct job *job = &net->comm->job;
+
+	if (job->hosts.place[net->comm->rank] || !all_have_posted(job, load_relaxed(&net->ferried)))
+		return;
+	net_lock(net);
+	berth_net_ferry_locked(net);
+	net_unlock(net);
+}

@@ -1,0 +1,256 @@
+// SPDX-License-Identifier: MIT
+/* What each kind of frame does on arrival. Every index and length is checked before use. */
+#include <stdio.h>
+
+#include "engine.h"
+
+static struct berth_window *window_of(const struct connection *connection)
+{
+	struct berth_window *window;
+
+	LIST_FOREACH(window, &connection->net->windows, in_net)
+		if (window->number == connection->frame.window)
+			break;
+	return window;
+}
+
+/* A put to a window that this rank has closed is dropped. */
+static bool put_fits(const struct connection *connection)
+{
+	const struct berth_window *window = window_of(connection);
+	const struct frame *frame = &connection->frame;
+
+	return !window ||
+	       (range_fits(frame->offset, frame->bytes, window->parts[window->comm->rank].bytes) &&
+		frame->op <= BERTH_SIGNAL_ADD && frame->index < window->signals);
+}
+
+static bool message_fits(struct connection *connection)
+{
+	const struct frame *frame = &connection->frame;
+
+	if (!connection->message_left)
+		connection->message_left = frame->value;
+	return frame->value <= MAX_BYTES && frame->bytes <= connection->message_left &&
+	       connection->message_left <= frame->value && (frame->bytes || !frame->value);
+}
+
+static bool is_senders_neighbour(const struct connection *connection, uint64_t rank)
+{
+	const struct berth_comm *comm = connection->net->comm;
+
+	return rank < (uint64_t)comm->ranks &&
+	       comm->job.hosts.of[rank] == comm->job.hosts.of[connection->peer];
+}
+
+static bool makes_sense(struct connection *connection)
+{
+	const struct frame *frame = &connection->frame;
+
+	switch (frame->kind) {
+	case FRAME_MESSAGE:
+		return message_fits(connection);
+	case FRAME_PUT:
+		return put_fits(connection);
+	case FRAME_PARCEL:
+		return range_fits(frame->offset, frame->bytes,
+				  connection->net->comm->job.inbox_bytes);
+	case FRAME_POST:
+		return frame->bytes == INLINE_BYTES &&
+		       is_senders_neighbour(connection, frame->offset);
+	case FRAME_GONE:
+		return !frame->bytes && frame->op <= FATE_CLOSED &&
+		       is_senders_neighbour(connection, frame->offset);
+	case FRAME_WITHDRAWN:
+		return !frame->bytes && connection->message_left;
+	case FRAME_FENCED:
+		return !frame->bytes && connection->fences;
+	case FRAME_CREDIT:
+	case FRAME_FENCE:
+	case FRAME_BYE:
+		return !frame->bytes;
+	default:
+		return false;
+	}
+}
+
+void berth_frame_begin(struct connection *connection)
+{
+	const struct frame *frame = &connection->frame;
+	char why[160];
+
+	if (likely(frame->consumed >= connection->credited &&
+		   frame->consumed <= connection->spent && makes_sense(connection))) {
+		connection->credited = frame->consumed;
+		return;
+	}
+	snprintf(why, sizeof(why),
+		 "it was cut off for a frame that makes no sense (kind %u, %u bytes at %llu)",
+		 frame->kind, frame->bytes, (unsigned long long)frame->offset);
+	berth_connection_end(connection, FATE_DIED, why);
+}
+
+static struct post *post_in(const struct connection *connection)
+{
+	const struct frame *frame = &connection->frame;
+
+	return &connection->net->comm->job.boards[frame->offset].posts[frame->index & 1];
+}
+
+/* What has arrived before must be received first. */
+static bool may_use_loan(const struct connection *connection, size_t bytes)
+{
+	return bytes && connection->lent_bytes >= bytes && STAILQ_EMPTY(&connection->pieces);
+}
+
+char *berth_frame_room(struct connection *connection)
+{
+	const struct frame *frame = &connection->frame;
+	size_t done = frame->bytes - connection->left;
+	const struct berth_window *window;
+	char *part;
+
+	switch (frame->kind) {
+	case FRAME_MESSAGE:
+		return may_use_loan(connection, connection->left) ? connection->lent : NULL;
+	case FRAME_PUT:
+		window = window_of(connection);
+		part = window && put_fits(connection) ? berth_window_own_host_part(window) : NULL;
+		return part ? part + frame->offset + done : NULL;
+	case FRAME_PARCEL:
+		return job_inbox(&connection->net->comm->job, frame->index) + frame->offset + done;
+	case FRAME_POST:
+		return post_in(connection)->data + done;
+	default:
+		return NULL;
+	}
+}
+
+void berth_connection_credit(struct connection *connection, size_t cost)
+{
+	connection->consumed += cost;
+	if (connection->consumed - connection->reported < connection->net->credit / 2)
+		return;
+	berth_connection_send(connection, (struct frame){ .kind = FRAME_CREDIT }, NULL, false);
+	berth_connection_hand_over(connection);
+}
+
+static void add_piece(struct connection *connection, const char *data, size_t bytes, size_t cost)
+{
+	struct piece *piece = malloc(sizeof(*piece) + bytes);
+
+	if (!piece) {
+		berth_connection_end(connection, FATE_DIED,
+				     "this rank had no memory for what it was sent");
+		return;
+	}
+	piece->withdrawn = connection->frame.kind == FRAME_WITHDRAWN;
+	piece->total = piece->withdrawn ? 0 : connection->frame.value;
+	piece->bytes = bytes;
+	piece->cost = cost;
+	memcpy(piece->data, data, bytes);
+	STAILQ_INSERT_TAIL(&connection->pieces, piece, next);
+	store_relaxed(&connection->piece_count, connection->piece_count + 1);
+}
+
+static void take_message(struct connection *connection, const char *data, size_t bytes)
+{
+	size_t cost = bytes + (bytes == connection->left ? FRAME_COST : 0);
+
+	connection->message_left -= bytes;
+	if (!may_use_loan(connection, bytes)) {
+		add_piece(connection, data, bytes, cost);
+		return;
+	}
+	if (data != connection->lent)
+		memcpy(connection->lent, data, bytes);
+	connection->lent += bytes;
+	connection->lent_bytes -= bytes;
+	berth_connection_credit(connection, cost);
+}
+
+static void land_on_device(struct connection *connection, const char *data, size_t bytes)
+{
+	const struct frame *frame = &connection->frame;
+	struct berth_window *window = window_of(connection);
+
+	if (window && put_fits(connection) &&
+	    berth_window_land(window, frame->offset + frame->bytes - connection->left, data, bytes))
+		berth_connection_end(connection, FATE_DIED, berth_last_error());
+}
+
+void berth_frame_take(struct connection *connection, const char *data, size_t bytes)
+{
+	char *room;
+
+	if (connection->frame.kind == FRAME_MESSAGE) {
+		take_message(connection, data, bytes);
+		return;
+	}
+	room = bytes ? berth_frame_room(connection) : NULL;
+	if (room && room != data)
+		memcpy(room, data, bytes);
+	else if (!room && bytes)
+		land_on_device(connection, data, bytes);
+}
+
+static void end_put(struct connection *connection)
+{
+	struct berth_window *window = window_of(connection);
+	const struct frame *frame = &connection->frame;
+
+	if (window && frame->op && put_fits(connection))
+		berth_window_raise(window, window->comm->rank, frame->index, frame->op,
+				   frame->value);
+}
+
+static void end_post(struct connection *connection)
+{
+	const struct job *job = &connection->net->comm->job;
+	const struct frame *frame = &connection->frame;
+	struct post *post = post_in(connection);
+	int host = job->hosts.of[frame->offset];
+
+	store_relaxed(&post->signature, frame->window);
+	store_relaxed(&post->count, frame->value);
+	store_release(&post->round, frame->index + 1);
+	if (job->hosts.place[frame->offset] == host_size(&job->hosts, host) - 1)
+		job_ring_here(job, round_event(frame->index));
+}
+
+void berth_frame_end(struct connection *connection)
+{
+	const struct frame *frame = &connection->frame;
+	struct net *net = connection->net;
+
+	switch (frame->kind) {
+	case FRAME_WITHDRAWN:
+		connection->message_left = 0;
+		add_piece(connection, "", 0, 0);
+		break;
+	case FRAME_PUT:
+		end_put(connection);
+		break;
+	case FRAME_FENCE:
+		berth_connection_send(connection, (struct frame){ .kind = FRAME_FENCED }, NULL,
+				      false);
+		berth_connection_hand_over(connection);
+		break;
+	case FRAME_FENCED:
+		connection->fences--;
+		net->news = true;
+		break;
+	case FRAME_POST:
+		end_post(connection);
+		break;
+	case FRAME_GONE:
+		berth_net_note_gone(net, (int)frame->offset, frame->op, frame->index);
+		break;
+	case FRAME_BYE:
+		berth_net_note_gone(net, connection->peer, FATE_CLOSED, frame->index);
+		berth_connection_end(connection, FATE_CLOSED, NULL);
+		break;
+	default:
+		break;
+	}
+}

@@ -1,0 +1,210 @@
+// SPDX-License-Identifier: MIT
+/*
+ * Proving the job's key, both ways, without sending it. The one who is called
+ * speaks first, so a caller that reaches some other service sends it nothing.
+ */
+#include <sodium.h>
+
+#include "socket.h"
+
+/* One who is slower is dropped, and calls again. In a full gate it gets less. */
+#define GUEST_NS (5 * BERTH_SEC)
+#define CROWDED_GUEST_NS (50 * BERTH_MSEC)
+
+/* @answer is 0 for the caller's proof. It covers all that both have said. */
+static void prove(const struct key *key, const struct greeting *called,
+		  const struct greeting *caller, uint64_t answer, unsigned char *proof)
+{
+	struct {
+		struct greeting called, caller;
+		uint64_t answer;
+	} text = { *called, *caller, answer };
+
+	crypto_auth_hmacsha256(proof, (const unsigned char *)&text, sizeof(text), key->bytes);
+}
+
+static int introduce(const struct credentials *credentials, struct greeting *greeting)
+{
+	*greeting = credentials->greeting;
+	return berth_random_bytes(greeting->nonce, NONCE_BYTES);
+}
+
+static int check_greeting(const struct greeting *theirs, const struct greeting *ours)
+{
+	if (theirs->magic != ours->magic)
+		return -EPROTO;
+	if (memcmp(theirs->name, ours->name, NAME_BYTES) != 0)
+		return -ESRCH;
+	return theirs->version == ours->version ? 0 : -EPROTONOSUPPORT;
+}
+
+static int say_hello(struct caller *caller, const struct credentials *credentials, int rank)
+{
+	int ret = check_greeting(&caller->theirs, &credentials->greeting);
+
+	if (!ret && caller->theirs.rank != (uint32_t)rank)
+		ret = -ESRCH;
+	if (!ret)
+		ret = introduce(credentials, &caller->hello.greeting);
+	if (ret)
+		return ret;
+	prove(&credentials->key, &caller->theirs, &caller->hello.greeting, 0, caller->hello.proof);
+	caller->greeted = true;
+	caller->have = 0;
+	return berth_sock_write(&caller->sock, &caller->hello, sizeof(caller->hello), 0);
+}
+
+int berth_caller_step(struct caller *caller, const struct credentials *credentials, int rank)
+{
+	unsigned char expected[KEY_BYTES];
+	int ret;
+
+	if (!caller->greeted) {
+		ret = berth_sock_gather(&caller->sock, &caller->theirs, sizeof(caller->theirs),
+					&caller->have);
+		if (memcmp(&caller->theirs, &credentials->greeting,
+			   min_size(caller->have, sizeof(caller->theirs.magic))) != 0)
+			return -EPROTO;
+		ret = ret ?: say_hello(caller, credentials, rank);
+		return ret ?: LOOK_IDLE;
+	}
+	ret = berth_sock_gather(&caller->sock, &caller->verdict, sizeof(caller->verdict),
+				&caller->have);
+	if (ret)
+		return ret;
+	prove(&credentials->key, &caller->theirs, &caller->hello.greeting, caller->verdict.answer,
+	      expected);
+	if (!caller->verdict.answer || crypto_verify_32(expected, caller->verdict.proof))
+		return -EACCES;
+	return caller->verdict.answer == ANSWER_WELCOME ? 0 : -EALREADY;
+}
+
+const char *berth_caller_error(int error)
+{
+	switch (error) {
+	case -EPROTO:
+		return "not berth";
+	case -ESRCH:
+		return "another job or rank";
+	case -EPROTONOSUPPORT:
+		return "another version of berth";
+	case -EACCES:
+		return "another key";
+	case -ETIMEDOUT:
+		return "no answer";
+	default:
+		return strerror(-error);
+	}
+}
+
+void berth_gate_init(struct gate *gate, const struct credentials *credentials)
+{
+	*gate = (struct gate){ .listener = NO_SOCK, .credentials = credentials };
+	for (int i = 0; i < GATE_GUESTS; i++)
+		gate->guests[i].sock = NO_SOCK;
+}
+
+void berth_gate_close(struct gate *gate)
+{
+	berth_sock_close(&gate->listener);
+	for (int i = 0; i < GATE_GUESTS; i++)
+		berth_sock_close(&gate->guests[i].sock);
+}
+
+static struct guest *free_or_oldest(struct gate *gate)
+{
+	struct guest *oldest = gate->guests;
+
+	for (struct guest *guest = gate->guests; guest < gate->guests + GATE_GUESTS; guest++) {
+		if (guest->sock.fd < 0)
+			return guest;
+		if (guest->came_at < oldest->came_at)
+			oldest = guest;
+	}
+	return oldest;
+}
+
+void berth_gate_admit(struct gate *gate)
+{
+	for (int i = 0; i < GATE_GUESTS; i++) {
+		struct guest *guest = free_or_oldest(gate);
+		int64_t now = berth_now_ns();
+		struct sock sock;
+		int ret;
+
+		if (guest->sock.fd >= 0 && now - guest->came_at < CROWDED_GUEST_NS) {
+			gate->shut_until = guest->came_at + CROWDED_GUEST_NS;
+			return;
+		}
+		ret = berth_sock_accept(&gate->listener, &sock);
+		if (ret && ret != -EAGAIN && ret != -ECONNABORTED) {
+			berth_log(BERTH_LOG_WARNING, "cannot accept a connection: %s",
+				  strerror(-ret));
+			gate->shut_until = now + 4 * CROWDED_GUEST_NS;
+		}
+		if (ret)
+			return;
+		berth_sock_close(&guest->sock);
+		*guest = (struct guest){ .sock = sock, .came_at = now };
+		if (introduce(gate->credentials, &guest->ours) ||
+		    berth_sock_write(&sock, &guest->ours, sizeof(guest->ours), 0))
+			berth_sock_close(&guest->sock);
+	}
+}
+
+bool berth_gate_tidy(struct gate *gate)
+{
+	int64_t now = berth_now_ns();
+
+	/* If this process was stopped, it is no fault of theirs, but they do call again. */
+	for (struct guest *guest = gate->guests; guest < gate->guests + GATE_GUESTS; guest++)
+		if (guest->sock.fd >= 0 && now - guest->came_at > GUEST_NS)
+			berth_sock_close(&guest->sock);
+	return now >= gate->shut_until;
+}
+
+static void turn_away(struct guest *guest, int error)
+{
+	struct verdict verdict = { .answer = ANSWER_OTHER_KEY };
+	char text[ADDRESS_TEXT_BYTES];
+	struct address address;
+
+	berth_sock_address(&guest->sock, true, &address);
+	berth_log(BERTH_LOG_WARNING, "refused a caller from %s: %s",
+		  berth_address_format(&address, text), berth_caller_error(error));
+	if (error == -EACCES)
+		berth_sock_write(&guest->sock, &verdict, sizeof(verdict), 0);
+	berth_sock_close(&guest->sock);
+}
+
+bool berth_gate_hear(struct gate *gate, struct guest *guest)
+{
+	unsigned char expected[KEY_BYTES];
+	int ret = guest->sock.fd < 0 ? LOOK_IDLE
+				     : berth_sock_gather(&guest->sock, &guest->hello,
+							 sizeof(guest->hello), &guest->have);
+
+	if (ret < 0)
+		berth_sock_close(&guest->sock);
+	if (ret)
+		return false;
+	prove(&gate->credentials->key, &guest->ours, &guest->hello.greeting, 0, expected);
+	ret = check_greeting(&guest->hello.greeting, &guest->ours);
+	if (!ret && crypto_verify_32(expected, guest->hello.proof))
+		ret = -EACCES;
+	if (ret)
+		turn_away(guest, ret);
+	return !ret;
+}
+
+struct sock berth_gate_answer(struct gate *gate, struct guest *guest, enum answer answer)
+{
+	struct verdict verdict = { .answer = answer };
+	struct sock sock = guest->sock;
+
+	guest->sock = NO_SOCK;
+	prove(&gate->credentials->key, &guest->ours, &guest->hello.greeting, answer, verdict.proof);
+	if (berth_sock_write(&sock, &verdict, sizeof(verdict), 0) || answer != ANSWER_WELCOME)
+		berth_sock_close(&sock);
+	return sock;
+}

@@ -1,0 +1,216 @@
+// SPDX-License-Identifier: MIT
+/* Meeting at an address, and learning who shares this rank's memory. */
+#include <sodium.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "engine.h"
+#include "roster.h"
+
+#define DEFAULT_TIMEOUT_MS 10000
+
+int berth_roster_explain(const struct roster *roster, const struct notice *notice, int cut)
+{
+	union join_state state = { .fault = notice->fault,
+				   .rank = notice->rank,
+				   .value = notice->value };
+	struct berth_set missing = { 0 };
+	char names[256];
+
+	if (notice->kind == NOTICE_FAULT && state.fault >= JOIN_RANK_DIED &&
+	    state.fault <= JOIN_OTHER_SIZE)
+		return berth_join_explain(roster->title, state, (int)notice->ranks);
+	if (notice->kind != NOTICE_ABSENT || !cut)
+		return fail(-EPROTO, "rank 0 of %s sent a notice that makes no sense",
+			    roster->title);
+	for (int rank = 0; rank < roster->ranks; rank++)
+		if (!(notice->present[rank / 8] >> rank % 8 & 1))
+			berth_set_add(&missing, rank);
+	berth_name_ranks(&missing, names, sizeof(names));
+	return berth_wait_explain(cut, "%s of %d to join %s", names, roster->ranks, roster->title);
+}
+
+/* A page with a random number. Those who read the same one can share memory. */
+struct probe {
+	struct host *host;
+	struct arena arena;
+};
+
+static int offer_probe(struct probe *probe)
+{
+	struct fallbacks unreported = { 0 };
+	struct access *access = &probe->arena.access;
+	int ret = berth_arena_create(&probe->arena, "berth-probe", berth_page_bytes(),
+				     berth_page_bytes());
+
+	if (!ret)
+		ret = berth_random_bytes(probe->arena.fixed.data, sizeof(uint64_t));
+	if (!ret)
+		ret = berth_hold_adopt(probe->host, MEETING_JOB, access->memfd, NULL, &unreported,
+				       &access->holder);
+	return ret ?: berth_host_publish(probe->host, access->memfd);
+}
+
+static int read_probe(struct probe *probe, const struct roster *roster,
+		      const struct berth_comm_opts *opts, uint64_t *host)
+{
+	char session[2 * NAME_BYTES + 1];
+	struct meeting meeting;
+	int ret;
+
+	sodium_bin2hex(session, sizeof(session), roster->session, NAME_BYTES);
+	ret = berth_meeting_init(&meeting, MEETING_JOB, opts->job, session, opts->key,
+				 opts->socket_dir);
+	if (!ret)
+		ret = berth_meet(&meeting, berth_deadline(roster->step_ns), &probe->host,
+				 &probe->arena.access);
+	if (!ret)
+		ret = probe->host ? offer_probe(probe)
+				  : berth_arena_map_fixed(&probe->arena, berth_page_bytes());
+	if (!ret)
+		memcpy(host, probe->arena.fixed.data, sizeof(*host));
+	return ret;
+}
+
+static int open_port(struct net *net, const struct roster *roster, struct card *card)
+{
+	const struct address *route = roster->route.port ? &roster->route : NULL;
+	bool loopback = roster->rendezvous.loopback;
+	int ret = berth_sock_listen(&net->gate.listener, &card->port, loopback ? route : NULL);
+
+	if (ret)
+		return fail(ret, "cannot listen for other hosts: %s", strerror(-ret));
+	if (!loopback)
+		return berth_card_fill_addresses(card, route);
+	memcpy(card->addresses[card->address_count++], &roster->route.ip, sizeof(roster->route.ip));
+	return 0;
+}
+
+static int swap_cards(struct net *net, struct roster *roster, const struct berth_comm_opts *opts,
+		      bool shm_disabled)
+{
+	struct card *card = &roster->cards[roster->rank];
+	struct probe probe = { .arena.access = NO_ACCESS };
+	int ret = shm_disabled ? berth_random_bytes(&card->host, sizeof(card->host))
+			       : read_probe(&probe, roster, opts, &card->host);
+
+	card->pid = getpid();
+	card->node = berth_placement_node(&net->comm->endpoint.placement);
+	card->shm_disabled = shm_disabled;
+	if (!ret)
+		ret = open_port(net, roster, card);
+	if (!ret)
+		ret = roster->rank ? berth_roster_fetch(roster) : berth_roster_publish(roster);
+	berth_host_close(probe.host);
+	berth_arena_close(&probe.arena);
+	return ret;
+}
+
+static int read_cards(struct net *net, const struct roster *roster)
+{
+	uint64_t hosts[BERTH_MAX_RANKS];
+
+	for (int rank = 0; rank < roster->ranks; rank++) {
+		const struct card *card = &roster->cards[rank];
+
+		if (!card->address_count || card->address_count > MAX_ADDRESSES)
+			return fail(-EPROTO, "rank %d of %s gave %u addresses", rank, roster->title,
+				    card->address_count);
+		hosts[rank] = card->host;
+	}
+	berth_hosts_arrange(&net->comm->job.hosts, roster->rank, roster->ranks, hosts);
+	net->credentials = roster->credentials;
+	memcpy(net->credentials.greeting.name, roster->session, NAME_BYTES);
+	return 0;
+}
+
+static int prepare(struct roster *roster, const struct meeting *meeting, const char *address)
+{
+	const struct berth_ioc_name *name = &meeting->name.name;
+	unsigned char hash[crypto_hash_sha256_BYTES];
+	char text[sizeof(name->text) + 16];
+	int64_t ms = DEFAULT_TIMEOUT_MS;
+	int ret = berth_setting_number(SETTING_NET_TIMEOUT_MS, &ms);
+
+	roster->step_ns = ms * BERTH_MSEC;
+	roster->credentials = (struct credentials){
+		.key = meeting->key,
+		.greeting = { .magic = WIRE_MAGIC,
+			      .version = WIRE_VERSION,
+			      .rank = roster->rank,
+			      .ranks = roster->ranks },
+	};
+	crypto_hash_sha256(hash, (const unsigned char *)text,
+			   snprintf(text, sizeof(text), "%u %s", name->tag, name->text));
+	memcpy(roster->credentials.greeting.name, hash, NAME_BYTES);
+	if (!ret)
+		ret = berth_rendezvous_parse(&roster->rendezvous, address, hash);
+	if (!ret && !meeting->key.is_set)
+		return fail(
+			-ENOKEY,
+			"meeting over the network, at %s, takes a key; give all ranks the same BERTH_JOB_KEY or BERTH_JOB_KEY_FILE (\"openssl rand -hex 16\" makes one)",
+			address);
+	return ret;
+}
+
+static int meet(struct net *net, struct roster *roster, const struct berth_comm_opts *opts,
+		bool shm_disabled)
+{
+	struct sock socks[BERTH_MAX_RANKS];
+	int ret = 0;
+
+	/* Before the others come to rely on us. */
+	if (!roster->rendezvous.loopback)
+		ret = berth_card_fill_addresses(&(struct card){ 0 }, NULL);
+	if (ret)
+		return ret;
+	for (int rank = 0; rank < roster->ranks; rank++)
+		socks[rank] = NO_SOCK;
+	roster->socks = socks;
+	roster->cards = net->cards;
+	ret = roster->rank ? berth_roster_visit(roster) : berth_roster_gather(roster);
+	if (!ret)
+		ret = swap_cards(net, roster, opts, shm_disabled);
+	for (int rank = 0; rank < roster->ranks; rank++)
+		berth_sock_close(&socks[rank]);
+	roster->socks = NULL;
+	if (!ret)
+		ret = read_cards(net, roster);
+	if (!ret && roster->rank && !berth_setting_text(SETTING_SOCKET_IFNAME))
+		berth_card_prefer(&net->cards[0], &roster->meeting_point);
+	return ret;
+}
+
+int berth_net_meet(struct berth_comm *comm, struct berth_comm_opts *opts, struct identity *identity,
+		   int64_t *timeout_ns)
+{
+	struct meeting meeting;
+	struct roster roster = {
+		.rank = comm->rank,
+		.ranks = comm->ranks,
+		.title = meeting.title,
+		.deadline = berth_deadline(*timeout_ns),
+	};
+	int ret = berth_meeting_init(&meeting, MEETING_JOB, opts->job, opts->group, opts->key,
+				     opts->socket_dir);
+
+	if (!ret)
+		ret = prepare(&roster, &meeting, opts->address);
+	if (!ret)
+		ret = berth_net_create(comm, opts, roster.step_ns);
+	if (!ret)
+		ret = meet(comm->net, &roster, opts, identity->shm_disabled);
+	if (ret)
+		return ret;
+
+	snprintf(identity->group, sizeof(identity->group), "%.100s@%016llx",
+		 opts->group ? opts->group : "",
+		 (unsigned long long)comm->net->cards[comm->rank].host);
+	opts->group = identity->group;
+	*timeout_ns = roster.step_ns;
+	if (comm->job.hosts.count == 1) {
+		berth_net_close(comm->net, false);
+		comm->net = NULL;
+	}
+	return 0;
+}

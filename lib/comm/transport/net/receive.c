@@ -1,0 +1,139 @@
+// SPDX-License-Identifier: MIT
+/* Reading connections, and cutting what comes into frames. */
+#include "engine.h"
+
+/* From this length on, a payload is read straight to its place. */
+#define DIRECT_BYTES (4 * KIB)
+/* What is read with a header is copied twice, so after a lull it is only enough for a token. */
+#define FIRST_READ_BYTES (16 * KIB)
+
+static void take_payload(struct connection *connection, const char *data, size_t bytes)
+{
+	berth_frame_take(connection, data, bytes);
+	connection->left -= bytes;
+	if (connection->left || connection->state != CONNECTION_OPEN)
+		return;
+	connection->header_bytes = 0;
+	berth_frame_end(connection);
+}
+
+static void digest(struct connection *connection, const char *data, size_t bytes)
+{
+	while (bytes && connection->state == CONNECTION_OPEN) {
+		size_t missing = sizeof(struct frame) - connection->header_bytes;
+		size_t step = min_size(bytes, missing ? missing : connection->left);
+
+		if (!missing) {
+			take_payload(connection, data, step);
+		} else {
+			memcpy((char *)&connection->frame + connection->header_bytes, data, step);
+			connection->header_bytes += step;
+		}
+		if (missing && step == missing) {
+			connection->left = connection->frame.bytes;
+			berth_frame_begin(connection);
+			if (!connection->left && connection->state == CONNECTION_OPEN)
+				take_payload(connection, data, 0);
+		}
+		data += step;
+		bytes -= step;
+	}
+}
+
+static void plan(struct connection *connection, struct transfer *transfer, char *scratch)
+{
+	char *room = connection->left >= DIRECT_BYTES ? berth_frame_room(connection) : NULL;
+	size_t bytes = connection->streaming || connection->left ? SCRATCH_BYTES : FIRST_READ_BYTES;
+
+	/* Only the next header, where what follows it may have a place too. */
+	if (room)
+		bytes = sizeof(struct frame);
+	else if (connection->lent_bytes >= SCRATCH_BYTES && connection->left < DIRECT_BYTES)
+		bytes = connection->left + sizeof(struct frame);
+	transfer->fd = connection->sock.fd;
+	transfer->count = 0;
+	if (room)
+		transfer->vectors[transfer->count++] = (struct iovec){ room, connection->left };
+	transfer->vectors[transfer->count++] = (struct iovec){ scratch, bytes };
+}
+
+/* Returns whether there is something to digest. */
+static bool account(struct connection *connection, ssize_t result)
+{
+	connection->streaming = false;
+	if (result > 0)
+		connection->busy = connection->heard = true;
+	else if (result == -ETIMEDOUT || result == -EHOSTUNREACH || result == -ENETUNREACH)
+		berth_connection_end(connection, FATE_UNREACHABLE, strerror((int)-result));
+	else if (result != -EAGAIN && result != -EINTR)
+		berth_connection_end(connection, FATE_DIED, NULL);
+	return result > 0;
+}
+
+static bool finish(struct connection *connection, const struct transfer *transfer)
+{
+	const struct iovec *scratch = &transfer->vectors[transfer->count - 1];
+	size_t bytes = transfer->result;
+
+	if (!account(connection, transfer->result))
+		return false;
+	if (transfer->count > 1) {
+		size_t direct = min_size(bytes, transfer->vectors[0].iov_len);
+
+		take_payload(connection, transfer->vectors[0].iov_base, direct);
+		bytes -= direct;
+	}
+	connection->streaming = bytes == scratch->iov_len;
+	digest(connection, scratch->iov_base, bytes);
+	return true;
+}
+
+static bool read_ucx(struct connection *connection)
+{
+	size_t total = 0;
+
+	while (total < MAX_FRAME_BYTES && connection->state == CONNECTION_OPEN) {
+		void *data;
+		ssize_t bytes = berth_ucx_receive(connection, &data);
+
+		if (!account(connection, bytes))
+			break;
+		digest(connection, data, bytes);
+		berth_ucx_release(connection, data);
+		connection->streaming = true;
+		total += bytes;
+	}
+	return total;
+}
+
+bool berth_connections_read(struct connection **connections, int count)
+{
+	struct net *net = count ? connections[0]->net : NULL;
+	struct connection *readers[MAX_TRANSFERS];
+	struct transfer transfers[MAX_TRANSFERS];
+	bool moved = false;
+
+	if (net && net->ucx)
+		berth_ucx_progress(net);
+	for (int next = 0; next < count;) {
+		int batch = 0;
+
+		for (; next < count && batch < MAX_TRANSFERS; next++) {
+			struct connection *connection = connections[next];
+
+			if (connection->ucx) {
+				moved |= read_ucx(connection);
+			} else if (connection->state == CONNECTION_OPEN) {
+				plan(connection, &transfers[batch],
+				     net->scratch + batch * SCRATCH_BYTES);
+				readers[batch++] = connection;
+			}
+		}
+		berth_poller_transfer(net->poller, transfers, batch, false);
+		for (int i = 0; i < batch; i++)
+			moved |= finish(readers[i], &transfers[i]);
+	}
+	if (moved)
+		net_ring(net);
+	return moved;
+}

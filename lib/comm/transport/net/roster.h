@@ -1,0 +1,39 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * Meeting at an address, where rank 0 listens. First all ranks gather, which any
+ * may give up. Then each finds out who shares its memory and hands in a card, and
+ * all get everyone's.
+ */
+#ifndef BERTH_NET_ROSTER_H
+#define BERTH_NET_ROSTER_H
+
+#include "socket.h"
+
+struct roster {
+	int rank, ranks;
+	const char *title;
+	struct rendezvous rendezvous;
+	struct credentials credentials;
+	int64_t deadline; /* for gathering */
+	int64_t step_ns; /* for each step after that */
+
+	unsigned char session[NAME_BYTES];
+	struct address route; /* our end of the way to the meeting point, or from it */
+	struct address meeting_point; /* a visitor's other end */
+	struct sock *socks; /* to each rank, or to rank 0 alone */
+	struct card *cards;
+};
+
+/* meet.c */
+
+/* Sets the sentence for a notice that the job has not formed, and returns its error. */
+int berth_roster_explain(const struct roster *roster, const struct notice *notice, int cut);
+
+/* serve.c and visit.c. The second of each gives the rank's own card, and gets them all. */
+
+int berth_roster_gather(struct roster *roster);
+int berth_roster_publish(struct roster *roster);
+int berth_roster_visit(struct roster *roster);
+int berth_roster_fetch(struct roster *roster);
+
+#endif

@@ -1,0 +1,248 @@
+// SPDX-License-Identifier: MIT
+/* Rank 0's side of meeting at an address. */
+#include <poll.h>
+
+#include "roster.h"
+
+struct server {
+	struct roster *roster;
+	struct gate gate;
+	struct notice notice; /* who is present, and then how it ended */
+	uint8_t seen[BERTH_MAX_RANKS / 8];
+	int present;
+	struct pollfd fds[1 + GATE_GUESTS + BERTH_MAX_RANKS];
+};
+
+static int64_t step_deadline(const struct roster *roster)
+{
+	return berth_deadline(roster->step_ns);
+}
+
+static void tell(const struct roster *roster, const struct sock *sock, const struct notice *notice)
+{
+	if (sock->fd >= 0)
+		berth_sock_write(sock, notice, sizeof(*notice), step_deadline(roster));
+}
+
+static void tell_all(const struct roster *roster, const struct notice *notice)
+{
+	for (int rank = 1; rank < roster->ranks; rank++)
+		tell(roster, &roster->socks[rank], notice);
+}
+
+static int listen_on_a_port(struct server *server, int *error)
+{
+	const struct rendezvous *rendezvous = &server->roster->rendezvous;
+	struct address only;
+	char tried[256] = "";
+
+	if (rendezvous->loopback &&
+	    !berth_rendezvous_resolve(rendezvous, &only, 1, tried, sizeof(tried)))
+		return fail(-EINVAL, "cannot resolve %s", tried);
+	for (int i = 0; i < rendezvous->port_count; i++) {
+		uint16_t port = rendezvous->ports[i];
+
+		*error = berth_sock_listen(&server->gate.listener, &port,
+					   rendezvous->loopback ? &only : NULL);
+		if (*error != -EADDRINUSE)
+			return *error ? fail(*error, "rank 0 cannot listen on port %u: %s", port,
+					     strerror(-*error))
+				      : 0;
+	}
+	return 0;
+}
+
+/* Another communicator may be forming there, which takes only a moment. */
+static int open_gate(struct server *server)
+{
+	int64_t pause_ns = 0;
+	int ret, error = 0;
+
+	while (!(ret = listen_on_a_port(server, &error)) && error) {
+		ret = berth_meeting_pause(server->roster->deadline, &pause_ns);
+		if (ret)
+			return berth_wait_explain(
+				ret, "port %u, which is in use; give the address another",
+				server->roster->rendezvous.ports[0]);
+	}
+	return ret;
+}
+
+static void mark(struct server *server, int rank, bool present)
+{
+	server->present += present ? 1 : -1;
+	server->notice.present[rank / 8] ^= 1 << rank % 8;
+	server->seen[rank / 8] |= 1 << rank % 8;
+}
+
+static void set_fault(struct notice *notice, enum join_fault fault, uint32_t rank, uint32_t value)
+{
+	if (!notice->kind)
+		*notice = (struct notice){
+			.kind = NOTICE_FAULT, .fault = fault, .rank = rank, .value = value
+		};
+}
+
+/* Those that never came are the ones to name, or failing that those that came and gave up. */
+static struct notice absence(const struct server *server)
+{
+	struct notice notice = server->notice;
+	int seen = 0;
+
+	for (size_t i = 0; i < sizeof(server->seen); i++)
+		seen += __builtin_popcount(server->seen[i]);
+	if (seen < server->roster->ranks)
+		memcpy(notice.present, server->seen, sizeof(server->seen));
+	notice.kind = NOTICE_ABSENT;
+	return notice;
+}
+
+/* Before the start, a visitor has only one thing to say. */
+static void hear_visitor(struct server *server, int rank)
+{
+	struct roster *roster = server->roster;
+	struct sock *sock = &roster->socks[rank];
+	struct notice notice;
+
+	if (berth_sock_read(sock, &notice, sizeof(notice), step_deadline(roster)) ||
+	    notice.kind != NOTICE_LEAVE) {
+		set_fault(&server->notice, JOIN_RANK_DIED, rank, 0);
+		return;
+	}
+	notice = absence(server);
+	tell(roster, sock, &notice);
+	berth_sock_close(sock);
+	mark(server, rank, false);
+}
+
+static void welcome(struct server *server, struct guest *guest)
+{
+	struct roster *roster = server->roster;
+	uint32_t rank = guest->hello.greeting.rank, ranks = guest->hello.greeting.ranks;
+	struct sock sock = berth_gate_answer(&server->gate, guest, ANSWER_WELCOME);
+	struct address route;
+
+	if (sock.fd < 0)
+		return;
+	if (ranks != (uint32_t)roster->ranks || rank >= ranks)
+		set_fault(&server->notice, JOIN_OTHER_SIZE, rank, ranks);
+	else if (!rank || roster->socks[rank].fd >= 0)
+		set_fault(&server->notice, JOIN_DUPLICATE, rank, 0);
+	if (server->notice.kind) {
+		server->notice.ranks = roster->ranks;
+		tell(roster, &sock, &server->notice);
+		berth_sock_close(&sock);
+		return;
+	}
+	if (berth_sock_address(&sock, false, &route) &&
+	    (roster->rendezvous.loopback || !berth_address_is_loopback(&route)))
+		roster->route = route;
+	berth_sock_keep_alive(&sock, roster->step_ns);
+	roster->socks[rank] = sock;
+	mark(server, (int)rank, true);
+}
+
+static int serve_once(struct server *server)
+{
+	struct roster *roster = server->roster;
+	struct pollfd *guests = server->fds + 1, *visitors = guests + GATE_GUESTS;
+	int64_t left = roster->deadline - berth_now_ns();
+	bool open = berth_gate_tidy(&server->gate);
+
+	server->fds[0].fd = open ? server->gate.listener.fd : -1;
+	for (int i = 0; i < GATE_GUESTS; i++)
+		guests[i].fd = server->gate.guests[i].sock.fd;
+	for (int rank = 0; rank < roster->ranks; rank++)
+		visitors[rank].fd = roster->socks[rank].fd;
+	if (left <= 0)
+		return -ETIMEDOUT;
+	if (poll(server->fds, 1 + GATE_GUESTS + roster->ranks,
+		 (int)min_size(left / BERTH_MSEC + 1, open ? 1000 : 10)) < 0)
+		return errno == EINTR ? -EINTR : fail_errno("cannot poll");
+
+	for (int rank = 0; !server->notice.kind && rank < roster->ranks; rank++)
+		if (visitors[rank].revents)
+			hear_visitor(server, rank);
+	for (int i = 0; i < GATE_GUESTS; i++)
+		if (guests[i].revents && berth_gate_hear(&server->gate, &server->gate.guests[i]))
+			welcome(server, &server->gate.guests[i]);
+	if (server->fds[0].revents)
+		berth_gate_admit(&server->gate);
+	return 0;
+}
+
+static int serve(struct server *server)
+{
+	struct roster *roster = server->roster;
+	struct notice *notice = &server->notice;
+	int ret = 0;
+
+	for (size_t i = 0; i < ARRAY_SIZE(server->fds); i++)
+		server->fds[i].events = POLLIN;
+	mark(server, 0, true);
+	while (!ret && !notice->kind && server->present < roster->ranks)
+		ret = serve_once(server);
+	if (!ret && !notice->kind)
+		ret = berth_random_bytes(roster->session, NAME_BYTES);
+	if (ret) {
+		*notice = absence(server);
+	} else if (!notice->kind) {
+		notice->kind = NOTICE_START;
+		memcpy(notice->session, roster->session, NAME_BYTES);
+	}
+	notice->ranks = roster->ranks;
+	berth_gate_close(&server->gate);
+	tell_all(roster, notice);
+	if (notice->kind == NOTICE_START || (ret && !wait_was_cut(ret)))
+		return ret;
+	return berth_roster_explain(roster, notice, ret);
+}
+
+int berth_roster_gather(struct roster *roster)
+{
+	struct server *server = calloc(1, sizeof(*server));
+	int ret;
+
+	if (!server)
+		return fail_no_memory();
+	server->roster = roster;
+	berth_gate_init(&server->gate, &roster->credentials);
+	ret = open_gate(server) ?: serve(server);
+	free(server);
+	return ret;
+}
+
+static bool take_card(struct roster *roster, int rank, int64_t deadline)
+{
+	const struct sock *sock = &roster->socks[rank];
+	struct notice notice = { .kind = NOTICE_LEAVE };
+
+	/* One who would have left at the last moment has heard the start instead. */
+	for (int i = 0; i < 2 && notice.kind == NOTICE_LEAVE; i++)
+		if (berth_sock_read(sock, &notice, sizeof(notice), deadline))
+			return false;
+	return notice.kind == NOTICE_CARDS &&
+	       !berth_sock_read(sock, &roster->cards[rank], sizeof(struct card), deadline);
+}
+
+int berth_roster_publish(struct roster *roster)
+{
+	int64_t deadline = step_deadline(roster);
+	struct notice notice = { 0 };
+
+	for (int rank = 1; !notice.kind && rank < roster->ranks; rank++)
+		if (!take_card(roster, rank, deadline))
+			set_fault(&notice, JOIN_RANK_DIED, rank, 0);
+	if (notice.kind) {
+		tell_all(roster, &notice);
+		return berth_roster_explain(roster, &notice, 0);
+	}
+	notice.kind = NOTICE_CARDS;
+	deadline = step_deadline(roster);
+	/* One who does not get them is missed at the next step. */
+	for (int rank = 1; rank < roster->ranks; rank++)
+		if (!berth_sock_write(&roster->socks[rank], &notice, sizeof(notice), deadline))
+			berth_sock_write(&roster->socks[rank], roster->cards,
+					 roster->ranks * sizeof(struct card), deadline);
+	return 0;
+}

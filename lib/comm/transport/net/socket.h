@@ -1,0 +1,139 @@
+/* SPDX-License-Identifier: MIT */
+/* Addresses, TCP sockets, and proving the job's key over one. */
+#ifndef BERTH_NET_SOCKET_H
+#define BERTH_NET_SOCKET_H
+
+#include <netinet/in.h>
+
+#include "wire.h"
+
+/* address.c */
+
+struct address {
+	struct in6_addr ip; /* IPv4 is mapped */
+	uint16_t port;
+};
+
+#define ADDRESS_TEXT_BYTES 56
+
+union socket_address {
+	struct sockaddr any;
+	struct sockaddr_in four;
+	struct sockaddr_in6 six;
+};
+
+socklen_t berth_address_to_socket(const struct address *address, union socket_address *out);
+bool berth_address_from_socket(const struct sockaddr *in, struct address *address);
+bool berth_address_is_loopback(const struct address *address);
+/* Returns @text, which has ADDRESS_TEXT_BYTES. */
+const char *berth_address_format(const struct address *address, char *text);
+
+/* Where ranks meet. */
+struct rendezvous {
+	char hosts[512]; /* alternatives, between commas */
+	uint16_t ports[4]; /* rank 0 takes the first that is free */
+	int port_count;
+	bool loopback; /* as it is written, not as it resolves */
+};
+
+/* Without a port in @text, they come from @name. */
+int berth_rendezvous_parse(struct rendezvous *rendezvous, const char *text,
+			   const unsigned char *name);
+/* Returns how many addresses it found, without ports. Adds each failure to @tried. */
+int berth_rendezvous_resolve(const struct rendezvous *rendezvous, struct address *addresses,
+			     int capacity, char *tried, size_t tried_bytes);
+/* Lists this host's addresses in @card, with @route first. That may be NULL. */
+int berth_card_fill_addresses(struct card *card, const struct address *route);
+/* Puts @address first in @card, if it is there. */
+bool berth_card_prefer(struct card *card, const struct address *address);
+
+__printf(3, 4) void berth_list_append(char *list, size_t capacity, const char *format, ...);
+
+/* socket.c. All are private fds that do not block. */
+
+/* An fd's number is reused, but its serial is not. */
+struct sock {
+	int fd;
+	uint32_t serial;
+};
+
+#define NO_SOCK ((struct sock){ .fd = -1 })
+
+struct sock berth_sock_of(int fd);
+void berth_sock_close(struct sock *sock);
+/* These return a negative errno without a sentence. Port 0 takes any; @only may be NULL. */
+int berth_sock_listen(struct sock *sock, uint16_t *port, const struct address *only);
+int berth_sock_connect(struct sock *sock, const struct address *address);
+int berth_sock_accept(const struct sock *listener, struct sock *sock);
+bool berth_sock_address(const struct sock *sock, bool remote, struct address *address);
+/* Goes on until *@have is @bytes. Returns as a look does; the end of the stream is -ECONNRESET. */
+int berth_sock_gather(const struct sock *sock, void *data, size_t bytes, size_t *have);
+/* They ignore signals, and give -ETIMEDOUT after @deadline. */
+int berth_sock_read(const struct sock *sock, void *data, size_t bytes, int64_t deadline);
+int berth_sock_write(const struct sock *sock, const void *data, size_t bytes, int64_t deadline);
+/* Has the kernel ask an idle peer whether it is there, often enough for the next call. */
+void berth_sock_keep_alive(const struct sock *sock, int64_t timeout_ns);
+/* Whether the peer's kernel has answered nothing for that long, though it was asked. */
+bool berth_sock_is_cut(const struct sock *sock, int64_t silence_ns);
+/* Bytes that the peer's kernel has yet to acknowledge. */
+size_t berth_sock_undelivered(const struct sock *sock);
+
+/* handshake.c */
+
+struct credentials {
+	struct key key;
+	struct greeting greeting; /* with no nonce */
+};
+
+/* One who calls. */
+struct caller {
+	struct sock sock;
+	bool greeted; /* by the right job and rank, and the hello is sent */
+	size_t have;
+	struct greeting theirs;
+	struct hello hello;
+	struct verdict verdict;
+};
+
+/* How long an address gets to greet. It covers one lost SYN. */
+#define ATTEMPT_NS (1500 * BERTH_MSEC)
+
+/*
+ * Goes on with the handshake when the socket is readable, and returns as a look
+ * does. Errors have no sentence; beside the socket's they are -EPROTO for what is
+ * not berth, -ESRCH for another job or rank, -EPROTONOSUPPORT, -EACCES and -EALREADY
+ * for a crossed call.
+ */
+int berth_caller_step(struct caller *caller, const struct credentials *credentials, int rank);
+const char *berth_caller_error(int error);
+
+/* Those who have called, and have yet to prove the key. */
+#define GATE_GUESTS 64
+
+struct guest {
+	struct sock sock;
+	int64_t came_at;
+	size_t have;
+	struct greeting ours;
+	struct hello hello;
+};
+
+struct gate {
+	struct sock listener;
+	const struct credentials *credentials;
+	int64_t shut_until; /* it is full, or out of fds */
+	struct guest guests[GATE_GUESTS];
+};
+
+void berth_gate_init(struct gate *gate, const struct credentials *credentials);
+void berth_gate_close(struct gate *gate);
+/* Greets those who have called. */
+void berth_gate_admit(struct gate *gate);
+/* Drops slow guests. Returns whether to poll the listener. */
+bool berth_gate_tidy(struct gate *gate);
+/* Reads on. True once the guest has proved the key: then answer it. */
+bool berth_gate_hear(struct gate *gate, struct guest *guest);
+/* Frees the guest's place. Returns its socket if it was welcome and is still there. */
+struct sock berth_gate_answer(struct gate *gate, struct guest *guest, enum answer answer);
+
+#endif

@@ -1,0 +1,195 @@
+// SPDX-License-Identifier: MIT
+/* The network's thread: it does whatever the caller is not there to do. */
+#include <poll.h>
+#include <sys/eventfd.h>
+
+#include "engine.h"
+
+/* A hot connection goes back to the thread at most two ticks after the caller has left. */
+#define TICK_NS (2 * BERTH_MSEC)
+#define IDLE_TICK_NS (2 * WATCH_TICK_NS)
+#define DIAL_TICK_NS (10 * BERTH_MSEC)
+#define CUT_TICK_NS (250 * BERTH_MSEC)
+
+/* Of one connection, before the others and the caller get their turn. */
+#define READS_AT_ONCE 16
+
+enum {
+	WATCH_KICK,
+	WATCH_UCX,
+	WATCH_LISTENER,
+	WATCH_GUESTS,
+	WATCH_PEERS = WATCH_GUESTS + GATE_GUESTS,
+};
+
+struct schedule {
+	int64_t tick_at, cuts_at;
+};
+
+int berth_net_watches(int ranks)
+{
+	return WATCH_PEERS + ranks;
+}
+
+static void serve_gate(struct net *net)
+{
+	for (int i = 0; i < GATE_GUESTS; i++)
+		if (berth_poller_fired(net->poller, WATCH_GUESTS + i) &&
+		    berth_gate_hear(&net->gate, &net->gate.guests[i]))
+			berth_dial_answer(net, &net->gate.guests[i]);
+	if (berth_poller_fired(net->poller, WATCH_LISTENER))
+		berth_gate_admit(&net->gate);
+}
+
+static void read_dry(struct connection **readers, int count)
+{
+	for (int turn = 0; count && turn < READS_AT_ONCE; turn++) {
+		int left = 0;
+
+		berth_connections_read(readers, count);
+		for (int i = 0; i < count; i++)
+			if (readers[i]->streaming && readers[i]->state == CONNECTION_OPEN)
+				readers[left++] = readers[i];
+		count = left;
+	}
+}
+
+/* Beside UCX nothing is sent on the socket, so it can only have ended. */
+static void check_lifeline(struct connection *connection)
+{
+	size_t have = 0;
+	char byte;
+
+	if (connection->state == CONNECTION_OPEN &&
+	    berth_sock_gather(&connection->sock, &byte, 1, &have) != LOOK_IDLE)
+		berth_connection_end(connection, FATE_DIED, NULL);
+}
+
+static void serve_connections(struct net *net)
+{
+	struct connection *readers[BERTH_MAX_RANKS];
+	int count = 0;
+
+	connection_for_each(connection, net) {
+		bool fired = berth_poller_fired(net->poller, WATCH_PEERS + connection->peer);
+
+		if (connection->state == CONNECTION_DIALING)
+			berth_dial_advance(connection, fired);
+		if (connection->state == CONNECTION_TRYING)
+			berth_dial_try(connection);
+		if (connection->state == CONNECTION_OPEN &&
+		    (connection->ucx || (fired && !connection->hot)))
+			readers[count++] = connection;
+	}
+	read_dry(readers, count);
+	for (int i = 0; net->ucx && i < net->active_count; i++)
+		if (net->active[i]->ucx &&
+		    berth_poller_fired(net->poller, WATCH_PEERS + net->active[i]->peer))
+			check_lifeline(net->active[i]);
+}
+
+static void tick(struct net *net)
+{
+	for (int i = 0; i < net->active_count; i++) {
+		struct connection *connection = net->active[i];
+
+		if (!net->attended || !connection->busy)
+			berth_connection_set_hot(connection, false);
+		connection->busy = connection->held = false;
+	}
+	net->attended = false;
+	berth_net_ferry_locked(net);
+	berth_net_watch(net);
+}
+
+/* Returns how long to sleep. */
+static int64_t watch_connections(struct net *net)
+{
+	int64_t timeout_ns = net->hot || net->phase ? TICK_NS : IDLE_TICK_NS;
+	bool ucx_is_hot = false, ucx_has_more = false;
+	const struct sock *ucx;
+
+	connection_for_each(connection, net) {
+		const struct sock *sock = &connection->sock;
+		short events = POLLIN;
+
+		if (connection->state == CONNECTION_DIALING)
+			sock = berth_dial_sock(connection);
+		if (connection->state == CONNECTION_DIALING ||
+		    connection->state == CONNECTION_TRYING)
+			timeout_ns = (int64_t)min_size(timeout_ns, DIAL_TICK_NS);
+		if (connection->state == CONNECTION_OPEN && connection->ucx) {
+			ucx_is_hot |= connection->hot;
+			ucx_has_more |= connection->streaming;
+		} else if (connection->state == CONNECTION_OPEN) {
+			connection->armed = !connection->hot;
+			events = (short)((connection->armed ? POLLIN : 0) |
+					 (connection->backlog && !connection->held ? POLLOUT : 0));
+		}
+		connection->handed_over = events & POLLOUT;
+		berth_poller_want(net->poller, WATCH_PEERS + connection->peer, sock, events);
+	}
+	ucx = net->ucx && !ucx_is_hot ? berth_ucx_arm(net) : &NO_SOCK;
+	berth_poller_want(net->poller, WATCH_UCX, ucx ? ucx : &NO_SOCK, POLLIN);
+	return ucx && (ucx_is_hot || !ucx_has_more) ? timeout_ns : 0;
+}
+
+static int64_t watch_all(struct net *net)
+{
+	int64_t timeout_ns = watch_connections(net);
+
+	berth_poller_want(net->poller, WATCH_KICK, &net->kick, POLLIN);
+	berth_poller_want(net->poller, WATCH_LISTENER, &net->gate.listener,
+			  berth_gate_tidy(&net->gate) ? POLLIN : 0);
+	for (int i = 0; i < GATE_GUESTS; i++)
+		berth_poller_want(net->poller, WATCH_GUESTS + i, &net->gate.guests[i].sock, POLLIN);
+	net->dozing = timeout_ns > TICK_NS;
+	return timeout_ns;
+}
+
+static void serve_once(struct net *net, struct schedule *schedule)
+{
+	int64_t now = berth_now_ns();
+	eventfd_t count;
+
+	if (berth_poller_fired(net->poller, WATCH_KICK))
+		eventfd_read(net->kick.fd, &count);
+	/* Whatever it changes from here on, it sees for itself. */
+	net->kicked = true;
+	if (now >= schedule->tick_at) {
+		schedule->tick_at = now + TICK_NS;
+		tick(net);
+	}
+	if (now >= schedule->cuts_at) {
+		schedule->cuts_at = now + CUT_TICK_NS;
+		berth_net_find_cuts(net);
+	}
+	if (net->ucx)
+		berth_ucx_progress(net);
+	serve_gate(net);
+	serve_connections(net);
+	if (net->phase)
+		berth_net_part(net);
+	berth_connections_flush(net->active, net->active_count);
+}
+
+void *berth_net_serve(void *arg)
+{
+	struct schedule schedule = { 0 };
+	struct net *net = arg;
+
+	for (;;) {
+		int64_t timeout_ns;
+
+		net_lock(net);
+		serve_once(net, &schedule);
+		if (net->phase == PHASE_DONE)
+			break;
+		timeout_ns = watch_all(net);
+		net->kicked = false;
+		net_unlock(net);
+		berth_poller_wait(net->poller, timeout_ns);
+	}
+	net_unlock(net);
+	return NULL;
+}
