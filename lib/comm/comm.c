@@ -36,6 +36,7 @@ void berth_comm_close(struct berth_comm *comm)
 	if (!comm)
 		return;
 	inherited = comm->generation != berth_fork_generation;
+	berth_device_halt(comm->device);
 	if (comm->net && !inherited) {
 		store_relaxed(&comm->job.boards[comm->rank].rounds, comm->collective.round);
 		berth_net_leave(comm->net);
@@ -55,7 +56,9 @@ void berth_comm_close(struct berth_comm *comm)
 			doorbell_ring(&comm->job.seats[peer].doorbell, BELL_EVENTS);
 	}
 	berth_net_close(comm->net, inherited);
+	berth_device_destroy(comm->device, inherited);
 	berth_endpoint_close(&comm->endpoint, inherited);
+	free(comm->socket_dir);
 	free(comm);
 }
 
@@ -93,6 +96,7 @@ void berth_link_note_gone(struct link *link)
 void berth_comm_watch(void *arg)
 {
 	struct berth_comm *comm = arg;
+	guard_comm(comm);
 
 	for (int peer = 0; peer < comm->ranks; peer++)
 		if (seat_is_abandoned(comm->links[peer].seat))
@@ -133,9 +137,15 @@ void berth_name_ranks(struct berth_set *ranks, char *text, size_t capacity)
 
 int berth_op_opts_check(const struct berth_op_opts *opts)
 {
+	const uint32_t for_gpus = BERTH_OP_DEVICE_MEMORY | BERTH_OP_STREAM;
 	struct berth_op_opts copy;
+	int ret = opts_read(berth_op_opts, stream, &copy, opts, BERTH_OP_HOST_MEMORY | for_gpus);
 
-	return opts_read(berth_op_opts, flags, &copy, opts, BERTH_OP_HOST_MEMORY);
+	if (!ret && copy.flags & for_gpus)
+		return fail(
+			-EINVAL,
+			"device memory and streams are for ranks that joined with BERTH_COMM_GPU, and not for messages in place");
+	return ret ?: check_flagged(&copy, stream, BERTH_OP_STREAM);
 }
 
 int berth_comm_fd(struct berth_comm *comm)
@@ -158,6 +168,7 @@ static bool link_is_ready(struct link *link)
 
 int berth_comm_arm(struct berth_comm *comm)
 {
+	guard_comm(comm);
 	uint32_t events = EVENT_MESSAGE | EVENT_SPACE | EVENT_SIGNAL;
 	int ret = check_handle(comm);
 	bool ready;

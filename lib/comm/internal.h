@@ -8,6 +8,7 @@
 #include <berth/message.h>
 #include <berth/window.h>
 
+#include "device.h"
 #include "job.h"
 #include "net.h"
 
@@ -54,6 +55,7 @@ struct berth_request {
 	bool queued, bound, ended;
 	int result;
 	char *sentence; /* of a failure, kept until it is collected */
+	struct op *op; /* the operation on a stream that it serves or, if not queued, stands for */
 	TAILQ_ENTRY(berth_request) in_queue;
 	LIST_ENTRY(berth_request) in_comm;
 };
@@ -147,6 +149,7 @@ struct berth_comm {
 	int pending; /* queued requests */
 	int gone; /* peers */
 	struct net *net; /* NULL if all ranks are on this host */
+	struct rank_device *device; /* NULL if this rank has no GPU */
 	struct collective collective;
 	struct job job;
 
@@ -158,6 +161,7 @@ struct berth_comm {
 	LIST_HEAD(, berth_request) requests, spare_requests;
 	LIST_HEAD(, berth_window) windows;
 
+	char *socket_dir; /* where the job met, if that was given */
 	struct endpoint endpoint;
 	struct link links[];
 };
@@ -262,8 +266,11 @@ static inline int keep_requests_moving(struct berth_comm *comm)
 static __hot_inline int comm_wait(struct berth_comm *comm, uint32_t events, int64_t timeout_ns,
 				  look_fn look, void *arg)
 {
-	if (comm->pending)
+	if (comm->pending) {
 		events |= EVENT_MESSAGE | EVENT_SPACE;
+		if (unlikely(comm->device))
+			return berth_device_wait(comm->device, events, timeout_ns, look, arg);
+	}
 	if (unlikely(comm->net))
 		return berth_net_wait(comm->net, events, timeout_ns, look, arg);
 	return wait_for(&comm->endpoint.waiter, events, timeout_ns, look, arg);
@@ -300,6 +307,9 @@ void berth_receives_unstick(struct berth_comm *comm);
 /* Keeps the part of a message that @request has, for the next receive. */
 void berth_receive_give_back(struct berth_request *request);
 bool berth_link_has_message(struct link *link);
+/* Checks and readies a send, as berth_isend() does, without starting it. */
+int berth_send_describe(struct berth_comm *comm, int peer, const void *buffer, size_t bytes,
+			struct berth_request *model);
 
 /* collective/round.c */
 
@@ -312,6 +322,9 @@ bool berth_collective_can_go_on(struct berth_comm *comm);
 
 struct window_part {
 	size_t offset, bytes;
+	size_t signals, annex; /* where those lie, as @offset says of the rank's share */
+	char *data; /* NULL if there is no direct access */
+	uint32_t traits; /* PART_* */
 };
 
 struct berth_window {
@@ -322,6 +335,8 @@ struct berth_window {
 	uint64_t *seen; /* each own signal, when last looked at */
 	struct berth_set reported; /* peers whose going has failed a wait for any */
 	int error; /* while it is being made */
+	uint32_t traits; /* of all parts together */
+	struct outside *outside; /* NULL if there are none of those */
 	LIST_ENTRY(berth_window) in_comm;
 	uint32_t number; /* names it to other hosts */
 	LIST_ENTRY(berth_window) in_net;
@@ -332,10 +347,7 @@ struct berth_window {
 /* After a part come its signals, a line each, and a line that says the rank has closed. */
 static inline uint64_t *window_line(const struct berth_window *window, int rank, size_t index)
 {
-	const struct window_part *part = &window->parts[rank];
-
-	return (uint64_t *)(window->memory.data + part->offset +
-			    align_up(part->bytes, 2 * (size_t)CACHE_LINE) + index * CACHE_LINE);
+	return (uint64_t *)(window->memory.data + window->parts[rank].signals + index * CACHE_LINE);
 }
 
 /* The window that holds all of the range, or NULL. */

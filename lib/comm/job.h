@@ -68,6 +68,8 @@ struct board {
 	uint32_t has_route; /* of another host's leader */
 	unsigned char route[16]; /* the address by which our own has reached it */
 	uint64_t senders[BERTH_MAX_RANKS / 64] __cacheline_aligned; /* whose queues exist */
+	uint32_t gpu_phase; /* how far it is in connecting its GPU; 0 if it has none */
+	uint64_t depot; /* where it then keeps its lanes, in the arena */
 };
 
 /* A queue is its reader's count of consumed slots, and then a ring. */

@@ -8,7 +8,8 @@
 
 #include "internal.h"
 
-#define KNOWN_FLAGS (BERTH_COMM_STRICT | BERTH_COMM_RANK | BERTH_COMM_NODE | BERTH_COMM_SPIN)
+#define KNOWN_FLAGS \
+	(BERTH_COMM_STRICT | BERTH_COMM_RANK | BERTH_COMM_NODE | BERTH_COMM_SPIN | BERTH_COMM_GPU)
 
 static const struct arena_stamp stamp = { .magic = JOB_MAGIC, .version = JOB_VERSION };
 
@@ -163,6 +164,7 @@ static int take_seat(struct join *join)
 					    &endpoint->fallbacks);
 	if (ret)
 		return ret;
+	store_relaxed(&comm->job.boards[comm->rank].gpu_phase, comm->device ? GPU_RANK_JOINED : 0);
 	/* A lock waits for pages to come, but the module's pin would allocate them all. */
 	if (!endpoint_is_adopted(endpoint))
 		return berth_endpoint_pin(endpoint, area, comm->job.area_bytes);
@@ -288,10 +290,12 @@ static int join_job(struct berth_comm *comm, const struct berth_comm_opts *opts,
 
 static int read_opts(struct berth_comm_opts *opts, const struct berth_comm_opts *user)
 {
-	int ret = opts_read(berth_comm_opts, reserved, opts, user, KNOWN_FLAGS);
+	int ret = opts_read(berth_comm_opts, padding, opts, user, KNOWN_FLAGS);
 
 	if (!ret)
-		ret = check_reserved(opts->reserved);
+		ret = check_reserved(opts->reserved | opts->padding);
+	if (!ret)
+		ret = check_flagged(opts, gpu, BERTH_COMM_GPU);
 	if (!ret)
 		ret = check_flagged(opts, rank, BERTH_COMM_RANK);
 	if (!ret)
@@ -310,6 +314,7 @@ static int find_hosts(struct berth_comm *comm, struct berth_comm_opts *opts,
 int berth_comm_join(const struct berth_comm_opts *user_opts, int64_t timeout_ns,
 		    struct berth_comm **out)
 {
+	int64_t deadline = berth_deadline(timeout_ns);
 	struct berth_comm_opts opts;
 	struct identity identity;
 	struct berth_comm *comm;
@@ -331,18 +336,27 @@ int berth_comm_join(const struct berth_comm_opts *user_opts, int64_t timeout_ns,
 	if (!ret)
 		ret = berth_endpoint_place(&comm->endpoint,
 					   opts.flags & BERTH_COMM_NODE ? &opts.node : NULL);
+	if (!ret && opts.flags & BERTH_COMM_GPU)
+		ret = berth_device_open(comm, opts.gpu);
 	if (!ret)
 		ret = find_hosts(comm, &opts, &identity, &timeout_ns);
+	if (!ret && opts.socket_dir && !(comm->socket_dir = strdup(opts.socket_dir)))
+		ret = fail_no_memory();
 	if (!ret)
 		ret = join_job(comm, &opts, timeout_ns);
 	if (ret) {
 		berth_net_close(comm->net, false);
+		berth_device_destroy(comm->device, false);
 		berth_endpoint_close(&comm->endpoint, false);
+		free(comm->socket_dir);
 		free(comm);
 		return ret;
 	}
 	berth_comm_start(comm);
 	ret = comm->net ? berth_net_start(comm->net) : 0;
+	if (!ret && comm->device)
+		ret = berth_device_connect(comm,
+					   comm->net ? timeout_ns : berth_time_left(deadline));
 	if (ret)
 		berth_comm_close(comm);
 	else

@@ -198,6 +198,8 @@ static __hot_inline int deliver(struct link *link, struct berth_request *request
 		}
 		if (unlikely(fragment.total > request->capacity))
 			return too_long(request);
+		if (unlikely(request->op) && berth_device_claim(request))
+			return 0;
 	}
 	ret = gather(link, &fragment, request->buffer, request->total, &request->done);
 	request->bound = ret == LOOK_MOVED;
@@ -355,6 +357,9 @@ int berth_recv(struct berth_comm *comm, int peer, void *buffer, size_t capacity,
 	char nothing;
 	struct berth_request request = describe(comm, peer, buffer ? buffer : &nothing, capacity);
 
+	if (is_diverted(comm))
+		return berth_device_recv(comm, peer, buffer, capacity, status, opts, timeout_ns,
+					 NULL);
 	return buffer || !capacity ? receive(&request, status, opts, timeout_ns) : fail_null();
 }
 
@@ -363,8 +368,11 @@ int berth_irecv(struct berth_comm *comm, int peer, void *buffer, size_t capacity
 {
 	static char nothing;
 	struct berth_request model = describe(comm, peer, buffer ? buffer : &nothing, capacity);
-	int ret = request && (buffer || !capacity) ? check_receive(comm, peer, opts) : fail_null();
+	int ret;
 
+	if (is_diverted(comm) && request)
+		return berth_device_recv(comm, peer, buffer, capacity, NULL, opts, 0, request);
+	ret = request && (buffer || !capacity) ? check_receive(comm, peer, opts) : fail_null();
 	return ret ? ret : berth_request_start(&model, request);
 }
 
@@ -372,6 +380,7 @@ int berth_recv_acquire(struct berth_comm *comm, int peer, const void **message,
 		       struct berth_status *status, const struct berth_op_opts *opts,
 		       int64_t timeout_ns)
 {
+	guard_comm(comm);
 	struct berth_request request = describe(comm, peer, NULL, 0);
 	int ret;
 
@@ -387,6 +396,7 @@ int berth_recv_acquire(struct berth_comm *comm, int peer, const void **message,
 
 int berth_recv_release(struct berth_comm *comm, int peer)
 {
+	guard_comm(comm);
 	int ret = check_operation(comm, peer, false, NULL);
 	struct link *link;
 

@@ -164,6 +164,8 @@ int berth_request_wait(struct berth_request **handle, struct berth_status *statu
 		       int64_t timeout_ns)
 {
 	int ret = check_request(handle);
+	struct berth_comm *comm = ret ? NULL : (*handle)->comm;
+	guard_comm(comm);
 
 	if (!ret)
 		ret = check_status(status);
@@ -179,9 +181,13 @@ int berth_request_wait(struct berth_request **handle, struct berth_status *statu
 int berth_request_cancel(struct berth_request **handle)
 {
 	int ret = check_request(handle);
+	struct berth_comm *comm = ret ? NULL : (*handle)->comm;
+	guard_comm(comm);
 
 	if (ret)
 		return ret;
+	if ((*handle)->op && !(*handle)->queued)
+		return fail(-EBUSY, "a request on a stream cannot be cancelled");
 	if ((*handle)->ended)
 		return fail(-EALREADY,
 			    "the request has ended; collect it with berth_request_wait()");

@@ -168,6 +168,15 @@ void berth_ring_withdraw(struct ring_writer *writer)
 	wake_readers(writer);
 }
 
+int berth_ring_announce(struct ring_writer *writer, size_t bytes)
+{
+	if (!make_room(writer, writer->position))
+		return LOOK_IDLE;
+	publish_data(writer, writer->position, 0, bytes);
+	wake_readers(writer);
+	return 0;
+}
+
 /* With at most an eighth to spare, so that slowly growing messages seldom reallocate. */
 static size_t bulk_size(size_t bytes)
 {

@@ -121,6 +121,8 @@ int berth_ring_push(struct ring_writer *writer, const char *message, size_t byte
 int berth_ring_push_whole(struct ring_writer *writer, const char *message, size_t bytes);
 /* Takes back a message of which some was pushed. There is always room for this. */
 void berth_ring_withdraw(struct ring_writer *writer);
+/* Writes an empty first fragment, for a message whose bytes go another way. */
+int berth_ring_announce(struct ring_writer *writer, size_t bytes);
 /* A reservation that is not committed has no effect. */
 int berth_ring_reserve(struct ring_writer *writer, size_t bytes, void **space);
 void berth_ring_commit(struct ring_writer *writer, size_t bytes);

@@ -41,9 +41,10 @@ bool berth_sends_advance(struct link *link)
 	bool moved = false;
 
 	while ((request = TAILQ_FIRST(&link->sends))) {
-		int ret = link->error ? berth_link_explain(link)
-				      : push(link, request->buffer, request->total, request->whole,
-					     &request->done);
+		int ret = link->error		  ? berth_link_explain(link)
+			  : unlikely(request->op) ? berth_device_push(link, request)
+						  : push(link, request->buffer, request->total,
+							 request->whole, &request->done);
 
 		if (ret > 0)
 			return moved || ret == LOOK_MOVED;
@@ -65,6 +66,17 @@ static struct berth_request describe(struct link *link, const void *buffer, size
 	};
 }
 
+int berth_send_describe(struct berth_comm *comm, int peer, const void *buffer, size_t bytes,
+			struct berth_request *model)
+{
+	struct link *link;
+	int ret = open_link(comm, peer, bytes, NULL, &link);
+
+	if (!ret)
+		*model = describe(link, buffer, bytes);
+	return ret;
+}
+
 static __attribute__((noinline)) int send_rest(struct link *link, const void *buffer, size_t bytes,
 					       bool whole, size_t sent, int64_t timeout_ns)
 {
@@ -84,8 +96,11 @@ int berth_send(struct berth_comm *comm, int peer, const void *buffer, size_t byt
 	struct link *link;
 	size_t sent = 0;
 	bool whole;
-	int ret = buffer || !bytes ? open_link(comm, peer, bytes, opts, &link) : fail_null();
+	int ret;
 
+	if (is_diverted(comm))
+		return berth_device_send(comm, peer, buffer, bytes, opts, timeout_ns, NULL);
+	ret = buffer || !bytes ? open_link(comm, peer, bytes, opts, &link) : fail_null();
 	if (unlikely(ret))
 		return ret;
 	/* Nobody would take the first fragments away in time. */
@@ -99,9 +114,12 @@ int berth_isend(struct berth_comm *comm, int peer, const void *buffer, size_t by
 {
 	struct berth_request model;
 	struct link *link;
-	int ret = request && (buffer || !bytes) ? open_link(comm, peer, bytes, opts, &link)
-						: fail_null();
+	int ret;
 
+	if (is_diverted(comm) && request)
+		return berth_device_send(comm, peer, buffer, bytes, opts, 0, request);
+	ret = request && (buffer || !bytes) ? open_link(comm, peer, bytes, opts, &link)
+					    : fail_null();
 	if (ret)
 		return ret;
 	model = describe(link, buffer, bytes);
@@ -133,6 +151,7 @@ static __hot_inline int look_for_space(void *arg)
 int berth_send_reserve(struct berth_comm *comm, int peer, size_t bytes, void **space,
 		       const struct berth_op_opts *opts, int64_t timeout_ns)
 {
+	guard_comm(comm);
 	struct reservation reservation = { .bytes = bytes, .space = space };
 	int ret = space ? open_link(comm, peer, bytes, opts, &reservation.link) : fail_null();
 
@@ -158,6 +177,7 @@ static int check_reserved_space(struct berth_comm *comm, int peer)
 
 int berth_send_commit(struct berth_comm *comm, int peer, size_t bytes)
 {
+	guard_comm(comm);
 	int ret = check_reserved_space(comm, peer);
 	struct link *link;
 
@@ -176,6 +196,7 @@ int berth_send_commit(struct berth_comm *comm, int peer, size_t bytes)
 
 int berth_send_discard(struct berth_comm *comm, int peer)
 {
+	guard_comm(comm);
 	int ret = check_reserved_space(comm, peer);
 
 	if (!ret)

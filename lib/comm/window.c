@@ -2,10 +2,9 @@
 /* Using a window: puts, signals, and closing. */
 #include "internal.h"
 
-static int check_window(const struct berth_window *window, int peer, bool or_any,
-			const struct berth_op_opts *opts)
+static int check_window(const struct berth_window *window, int peer, bool or_any)
 {
-	return likely(window) ? check_operation(window->comm, peer, or_any, opts) : fail_null();
+	return likely(window) ? check_operation(window->comm, peer, or_any, NULL) : fail_null();
 }
 
 static int check_signal(const struct berth_window *window, uint32_t index)
@@ -19,6 +18,7 @@ void berth_window_destroy(struct berth_window *window)
 {
 	if (!window)
 		return;
+	berth_parts_close(window, window->comm->generation != berth_fork_generation);
 	if (window->comm->generation == berth_fork_generation)
 		berth_extent_leave(&window->comm->endpoint.arena, &window->memory);
 	berth_set_clear(&window->reported);
@@ -40,11 +40,11 @@ static bool close_and_see_if_last(const struct berth_window *window)
 
 void berth_window_close(struct berth_window *window)
 {
-	struct berth_comm *comm;
+	struct berth_comm *comm = window ? window->comm : NULL;
+	guard_comm(comm);
 
 	if (!window)
 		return;
-	comm = window->comm;
 	if (comm->generation == berth_fork_generation && comm->net)
 		berth_net_close_window(comm->net, window);
 	if (comm->generation == berth_fork_generation && close_and_see_if_last(window))
@@ -67,25 +67,48 @@ const struct berth_window *berth_window_holding(const struct berth_comm *comm, c
 
 int berth_window_part(const struct berth_window *window, int peer, void **data, size_t *bytes)
 {
-	int ret = check_window(window, peer, false, NULL);
+	int ret = check_window(window, peer, false);
 
 	if (!ret && data)
-		*data = job_is_here(&window->comm->job, peer)
-				? window->memory.data + window->parts[peer].offset
-				: NULL;
+		*data = window->parts[peer].data;
 	if (!ret && bytes)
 		*bytes = window->parts[peer].bytes;
 	return ret;
 }
 
+int berth_window_memory(const struct berth_window *window, int peer)
+{
+	int ret = check_window(window, peer, false);
+
+	if (ret)
+		return ret;
+	return window->parts[peer].traits & PART_IS_ON_DEVICE ? BERTH_MEMORY_DEVICE
+							      : BERTH_MEMORY_HOST;
+}
+
+static __hot_inline void copy_in(const struct berth_window *window, char *target,
+				 const void *buffer, size_t bytes)
+{
+	if (unlikely((uintptr_t)target - (uintptr_t)buffer + bytes < 2 * bytes))
+		memmove(target, buffer, bytes);
+	else
+		share_bytes(window->comm->endpoint.kernels, target, buffer, bytes);
+}
+
 char *berth_window_own_host_part(const struct berth_window *window)
 {
-	return window->memory.data + window->parts[window->comm->rank].offset;
+	const struct window_part *part = &window->parts[window->comm->rank];
+
+	return part->traits & PART_IS_ON_DEVICE ? NULL : part->data;
 }
 
 int berth_window_land(struct berth_window *window, size_t offset, const void *data, size_t bytes)
 {
-	memcpy(berth_window_own_host_part(window) + offset, data, bytes);
+	const struct window_part *part = &window->parts[window->comm->rank];
+
+	if (part->traits & PART_IS_ON_DEVICE)
+		return berth_device_land(window->comm->device, part->data + offset, data, bytes);
+	memcpy(part->data + offset, data, bytes);
 	return 0;
 }
 
@@ -100,44 +123,44 @@ void berth_window_raise(struct berth_window *window, int rank, uint32_t index,
 	doorbell_ring(&window->comm->job.seats[rank].doorbell, EVENT_SIGNAL);
 }
 
+/* The window, the peer and the signal have been checked. */
 static __hot_inline int do_put(struct berth_window *window, int peer, const struct put *put,
-			       int64_t timeout_ns)
+			       const struct berth_op_opts *opts, int64_t timeout_ns)
 {
 	const struct window_part *part = &window->parts[peer];
 	struct berth_comm *comm = window->comm;
-	size_t bytes = put->bytes;
-	char *target;
 	int ret;
 
-	if (unlikely(!put->buffer && bytes))
+	if (unlikely(!put->buffer && put->bytes))
 		return fail(-EINVAL, "the buffer to put is NULL");
-	if (unlikely(!range_fits(put->offset, bytes, part->bytes)))
+	if (unlikely(!range_fits(put->offset, put->bytes, part->bytes)))
 		return fail(-ERANGE,
 			    "%zu bytes at offset %zu do not fit in the %zu of rank %d's part",
-			    bytes, put->offset, part->bytes, peer);
-	ret = check_alive(&comm->links[peer]);
-	if (unlikely(ret) || (!bytes && !put->op))
+			    put->bytes, put->offset, part->bytes, peer);
+	if (is_diverted(comm))
+		return berth_device_put(window, peer, put, opts, timeout_ns);
+	ret = check_op_opts(opts) ?: check_alive(&comm->links[peer]);
+	if (unlikely(ret) || (!put->bytes && !put->op))
 		return ret;
 	if (!job_is_here(&comm->job, peer))
 		return berth_net_put(window, peer, put, timeout_ns);
 
-	target = window->memory.data + part->offset + put->offset;
-	if (unlikely((uintptr_t)target - (uintptr_t)put->buffer + bytes < 2 * bytes))
-		memmove(target, put->buffer, bytes);
-	else
-		share_bytes(comm->endpoint.kernels, target, put->buffer, bytes);
-	if (put->op)
+	if (put->bytes && unlikely(part->traits & PART_IS_ON_DEVICE))
+		ret = berth_outbox_put(window, peer, put->offset, put->buffer, put->bytes,
+				       timeout_ns);
+	else if (put->bytes)
+		copy_in(window, part->data + put->offset, put->buffer, put->bytes);
+	if (put->op && likely(!ret))
 		berth_window_raise(window, peer, put->index, put->op, put->value);
-	return 0;
+	return ret;
 }
 
 int berth_window_put(struct berth_window *window, int peer, size_t offset, const void *buffer,
 		     size_t bytes, const struct berth_op_opts *opts, int64_t timeout_ns)
 {
 	struct put put = { .offset = offset, .bytes = bytes, .buffer = buffer };
-	int ret = check_window(window, peer, false, opts);
 
-	return ret ? ret : do_put(window, peer, &put, timeout_ns);
+	return check_window(window, peer, false) ?: do_put(window, peer, &put, opts, timeout_ns);
 }
 
 int berth_window_put_signal(struct berth_window *window, int peer, size_t offset,
@@ -146,13 +169,13 @@ int berth_window_put_signal(struct berth_window *window, int peer, size_t offset
 			    const struct berth_op_opts *opts, int64_t timeout_ns)
 {
 	struct put put = { offset, bytes, buffer, index, op, value };
-	int ret = check_window(window, peer, false, opts);
+	int ret = check_window(window, peer, false);
 
 	if (!ret)
 		ret = check_signal(window, index);
 	if (!ret && op != BERTH_SIGNAL_SET && op != BERTH_SIGNAL_ADD)
 		ret = fail(-EINVAL, "%d is not an enum berth_signal_op", op);
-	return ret ? ret : do_put(window, peer, &put, timeout_ns);
+	return ret ?: do_put(window, peer, &put, opts, timeout_ns);
 }
 
 struct signal_wait {
@@ -196,12 +219,14 @@ int berth_window_wait(struct berth_window *window, int peer, uint32_t index, uin
 		      uint64_t *seen, const struct berth_op_opts *opts, int64_t timeout_ns)
 {
 	struct signal_wait wait = { .window = window, .wanted = value, .peer = peer };
-	int ret = check_window(window, peer, true, opts);
+	int ret = check_window(window, peer, true);
 
 	if (!ret)
 		ret = check_signal(window, index);
 	if (ret)
 		return ret;
+	if (unlikely(opts) || is_diverted(window->comm))
+		return berth_device_wait_signal(window, peer, index, value, seen, opts, timeout_ns);
 	wait.signal = window_line(window, window->comm->rank, index);
 	ret = comm_wait(window->comm, EVENT_SIGNAL, timeout_ns, look_at_signal, &wait);
 	window->seen[index] = wait.seen;
@@ -232,14 +257,14 @@ bool berth_windows_signalled(struct berth_comm *comm)
 int berth_window_info(const struct berth_window *window, struct berth_window_info *info)
 {
 	struct berth_window_info result = { 0 };
-	int ret = check_window(window, 0, false, NULL);
+	int ret = check_window(window, 0, false);
 	const struct window_part *part;
 
 	if (ret)
 		return ret;
 	part = &window->parts[window->comm->rank];
 	result.flags = window->flags;
-	if (berth_memory_huge_bytes(window->memory.data + part->offset, part->bytes))
+	if (!(part->traits & PART_IS_ON_DEVICE) && berth_memory_huge_bytes(part->data, part->bytes))
 		result.flags |= BERTH_WINDOW_IS_HUGE;
 	result.fallbacks = window->fallbacks.text;
 	result.node = berth_placement_node(&window->comm->endpoint.placement);

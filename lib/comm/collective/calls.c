@@ -41,6 +41,8 @@ static __hot_inline size_t saturating_product(size_t a, size_t b)
 static __hot_inline int run(struct berth_comm *comm, const struct call *call, int refusal,
 			    const struct berth_op_opts *opts, int64_t timeout_ns)
 {
+	if (is_diverted(comm))
+		return berth_device_collective(comm, call, refusal, opts, timeout_ns);
 	return berth_collective_run(comm, call, refusal ? refusal : check_op_opts(opts),
 				    timeout_ns);
 }

@@ -2,7 +2,8 @@
 /*
  * Making a window: on each host, one extent with the parts of its ranks. The ranks
  * post their sizes, then each leader posts where the extent is, then each rank
- * posts whether it could allocate its part.
+ * posts whether it could allocate its part. If some parts are outside the extent, or
+ * some rank has a GPU, each then posts whether it could reach the others.
  */
 #include <stdio.h>
 
@@ -15,12 +16,13 @@ enum step {
 	STEP_SIZES,
 	STEP_OFFSET,
 	STEP_RESULTS,
-	STEP_COUNT
+	STEP_ATTACHED,
 };
 
 struct report {
 	uint64_t value;
 	int32_t error;
+	uint32_t traits;
 };
 
 static struct report *report_of(const struct berth_comm *comm, int rank)
@@ -28,10 +30,9 @@ static struct report *report_of(const struct berth_comm *comm, int rank)
 	return (struct report *)post_of(comm, rank)->data;
 }
 
-static size_t part_span(const struct berth_window *window, size_t bytes)
+static size_t part_span(const struct berth_window *window, const struct window_part *part)
 {
-	return align_up(align_up(bytes, 2 * (size_t)CACHE_LINE) +
-				(window->signals + 1UL) * CACHE_LINE,
+	return align_up(part->annex + berth_parts_annex_bytes(window) - part->offset,
 			berth_page_bytes());
 }
 
@@ -42,21 +43,34 @@ static size_t lay_out(struct berth_window *window)
 	size_t end = 0;
 
 	for (int rank = 0; rank < comm->ranks; rank++) {
-		size_t bytes = min_size(load_relaxed(&report_of(comm, rank)->value), MAX_BYTES);
+		struct window_part *part = &window->parts[rank];
 
-		window->parts[rank] = (struct window_part){ .bytes = bytes };
+		if (rank != comm->rank)
+			part->traits = load_relaxed(&report_of(comm, rank)->traits);
+		window->traits |= part->traits;
+	}
+	for (int rank = 0; rank < comm->ranks; rank++) {
+		struct window_part *part = &window->parts[rank];
+		size_t inside;
+
+		part->bytes = min_size(load_relaxed(&report_of(comm, rank)->value), MAX_BYTES);
 		if (!job_is_here(&comm->job, rank))
 			continue;
-		if (bytes >= berth_huge_page_bytes())
+		inside = part->traits & (PART_IS_OUTSIDE | PART_IS_ON_DEVICE) ? 0 : part->bytes;
+		if (inside >= berth_huge_page_bytes())
 			end = align_up(end, berth_huge_page_bytes());
-		window->parts[rank].offset = end;
-		end += part_span(window, bytes);
+		part->offset = end;
+		part->signals = end + align_up(inside, 2 * (size_t)CACHE_LINE);
+		part->annex = part->signals + align_up((window->signals + 1UL) * CACHE_LINE,
+						       2 * (size_t)CACHE_LINE);
+		end += part_span(window, part);
 	}
 	return end;
 }
 
 static int allocate_part(struct berth_window *window, uint64_t offset)
 {
+	const struct hosts *hosts = &window->comm->job.hosts;
 	struct endpoint *endpoint = &window->comm->endpoint;
 	const struct window_part *part = &window->parts[window->comm->rank];
 	/* A copy, which borrows the sets: a window is allocated now, so it can be bound. */
@@ -67,10 +81,13 @@ static int allocate_part(struct berth_window *window, uint64_t offset)
 
 	if (ret)
 		return ret;
+	host_for_each(rank, hosts, hosts->own)
+		if (!(window->parts[rank].traits & (PART_IS_OUTSIDE | PART_IS_ON_DEVICE)))
+			window->parts[rank].data = window->memory.data + window->parts[rank].offset;
 	own = (struct extent){
 		.data = window->memory.data + part->offset,
 		.offset = offset + part->offset,
-		.bytes = part_span(window, part->bytes),
+		.bytes = part_span(window, part),
 	};
 	placement.soft = false;
 	ret = berth_populate(endpoint->arena.access.memfd, &own, BERTH_PAGES_AUTO, &placement,
@@ -78,10 +95,10 @@ static int allocate_part(struct berth_window *window, uint64_t offset)
 	if (!ret)
 		ret = berth_hold_pin(endpoint->arena.access.holder, own.data, own.bytes, &pinned,
 				     &window->fallbacks);
-	if (!ret)
+	if (!ret && !(part->traits & PART_IS_OUTSIDE))
 		window->flags = (pinned ? BERTH_WINDOW_IS_PINNED : 0) |
 				(placement.enforced ? BERTH_WINDOW_IS_NODE_ENFORCED : 0);
-	return ret;
+	return ret ?: berth_parts_offer(window);
 }
 
 /* Our own failure waits a round to be told, and other errors may come between. */
@@ -91,6 +108,12 @@ static void note_result(struct berth_window *window, int ret)
 	if (ret)
 		snprintf(window->fallbacks.text, sizeof(window->fallbacks.text), "%s",
 			 berth_last_error());
+}
+
+static bool is_passed_on(int error)
+{
+	return error == -EDQUOT || error == -EPERM || error == -EINVAL || error == -EMEDIUMTYPE ||
+	       error == -ENOTCONN || error == -EPROTO || error == -EIO;
 }
 
 static int check_results(const struct berth_comm *comm)
@@ -103,8 +126,11 @@ static int check_results(const struct berth_comm *comm)
 		int error = load_relaxed(&report_of(comm, rank)->error);
 
 		if (error)
-			return fail(error == -EDQUOT || error == -EPERM ? error : -ENOMEM,
-				    "rank %d could not allocate its part of the window: %s", rank,
+			return fail(is_passed_on(error) ? error : -ENOMEM,
+				    "rank %d could not %s the window: %s", rank,
+				    comm->collective.step == STEP_ATTACHED
+					    ? "reach the other parts of"
+					    : "allocate its part of",
 				    strerror(error < 0 && error > -4096 ? -error : EPROTO));
 	}
 	return 0;
@@ -113,7 +139,7 @@ static int check_results(const struct berth_comm *comm)
 static size_t count_steps(const struct berth_comm *comm)
 {
 	(void)comm;
-	return STEP_COUNT;
+	return STEP_RESULTS + 1;
 }
 
 static void fill(struct berth_comm *comm)
@@ -124,6 +150,7 @@ static void fill(struct berth_comm *comm)
 		.value = comm->collective.step == STEP_SIZES ? comm->collective.call.detail
 							     : window->memory.offset,
 		.error = window->error,
+		.traits = window->parts[comm->rank].traits,
 	};
 }
 
@@ -135,6 +162,7 @@ static int drain(struct berth_comm *comm)
 
 	if (!ret && comm->collective.step == STEP_SIZES) {
 		window->memory.bytes = lay_out(window);
+		comm->collective.steps += !!window->traits;
 		if (comm->rank == leader)
 			note_result(window,
 				    berth_arena_claim(&comm->endpoint.arena, window->memory.bytes,
@@ -146,6 +174,10 @@ static int drain(struct berth_comm *comm)
 		window->number = comm->collective.round;
 		if (comm->net && !window->error)
 			berth_net_open_window(comm->net, window);
+	} else if (!ret && comm->collective.step == STEP_RESULTS && window->traits) {
+		note_result(window, berth_parts_attach(window));
+	} else if (!ret) {
+		berth_parts_settle(window);
 	}
 	return ret;
 }
@@ -157,7 +189,8 @@ static int prepare(struct berth_comm *comm, size_t bytes, const struct berth_win
 {
 	struct berth_window_opts opts;
 	struct berth_window *window;
-	int ret = opts_read(berth_window_opts, reserved, &opts, user_opts, BERTH_WINDOW_STRICT);
+	int ret = opts_read(berth_window_opts, region, &opts, user_opts,
+			    BERTH_WINDOW_STRICT | BERTH_WINDOW_DEVICE_MEMORY);
 
 	if (!ret)
 		ret = check_reserved(opts.reserved);
@@ -182,6 +215,7 @@ static int prepare(struct berth_comm *comm, size_t bytes, const struct berth_win
 	window->fallbacks.strict =
 		(opts.flags & BERTH_WINDOW_STRICT) || comm->endpoint.fallbacks.strict;
 	comm->collective.new_window = window;
+	note_result(window, berth_parts_prepare(window, bytes, &opts));
 	return 0;
 }
 
@@ -190,7 +224,8 @@ int berth_window_create(struct berth_comm *comm, size_t bytes, const struct bert
 {
 	struct call call = { .kind = CALL_WINDOW, .detail = bytes, .staged = &creation };
 	struct berth_window *window;
-	int ret = check_handle(comm);
+	guard_comm(comm);
+	int ret = check_handle(comm) ?: berth_device_await_collectives(comm->device, timeout_ns);
 
 	if (ret)
 		return ret;

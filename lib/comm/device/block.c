@@ -1,0 +1,175 @@
+// SPDX-License-Identifier: MIT
+/* Blocks: making them, and releasing them once that can neither hang nor hurt a peer. */
+#include "memory.h"
+
+/* Zeroing takes far less, but shares the GPU with whatever else runs there. */
+#define ZEROING_NS (60 * BERTH_SEC)
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct block *retired;
+
+static int finish(struct block *block, int ret, struct block **out)
+{
+	if (ret)
+		berth_block_retire(block);
+	else
+		*out = block;
+	return ret;
+}
+
+static int zero(struct gpu *gpu, void *data, size_t bytes)
+{
+	int64_t deadline = berth_deadline(ZEROING_NS);
+	struct gpu_stream *stream;
+	int ret = gpu_call(gpu, stream_create, &stream);
+
+	if (ret)
+		return ret;
+	ret = gpu_call(gpu, fill, data, 0, bytes, stream);
+	if (!ret)
+		do
+			ret = berth_gpu_await_stream(gpu, stream, berth_time_left(deadline));
+		while (ret == -EINTR);
+	gpu_call(gpu, stream_destroy, stream);
+	/* To a collective's caller, a timeout would mean that it is still in progress. */
+	return ret == -ETIMEDOUT ? -EIO : ret;
+}
+
+int berth_block_allocate(struct gpu *gpu, size_t bytes, struct block **out)
+{
+	struct block *block = calloc(1, sizeof(*block));
+	int ret;
+
+	if (!block)
+		return fail_no_memory();
+	/* A smaller one would share its pages, and so its export, with the caller's own. */
+	ret = gpu_call(gpu, alloc, align_up(bytes, 2 * MIB), &block->allocated);
+	block->gpu = gpu;
+	block->data = block->allocated;
+	block->bytes = bytes;
+	return finish(block, ret ?: zero(gpu, block->data, bytes), out);
+}
+
+int berth_block_register(struct block *block, struct gpu *gpu)
+{
+	size_t page = berth_page_bytes(), lead = (uintptr_t)block->data % page;
+	int ret = gpu_call(gpu, host_register, block->data - lead,
+			   align_up(lead + block->bytes, page), false);
+
+	if (!ret) {
+		block->gpu = gpu;
+		block->registered = block->data - lead;
+	}
+	return ret;
+}
+
+int berth_block_pin(struct gpu *gpu, size_t bytes, int node, struct block **out)
+{
+	/* The driver pins it, outside the memlock limit. */
+	struct berth_region_opts opts = { .size = sizeof(opts), .flags = BERTH_REGION_NO_PIN };
+	struct block *block = calloc(1, sizeof(*block));
+	int ret;
+
+	if (!block)
+		return fail_no_memory();
+	if (node != BERTH_NO_NODE) {
+		opts.flags |= BERTH_REGION_NODE;
+		opts.node = node;
+	}
+	ret = berth_region_create(NULL, bytes, &opts, &block->region);
+	block->data = berth_region_data(block->region);
+	block->bytes = bytes;
+	return finish(block, ret ?: berth_block_register(block, gpu), out);
+}
+
+int berth_block_map(struct arena *arena, uint64_t offset, size_t bytes, struct block **out)
+{
+	struct block *block = calloc(1, sizeof(*block));
+	int ret;
+
+	if (!block)
+		return fail_no_memory();
+	ret = berth_extent_map(arena, offset, bytes, &block->extent);
+	block->data = block->extent.data;
+	block->bytes = bytes;
+	return finish(block, ret, out);
+}
+
+/* The barrier pairs with an importer's: either we see its mark or it sees the withdrawal. */
+static bool is_mapped_by_a_peer(const struct block *block)
+{
+	struct ledger *ledger = (struct ledger *)block->ledger.data;
+
+	if (!block->seats.data)
+		return false;
+	store_relaxed(&ledger->withdrawn, 1);
+	full_barrier();
+	for (int rank = 0; rank < block->ranks; rank++) {
+		const struct seat *seat =
+			(struct seat *)(block->seats.data + block->first_seat) + rank;
+
+		/* One that has closed may have kept its mapping, as we do here. */
+		if (load_acquire(&ledger->open[rank]) &&
+		    !(seat_is_abandoned(seat) && seat_error(seat) != -EPIPE))
+			return true;
+	}
+	return false;
+}
+
+static void release(struct block *block)
+{
+	if (block->registered)
+		berth_gpu_warn(gpu_call(block->gpu, host_unregister, block->registered),
+			       "unregister memory");
+	if (block->allocated)
+		berth_gpu_warn(gpu_call(block->gpu, free, block->allocated), "free device memory");
+	berth_mapping_close(block->mapping);
+	if (block->ledger.data && !block->allocated)
+		store_release(&((struct ledger *)block->ledger.data)->open[block->rank], 0);
+	berth_region_close(block->region);
+	berth_extent_unmap(&block->extent);
+	berth_extent_unmap(&block->ledger);
+	berth_extent_unmap(&block->seats);
+	free(block);
+}
+
+void berth_block_retire(struct block *block)
+{
+	if (!block)
+		return;
+	/* No stream can touch it, and the process may have no driver. */
+	if (!block->gpu) {
+		release(block);
+		return;
+	}
+	pthread_mutex_lock(&lock);
+	block->next = retired;
+	retired = block;
+	pthread_mutex_unlock(&lock);
+}
+
+static void release_retired(void)
+{
+	pthread_mutex_lock(&lock);
+	/* One that is released may have been what kept another. */
+	for (struct block **at = &retired, *block; (block = *at);) {
+		if (is_mapped_by_a_peer(block)) {
+			at = &block->next;
+		} else {
+			*at = block->next;
+			release(block);
+			at = &retired;
+		}
+	}
+	pthread_mutex_unlock(&lock);
+}
+
+void berth_blocks_sweep(int64_t timeout_ns)
+{
+	int64_t deadline = berth_deadline(timeout_ns), pause_ns = 0;
+	bool soon;
+
+	while (!berth_gates_when_idle(release_retired, &soon) && soon &&
+	       !berth_meeting_pause(deadline, &pause_ns))
+		continue;
+}

@@ -1,0 +1,325 @@
+// SPDX-License-Identifier: MIT
+/*
+ * Connecting the GPUs of a host's ranks. It is all done at joining: once a stream waits
+ * on a gate, mapping or probing could hang behind it.
+ *
+ * Each rank has a depot in the arena: its card, and room for a lane from each member.
+ * It has as much room in its vault, on the GPU. The ranks go through the phases in step,
+ * and a pair has P2P only if the verdicts of both ends say so.
+ */
+#include <stdio.h>
+
+#include "lane.h"
+
+#define MIN_CHUNK_BYTES MAX_STAGED_BYTES
+#define MAX_CHUNK_BYTES (2 * MIB)
+/* A rank's incoming lanes share about this much. */
+#define ALL_LANES_BYTES (32 * MIB)
+
+enum phase {
+	PHASE_OFFERED = GPU_RANK_JOINED + 1,
+	PHASE_SENT,
+	PHASE_CHECKED,
+	PHASE_SETTLED,
+	PHASE_READY,
+};
+
+/* The worse comes later. */
+enum verdict {
+	VERDICT_P2P,
+	VERDICT_UNPLANNED,
+	VERDICT_FAILED,
+};
+
+/* One end's. @sent is written in one phase and @checked in the next. */
+struct finding {
+	uint32_t verdict;
+	char reason[sizeof(((struct lane *)0)->reason) - 64];
+};
+
+struct card {
+	struct descriptor vault;
+	uint64_t seed;
+	struct {
+		struct lane_state state;
+		struct finding sent, checked;
+	} from[];
+};
+
+struct connection {
+	struct berth_comm *comm;
+	struct rank_device *device;
+	struct survey survey;
+	struct card *card;
+	size_t card_bytes;
+	int place[BERTH_MAX_RANKS]; /* of each member among them */
+	uint32_t phase;
+	int awaited;
+};
+
+static const struct card *card_of(const struct lane *lane)
+{
+	return (const struct card *)lane->card->data;
+}
+
+static size_t lane_offset(const struct connection *connection, int rank)
+{
+	return connection->place[rank] * lane_bytes(connection->device);
+}
+
+static int look_at_phases(void *arg)
+{
+	struct connection *connection = arg;
+	struct berth_comm *comm = connection->comm;
+
+	for (int *rank = &connection->awaited; *rank < comm->ranks; ++*rank) {
+		if (!connection->device->lanes[*rank] ||
+		    load_acquire(&comm->job.boards[*rank].gpu_phase) >= connection->phase)
+			continue;
+		return comm->links[*rank].error ? berth_link_explain(&comm->links[*rank])
+						: LOOK_IDLE;
+	}
+	return 0;
+}
+
+static int end_phase(struct connection *connection, enum phase phase, int64_t deadline)
+{
+	struct berth_comm *comm = connection->comm;
+	int ret;
+
+	store_release(&comm->job.boards[comm->rank].gpu_phase, phase);
+	full_barrier();
+	for (int rank = 0; rank < comm->ranks; rank++)
+		if (connection->device->lanes[rank])
+			doorbell_ring(&comm->job.seats[rank].doorbell, EVENT_DEVICE);
+	connection->phase = phase;
+	connection->awaited = 0;
+	ret = wait_for(&comm->endpoint.waiter, EVENT_DEVICE, berth_time_left(deadline),
+		       look_at_phases, connection);
+	return berth_wait_explain(ret, "rank %d to try the paths from its GPU",
+				  connection->awaited);
+}
+
+static int find_members(struct connection *connection)
+{
+	struct berth_comm *comm = connection->comm;
+	struct rank_device *device = connection->device;
+	size_t chunk;
+
+	for (int rank = 0; rank < comm->ranks; rank++) {
+		if (!load_acquire(&comm->job.boards[rank].gpu_phase))
+			continue;
+		connection->place[rank] = device->members++;
+		if (rank == comm->rank)
+			continue;
+		device->lanes[rank] = calloc(1, sizeof(struct lane));
+		if (!device->lanes[rank])
+			return fail_no_memory();
+		device->lanes[rank]->device = device;
+		device->lanes[rank]->link = &comm->links[rank];
+	}
+	chunk = round_down_to_power(ALL_LANES_BYTES / LANE_USES / LANE_SLOTS / device->members);
+	device->chunk_bytes = max_size(min_size(chunk, MAX_CHUNK_BYTES), MIN_CHUNK_BYTES);
+	connection->card_bytes =
+		align_up(sizeof(struct card) + device->members * sizeof(connection->card->from[0]),
+			 berth_page_bytes());
+	return 0;
+}
+
+static int populate(const struct rank_device *device, const struct extent *extent)
+{
+	struct endpoint *endpoint = &device->comm->endpoint;
+	struct placement placement = { 0 };
+	int ret = device->node == BERTH_NO_NODE
+			  ? 0
+			  : berth_placement_on_node(&placement, device->node, &endpoint->fallbacks);
+
+	ret = ret
+		      ?: berth_populate(endpoint->arena.access.memfd, extent, BERTH_PAGES_AUTO,
+					&placement, &endpoint->fallbacks);
+	berth_placement_clear(&placement);
+	return ret;
+}
+
+static int offer(struct connection *connection)
+{
+	struct berth_comm *comm = connection->comm;
+	struct rank_device *device = connection->device;
+	size_t bytes = device->members * lane_bytes(device);
+	uint64_t *depot = &comm->job.boards[comm->rank].depot;
+	struct handout none = { 0 };
+	int ret = berth_arena_claim(&comm->endpoint.arena, connection->card_bytes + bytes, depot);
+
+	ret = ret
+		      ?: berth_block_map(&comm->endpoint.arena, *depot, connection->card_bytes,
+					 &device->depot);
+	ret = ret ?: populate(device, &device->depot->extent);
+	ret = ret ?: berth_block_allocate(device->gpu, bytes, &device->vault);
+	if (ret)
+		return ret;
+	connection->card = (struct card *)device->depot->data;
+	connection->card->seed = connection->survey.seed;
+	ret = berth_share_device(comm, device->vault->data, device->vault, &connection->card->vault,
+				 &none);
+	/* The rank's lane from itself is free for the pattern. */
+	return ret
+		       ?: berth_trial_prepare(device, &connection->survey,
+					      device->vault->data +
+						      lane_offset(connection, comm->rank));
+}
+
+static void note_failure(const struct connection *connection, const struct lane *lane, int from,
+			 int to, struct finding *finding)
+{
+	char failure[256];
+
+	snprintf(failure, sizeof(failure), "from rank %d to rank %d: %s", from, to,
+		 berth_last_error());
+	berth_survey_allows(&connection->survey, &connection->card->vault, &card_of(lane)->vault,
+			    failure, finding->reason, sizeof(finding->reason));
+	finding->verdict = VERDICT_FAILED;
+}
+
+static int send_trial(struct connection *connection, struct lane *lane)
+{
+	struct berth_comm *comm = connection->comm;
+	struct rank_device *device = connection->device;
+	size_t own = lane_offset(connection, comm->rank);
+	int peer = lane->link->peer;
+	struct finding *finding = &connection->card->from[connection->place[peer]].sent;
+	int ret =
+		berth_block_map(&comm->endpoint.arena, load_relaxed(&comm->job.boards[peer].depot),
+				connection->card_bytes, &lane->card);
+
+	if (ret)
+		return ret;
+	if (!berth_survey_allows(&connection->survey, &connection->card->vault,
+				 &card_of(lane)->vault, NULL, finding->reason,
+				 sizeof(finding->reason))) {
+		finding->verdict = VERDICT_UNPLANNED;
+		return 0;
+	}
+	if (berth_share_open(comm, peer, &card_of(lane)->vault, true, device->vault->bytes,
+			     &lane->out_block) ||
+	    berth_trial_send(device, &connection->survey, device->vault->data + own,
+			     lane->out_block->data + own))
+		note_failure(connection, lane, comm->rank, peer, finding);
+	return 0;
+}
+
+static int check_trial(struct connection *connection, struct lane *lane)
+{
+	int rank = connection->comm->rank, peer = lane->link->peer;
+
+	if (card_of(lane)->from[connection->place[rank]].sent.verdict == VERDICT_P2P &&
+	    berth_trial_check(connection->device, &connection->survey,
+			      connection->device->vault->data + lane_offset(connection, peer),
+			      card_of(lane)->seed))
+		note_failure(connection, lane, peer, rank,
+			     &connection->card->from[connection->place[peer]].checked);
+	return 0;
+}
+
+/* Both ends go through the four findings in the same order, and so pick the same one. */
+static struct finding decide(const struct connection *connection, const struct lane *lane)
+{
+	int rank = connection->comm->rank, peer = lane->link->peer;
+	const struct finding *findings[4], *worst;
+
+	findings[rank > peer] = &connection->card->from[connection->place[peer]].sent;
+	findings[rank < peer] = &card_of(lane)->from[connection->place[rank]].sent;
+	findings[2 + (rank > peer)] = &connection->card->from[connection->place[peer]].checked;
+	findings[2 + (rank < peer)] = &card_of(lane)->from[connection->place[rank]].checked;
+	worst = findings[0];
+	for (size_t i = 1; i < ARRAY_SIZE(findings); i++)
+		if (findings[i]->verdict > worst->verdict)
+			worst = findings[i];
+	return *worst;
+}
+
+static int map_host_lane(const struct connection *connection, int from, int to,
+			 struct block **block)
+{
+	struct berth_comm *comm = connection->comm;
+
+	return berth_block_map(&comm->endpoint.arena,
+			       load_relaxed(&comm->job.boards[to].depot) + connection->card_bytes +
+				       lane_offset(connection, from),
+			       lane_bytes(connection->device), block);
+}
+
+static int settle(struct connection *connection, struct lane *lane)
+{
+	struct finding finding = decide(connection, lane);
+	struct berth_comm *comm = connection->comm;
+	int peer = lane->link->peer, ret = 0;
+
+	lane->is_p2p = finding.verdict == VERDICT_P2P;
+	snprintf(lane->reason, sizeof(lane->reason), "%s%.*s%s",
+		 lane->is_p2p ? "" : "no P2P: ", (int)sizeof(finding.reason), finding.reason,
+		 lane->is_p2p ? "; a trial copy went both ways" : "");
+	if (lane->is_p2p)
+		return 0;
+	berth_block_retire(lane->out_block);
+	lane->out_block = NULL;
+	if (finding.verdict != VERDICT_UNPLANNED)
+		ret = berth_fall_back(&comm->endpoint.fallbacks, -EIO, "SHM to rank %d, with %s",
+				      peer, lane->reason);
+	ret = ret ?: map_host_lane(connection, peer, comm->rank, &lane->in_block);
+	ret = ret ?: populate(connection->device, &lane->in_block->extent);
+	return ret ?: berth_block_register(lane->in_block, connection->device->gpu);
+}
+
+static int install(struct connection *connection, struct lane *lane)
+{
+	int rank = connection->comm->rank, peer = lane->link->peer;
+
+	if (lane->is_p2p) {
+		lane->in = connection->device->vault->data + lane_offset(connection, peer);
+		lane->out = lane->out_block->data + lane_offset(connection, rank);
+	} else {
+		int ret = map_host_lane(connection, rank, peer, &lane->out_block);
+
+		ret = ret ?: berth_block_register(lane->out_block, connection->device->gpu);
+		if (ret)
+			return ret;
+		lane->in = lane->in_block->data;
+		lane->out = lane->out_block->data;
+	}
+	lane->in_state = &connection->card->from[connection->place[peer]].state;
+	lane->out_state = &((struct card *)lane->card->data)->from[connection->place[rank]].state;
+	berth_lane_install(lane);
+	return 0;
+}
+
+static int connect_members(struct connection *connection, int64_t deadline)
+{
+	static int (*const phases[])(struct connection *,
+				     struct lane *) = { send_trial, check_trial, settle, install };
+	int ret = offer(connection) ?: end_phase(connection, PHASE_OFFERED, deadline);
+
+	_Static_assert(PHASE_SENT + ARRAY_SIZE(phases) == PHASE_READY + 1, "one for each phase");
+	for (size_t i = 0; !ret && i < ARRAY_SIZE(phases); i++) {
+		for (int rank = 0; !ret && rank < connection->comm->ranks; rank++)
+			if (connection->device->lanes[rank])
+				ret = phases[i](connection, connection->device->lanes[rank]);
+		ret = ret ?: end_phase(connection, PHASE_SENT + i, deadline);
+	}
+	return ret;
+}
+
+int berth_device_connect(struct berth_comm *comm, int64_t timeout_ns)
+{
+	struct connection connection = { .comm = comm, .device = comm->device };
+	int64_t deadline = berth_deadline(timeout_ns);
+	int ret;
+
+	/* So every wait takes the path that minds requests, and with them the lock. */
+	comm->pending++;
+	berth_blocks_sweep(0);
+	ret = berth_survey_open(comm->device, &connection.survey) ?: find_members(&connection);
+	if (!ret && comm->device->members > 1)
+		ret = connect_members(&connection, deadline);
+	berth_survey_close(&connection.survey);
+	return ret ?: berth_device_start(comm->device);
+}
