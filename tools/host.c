@@ -16,7 +16,9 @@ int add_file(struct host *host, const char *path)
 int open_host(struct host *host)
 {
 	struct berth_topo_opts topo_opts = { .size = sizeof(topo_opts), .root = host->root };
-	struct berth_wiring_opts opts = { .size = sizeof(opts), .files = host->files };
+	struct berth_wiring_opts opts = { .size = sizeof(opts),
+					  .flags = host->root ? 0 : BERTH_WIRING_ASK_DRIVER,
+					  .files = host->files };
 	int ret = berth_topo_open(&topo_opts, &host->topo)
 			  ?: berth_wiring_open(host->topo, &opts, &host->wiring);
 

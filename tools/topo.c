@@ -8,14 +8,15 @@ static const char usage[] =
 	"usage: berth topo [--file XML]... [--all] [--json|--xml|--dot] [--root DIR]\n"
 	"\n"
 	"Shows the host's NUMA nodes, CPUs, caches, GPUs and NICs, what this process may use,\n"
-	"and a matrix of how the GPUs and NICs reach each other. NCCL_TOPO_FILE completes it.\n"
+	"what the GPU driver says, and a matrix of how the GPUs and NICs reach each other.\n"
+	"NCCL_TOPO_FILE completes it.\n"
 	"\n"
 	"  -f, --file XML  show an NCCL or RCCL topology file instead; several are merged\n"
 	"  -a, --all       show every PCI device, as --json does\n"
 	"      --json      print JSON\n"
 	"      --xml       print a topology file\n"
 	"      --dot       print a picture for Graphviz: berth topo --dot | dot -Tsvg >host.svg\n"
-	"      --root DIR  read DIR/sys and DIR/proc instead of this host's\n";
+	"      --root DIR  read DIR/sys and DIR/proc instead of this host's, and ask no driver\n";
 
 static int print_xml(const struct host *host)
 {
@@ -34,6 +35,8 @@ static int print_text(const struct host *host, const struct berth_topo_info *liv
 {
 	int status = live ? print_host_tree(host->topo, live, all) : EXIT_DONE;
 
+	if (live && !host->root)
+		print_gpus(host);
 	if (*host->info.file) {
 		fputs(live ? "\n" : "", stdout);
 		print_summary(host);
@@ -67,6 +70,8 @@ static int show(struct host *host, int format, bool all)
 	if (format != 'J')
 		return print_text(host, live, all);
 	json = live ? topo_to_json(host->topo, live) : json_object();
+	if (live)
+		json_object_set_new(json, "driver", host->root ? json_null() : driver_to_json());
 	json_object_set_new(json, "wiring", wiring_to_json(host));
 	return print_json(json);
 }

@@ -19,6 +19,11 @@ extern const char *const part_kind_names[];
 void print_wiring_tree(const struct host *host);
 void print_matrix(const struct host *host);
 
+/* topo_gpus.c */
+
+void print_gpus(const struct host *host);
+json_t *driver_to_json(void);
+
 /* topo_dot.c */
 
 int print_dot(const struct host *host);

@@ -22,6 +22,11 @@ struct berth_wiring;
 
 /* Any fallback is an error. */
 #define BERTH_WIRING_STRICT (1U << 0)
+/*
+ * On a live host with GPUs, load the driver and NVML, which alone know NVLink and the
+ * true order of the GPUs. It is implied once berth has loaded the driver anyway.
+ */
+#define BERTH_WIRING_ASK_DRIVER (1U << 1)
 
 /* Both lists end in NULL. All that they hold is merged by bus id, and the first value wins. */
 struct berth_wiring_opts {

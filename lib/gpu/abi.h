@@ -40,6 +40,10 @@ struct abi_uuid {
 
 #define ABI_TYPE(name, type) typedef type name;
 #define ABI_CONSTANT(name, value) name = (value),
+#define ABI_DECLARE(types, constants)   \
+	types(ABI_TYPE) enum {          \
+		constants(ABI_CONSTANT) \
+	}
 /* The fields of a struct of calls, and their symbols in the same order. */
 #define ABI_FIELD(name, suffix, ...) int (*name)(__VA_ARGS__);
 #define ABI_SYMBOL(name, suffix, ...) #name #suffix,

@@ -24,6 +24,11 @@ struct backend {
 
 extern const struct backend berth_cuda_backend, berth_hip_backend;
 
+/* driver.c */
+
+/* Loads the driver. *@lacks is "" if it is ready. */
+enum berth_driver_state berth_gpu_state(const char **lacks);
+
 /* abi.c */
 
 /* Sets the sentence for a driver's result, whose @name may be NULL, and returns the errno. */

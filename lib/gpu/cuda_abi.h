@@ -128,11 +128,8 @@ struct cuda_access {
 	X(cuMemSetAccess, , CUdeviceptr, size_t, const CUmemAccessDesc *, size_t)
 /* clang-format on */
 
-#ifndef ABI_FROM_VENDOR
-CUDA_TYPES(ABI_TYPE)
-enum {
-	CUDA_CONSTANTS(ABI_CONSTANT)
-};
+#ifndef ABI_FROM_CUDA
+ABI_DECLARE(CUDA_TYPES, CUDA_CONSTANTS);
 #endif
 
 #endif

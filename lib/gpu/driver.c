@@ -142,7 +142,7 @@ bool berth_gpu_is_loaded(void)
 	return load_acquire(&driver.ready) && driver.generation == berth_fork_generation;
 }
 
-static enum berth_driver_state driver_state(const char **lacks)
+enum berth_driver_state berth_gpu_state(const char **lacks)
 {
 	*lacks = "";
 	pthread_once(&once, load);
@@ -156,8 +156,8 @@ int berth_gpu_count(void)
 {
 	const char *lacks;
 
-	return driver_state(&lacks) == BERTH_DRIVER_READY ? driver.facts.gpus
-							  : fail(-ENODEV, "%s", lacks);
+	return berth_gpu_state(&lacks) == BERTH_DRIVER_READY ? driver.facts.gpus
+							     : fail(-ENODEV, "%s", lacks);
 }
 
 int berth_gpu_get(int ordinal, struct gpu **gpu)
@@ -232,7 +232,7 @@ int berth_driver_info(struct berth_driver_info *info)
 {
 	struct berth_driver_info result = { 0 };
 
-	result.state = driver_state(&result.lacks);
+	result.state = berth_gpu_state(&result.lacks);
 	result.platform = driver.backend ? driver.backend->ops->platform : BERTH_PLATFORM_CPU;
 	result.gpus = result.state == BERTH_DRIVER_READY ? driver.facts.gpus : 0;
 	result.version = driver.facts.version;

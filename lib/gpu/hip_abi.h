@@ -101,11 +101,8 @@ struct hip_pointer {
 	X(hipIpcCloseMemHandle, , void *)
 /* clang-format on */
 
-#ifndef ABI_FROM_VENDOR
-HIP_TYPES(ABI_TYPE)
-enum {
-	HIP_CONSTANTS(ABI_CONSTANT)
-};
+#ifndef ABI_FROM_HIP
+ABI_DECLARE(HIP_TYPES, HIP_CONSTANTS);
 #endif
 
 /* Those that return no hipError_t, and one that 5.2 lacks. */

@@ -222,4 +222,27 @@ int berth_gpu_reach(struct gpu *gpu, struct gpu *peer);
 int berth_gpu_await_event(struct gpu *gpu, struct gpu_event *event, int64_t timeout_ns);
 int berth_gpu_await_stream(struct gpu *gpu, struct gpu_stream *stream, int64_t timeout_ns);
 
+/* nvml.c */
+
+#define GPU_MAX_LINKS 64
+
+/* All the lanes from a GPU to one target. */
+struct gpu_link {
+	char target[16]; /* its bus id, or "" for a switch that has none */
+	int lanes;
+	bool barred; /* the driver forbids peer access over it */
+};
+
+struct gpu_links {
+	const char *bus_id;
+	int capability; /* as 86 for 8.6, or AMD's 90010 for gfx90a; 0 if unknown */
+	int count;
+	struct gpu_link links[GPU_MAX_LINKS];
+	int c2c_lanes;
+	unsigned int c2c_mbytes; /* a second, of each */
+};
+
+/* Fills in each from its bus id, the rest being zero. Gives -ENODEV if NVML cannot. */
+int berth_gpu_read_nvlinks(struct gpu_links *gpus, int count);
+
 #endif

@@ -6,6 +6,7 @@
 #ifndef BERTH_TOPO_WIRING_H
 #define BERTH_TOPO_WIRING_H
 
+#include "../gpu/internal.h"
 #include "internal.h"
 #include "rules.h"
 
@@ -108,6 +109,8 @@ struct berth_wiring {
 	struct berth_set no_cpus;
 	char *file;
 	char lacks[384];
+	bool asks_driver;
+	char links_lack[256]; /* why the live GPUs' own links are unknown; or "" */
 	struct fallbacks fallbacks;
 };
 
@@ -169,20 +172,28 @@ int berth_tree_merge_overlaps(struct element **root);
 int berth_tree_complete(struct element *root, struct element *live, const struct berth_topo *topo,
 			struct fallbacks *fallbacks);
 
-/* wiring/live.c, live_gpus.c and live_nics.c */
+/* wiring/live*.c */
 
-int berth_tree_from_host(const struct berth_topo *topo, struct fallbacks *fallbacks,
+int berth_tree_from_host(struct berth_wiring *wiring, const struct berth_topo *topo,
 			 struct element **root);
 
 /* A GPU or NIC that goes into the live tree. */
 struct found {
 	int device; /* among the topology's */
 	int dev, rank; /* of a GPU */
+	int64_t order;
 };
 
-/* Fills in up to MAX_ENDS, in the order of bus ids, and returns how many. */
-int berth_live_gpus(const struct berth_topo *topo, struct found *gpus, enum berth_rules *rules,
-		    struct fallbacks *fallbacks);
+/* Fills in up to MAX_ENDS, in the order of ranks, and returns how many. */
+int berth_live_gpus(struct berth_wiring *wiring, const struct berth_topo *topo, struct found *gpus,
+		    enum berth_rules *rules);
+/* Gives the GPUs of a live tree their links and generation, or says in @wiring why it cannot. */
+int berth_live_add_links(struct berth_wiring *wiring, const struct berth_topo *topo,
+			 struct element *root);
+/* The number of a GPU's node, by which the runtime orders it; or -1. */
+int berth_kfd_order(const char *root, const char *bus_id);
+/* As berth_gpu_read_nvlinks(). */
+int berth_kfd_read_links(const char *root, struct gpu_links *gpus, int count);
 /* Whether any NIC has an RDMA port that is up. Plain interfaces count only if none has. */
 bool berth_live_has_rdma(const struct berth_topo *topo);
 /* Adds @device's ports to @nic, numbering them from *@count. */

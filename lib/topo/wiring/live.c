@@ -219,13 +219,13 @@ static int add_devices(const struct builder *builder, const struct found *gpus, 
 	return ret;
 }
 
-int berth_tree_from_host(const struct berth_topo *topo, struct fallbacks *fallbacks,
+int berth_tree_from_host(struct berth_wiring *wiring, const struct berth_topo *topo,
 			 struct element **root)
 {
 	struct builder builder = { .topo = topo };
 	struct found gpus[MAX_ENDS];
 	enum berth_rules rules;
-	int count = berth_live_gpus(topo, gpus, &rules, fallbacks), ret;
+	int count = berth_live_gpus(wiring, topo, gpus, &rules), ret;
 
 	if (count < 0)
 		return count;
@@ -236,5 +236,5 @@ int berth_tree_from_host(const struct berth_topo *topo, struct fallbacks *fallba
 	ret = berth_element_set(builder.root, "version", "%d", rules)
 		      ?: add_devices(&builder, gpus, count);
 	free(builder.cpuinfo);
-	return ret;
+	return ret ?: berth_live_add_links(wiring, topo, builder.root);
 }

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: MIT
 /*
- * Which of the host's GPUs this process has, and in what order, without loading a
- * driver. Sysfs shows them all, even in a container that was given two.
+ * Which of the host's GPUs this process has, and in what order: as the driver says,
+ * or as it would. Sysfs shows them all, even in a container that was given two.
  */
 #include <dirent.h>
 #include <limits.h>
@@ -127,41 +127,84 @@ static int filter(struct gpus *gpus, const char *variable)
 	return ret;
 }
 
-static int compare_bus_ids(const void *a, const void *b, void *context)
+/* The parts of a partitioned GPU count once. False if the driver's GPUs are not this host's. */
+static bool follow_driver(struct gpus *gpus)
 {
-	const struct topo_device *devices = context;
-	int64_t left = berth_bus_id_parse(devices[((const struct found *)a)->device].info.bus_id);
-	int64_t right = berth_bus_id_parse(devices[((const struct found *)b)->device].info.bus_id);
+	struct found kept[MAX_ENDS];
+	bool taken[MAX_ENDS] = { 0 };
+	struct gpu *gpu;
+	int count = 0;
+
+	for (int ordinal = 0; !berth_gpu_get(ordinal, &gpu); ordinal++) {
+		int place = 0;
+
+		while (place < gpus->count &&
+		       strcmp(gpus->topo->devices[gpus->found[place].device].info.bus_id,
+			      gpu->id.bus_id) != 0)
+			place++;
+		if (place == gpus->count)
+			return false;
+		if (!taken[place])
+			kept[count++] = gpus->found[place];
+		taken[place] = true;
+	}
+	if (count) {
+		memcpy(gpus->found, kept, count * sizeof(*kept));
+		gpus->count = count;
+	}
+	return count;
+}
+
+static int follow_variables(struct gpus *gpus, bool amd)
+{
+	const char *hip = secure_getenv("HIP_VISIBLE_DEVICES");
+	int ret = amd ? filter(gpus, "ROCR_VISIBLE_DEVICES") : 0;
+
+	return ret
+		       ?: filter(gpus, amd && hip && *hip ? "HIP_VISIBLE_DEVICES"
+							  : "CUDA_VISIBLE_DEVICES");
+}
+
+/* AMD's runtime goes by KFD's nodes, which need not be in the order of bus ids. */
+static int64_t order_of(const struct berth_topo *topo, const char *bus_id, bool amd)
+{
+	int node = amd ? berth_kfd_order(topo->root, bus_id) : -1;
+
+	return node >= 0 ? INT64_MIN + node : berth_bus_id_parse(bus_id);
+}
+
+static int compare_orders(const void *a, const void *b)
+{
+	int64_t left = ((const struct found *)a)->order, right = ((const struct found *)b)->order;
 
 	return (left > right) - (left < right);
 }
 
-int berth_live_gpus(const struct berth_topo *topo, struct found *found, enum berth_rules *rules,
-		    struct fallbacks *fallbacks)
+int berth_live_gpus(struct berth_wiring *wiring, const struct berth_topo *topo, struct found *found,
+		    enum berth_rules *rules)
 {
-	struct gpus gpus = { .topo = topo, .found = found, .fallbacks = fallbacks };
+	struct gpus gpus = { .topo = topo, .found = found, .fallbacks = &wiring->fallbacks };
 	int amds = count_of(topo, VENDOR_AMD), nvidias = count_of(topo, VENDOR_NVIDIA);
-	const char *hip = secure_getenv("HIP_VISIBLE_DEVICES");
 	bool amd = amds > nvidias;
 	int ret = 0;
 
 	*rules = amd ? BERTH_RULES_RCCL : BERTH_RULES_NCCL;
 	for (int i = 0; i < topo->info.devices && gpus.count < MAX_ENDS; i++)
 		if (is_ours(topo, &topo->devices[i], amd ? VENDOR_AMD : VENDOR_NVIDIA))
-			found[gpus.count++].device = i;
-	qsort_r(found, gpus.count, sizeof(*found), compare_bus_ids, topo->devices);
+			found[gpus.count++] = (struct found){
+				.device = i,
+				.order = order_of(topo, topo->devices[i].info.bus_id, amd)
+			};
+	qsort(found, gpus.count, sizeof(*found), compare_orders);
 	for (int i = 0; i < gpus.count; i++)
 		found[i].dev = i;
 
 	if (amds && nvidias)
-		ret = berth_fall_back(fallbacks, -ENODEV,
+		ret = berth_fall_back(gpus.fallbacks, -ENODEV,
 				      "this host has GPUs of two vendors; %s's are left out",
 				      amd ? "NVIDIA" : "AMD");
-	if (!ret && amd)
-		ret = filter(&gpus, "ROCR_VISIBLE_DEVICES");
-	if (!ret)
-		ret = filter(&gpus,
-			     amd && hip && *hip ? "HIP_VISIBLE_DEVICES" : "CUDA_VISIBLE_DEVICES");
+	if (!ret && gpus.count && !(wiring->asks_driver && follow_driver(&gpus)))
+		ret = follow_variables(&gpus, amd);
 	for (int i = 0; i < gpus.count; i++)
 		found[i].rank = i;
 	return ret ? ret : gpus.count;

@@ -186,6 +186,21 @@ static void release_overridden(struct element *root, const struct berth_topo *to
 	}
 }
 
+/* As upstream, a file that gives a GPU links of some kind is taken to give them all. */
+static void drop_overruled_links(const struct element *root, struct element *live)
+{
+	for (struct element *link = live->first, *next; link; link = next) {
+		const struct element *gpu = link->parent, *listed = NULL;
+
+		next = berth_element_next(link, live);
+		if (gpu->tag == TAG_GPU)
+			listed = berth_element_find(root, TAG_PCI, gpu->parent->key);
+		listed = listed ? berth_element_child(listed, TAG_GPU) : NULL;
+		if (listed && berth_element_child(listed, link->tag))
+			berth_element_free(link);
+	}
+}
+
 static bool is_on_host(const struct berth_topo *topo, int64_t id)
 {
 	for (int i = 0; i < topo->info.devices; i++)
@@ -214,6 +229,7 @@ int berth_tree_complete(struct element *root, struct element *live, const struct
 			berth_bus_id_format(element->key, first);
 
 	release_overridden(root, topo);
+	drop_overruled_links(root, live);
 	/* The GPUs that are here decide whose rules apply, and not the file's version. */
 	root->key = live->key;
 	ret = berth_element_set(root, "version", "%d", (int)live->key)

@@ -80,7 +80,7 @@ static bool mostly_matches(const struct element *root, const struct berth_topo *
 static int add_host(struct berth_wiring *wiring, const struct berth_topo *topo)
 {
 	struct element *live = NULL;
-	int ret = berth_tree_from_host(topo, &wiring->fallbacks, &live);
+	int ret = berth_tree_from_host(wiring, topo, &live);
 
 	wiring->info.flags |= BERTH_WIRING_IS_LIVE;
 	if (!wiring->root) {
@@ -146,17 +146,16 @@ static int copy_ports(struct berth_wiring *wiring, const struct berth_topo *topo
 /* What only a driver or the firmware could have said. */
 static int note_unknowns(struct berth_wiring *wiring)
 {
-	const struct rules *rules = wiring->rules;
 	bool linked = false;
 	int ret = 0;
 
 	for (int i = 0; i < wiring->link_count; i++)
 		linked |= wiring->links[i].kind == BERTH_LINK_FABRIC;
-	if (wiring->info.gpus > 1 && !linked)
+	if (wiring->info.gpus > 1 && !linked && *wiring->links_lack)
 		ret = berth_fall_back(
 			&wiring->fallbacks, -ENODEV,
-			"sysfs does not show %s, so none is assumed; a file from NCCL_TOPO_DUMP_FILE has it",
-			rules->fabric_name);
+			"%s, so none is assumed; a file from NCCL_TOPO_DUMP_FILE has it",
+			wiring->links_lack);
 	if (!ret && wiring->info.gpus && berth_element_find(wiring->root, TAG_CPU, BERTH_NO_NODE))
 		ret = berth_fall_back(
 			&wiring->fallbacks, -ENODEV,
@@ -212,7 +211,8 @@ int berth_wiring_open(const struct berth_topo *topo, const struct berth_wiring_o
 {
 	struct berth_wiring_opts opts;
 	struct berth_wiring *wiring;
-	int ret = opts_read(berth_wiring_opts, texts, &opts, user_opts, BERTH_WIRING_STRICT);
+	int ret = opts_read(berth_wiring_opts, texts, &opts, user_opts,
+			    BERTH_WIRING_STRICT | BERTH_WIRING_ASK_DRIVER);
 
 	if (ret)
 		return ret;
@@ -222,6 +222,7 @@ int berth_wiring_open(const struct berth_topo *topo, const struct berth_wiring_o
 	if (!wiring)
 		return fail_no_memory();
 	wiring->fallbacks.strict = opts.flags & BERTH_WIRING_STRICT;
+	wiring->asks_driver = (opts.flags & BERTH_WIRING_ASK_DRIVER) || berth_gpu_is_loaded();
 	ret = build(wiring, topo, &opts);
 	if (ret) {
 		berth_wiring_close(wiring);

@@ -1,0 +1,112 @@
+// SPDX-License-Identifier: MIT
+/* The live GPUs' own links and their generation, from NVML or KFD, as a file would have them. */
+#include <stdio.h>
+
+#include "../wiring.h"
+
+#define CLASS_NVSWITCH 0x068000
+#define CLASS_AMD_GPU 0x038000
+
+/* As NCCL does, it takes what the host cannot see for a switch. */
+static uint32_t class_of(const struct berth_topo *topo, const char *bus_id, bool amd)
+{
+	/* A link's target counts as a GPU by its class, and AMD's may be that of an accelerator. */
+	if (amd)
+		return CLASS_AMD_GPU;
+	for (int i = 0; i < topo->info.devices; i++)
+		if (!strcmp(topo->devices[i].info.bus_id, bus_id))
+			return topo->devices[i].info.class_code;
+	return CLASS_NVSWITCH;
+}
+
+static int add_link(struct element *gpu, const struct gpu_link *link, enum tag tag, uint32_t class)
+{
+	const char *target = *link->target ? link->target : "fffffff:ffff:ff";
+	struct element *element = berth_element_add(gpu, tag);
+
+	if (!element)
+		return -ENOMEM;
+	element->key = berth_bus_id_parse(target);
+	return berth_element_set(element, "target", "%s", target)
+		       ?: berth_element_set(element, "count", "%d", link->lanes)
+				  ?: berth_element_set(element, "tclass", "0x%06x", class);
+}
+
+static int add_c2c(struct element *gpu, const struct gpu_links *facts)
+{
+	struct element *element = berth_element_add(gpu, TAG_C2C);
+
+	if (!element)
+		return -ENOMEM;
+	return berth_element_set(element, "bw", "%u", facts->c2c_mbytes)
+		       ?: berth_element_set(element, "count", "%d", facts->c2c_lanes);
+}
+
+static int set_generation(struct element *gpu, int capability, bool amd)
+{
+	if (!capability)
+		return 0;
+	if (!amd)
+		return berth_element_set(gpu, "sm", "%d", capability);
+	return berth_element_set(gpu, "gcn", "gfx%d%x%x", capability / 10000,
+				 capability / 100 % 100, capability % 100);
+}
+
+static int add_facts(struct berth_wiring *wiring, const struct berth_topo *topo,
+		     struct element *gpu, const struct gpu_links *facts, bool amd)
+{
+	int ret = set_generation(gpu, facts->capability, amd);
+
+	for (const struct gpu_link *link = facts->links; !ret && link < facts->links + facts->count;
+	     link++) {
+		if (!link->barred)
+			ret = add_link(gpu, link, amd ? TAG_XGMI : TAG_NVLINK,
+				       class_of(topo, link->target, amd));
+		else if (strcmp(facts->bus_id, link->target) < 0)
+			ret = berth_fall_back(
+				&wiring->fallbacks, -ENODEV,
+				"the link between %s and %s is left out: the driver forbids peer access over it",
+				facts->bus_id, link->target);
+	}
+	return ret || !facts->c2c_lanes ? ret : add_c2c(gpu, facts);
+}
+
+int berth_live_add_links(struct berth_wiring *wiring, const struct berth_topo *topo,
+			 struct element *root)
+{
+	bool amd = root->key == BERTH_RULES_RCCL;
+	struct gpu_links *facts;
+	int count = 0, ret;
+
+	element_for_each(element, root)
+		count += element->tag == TAG_GPU;
+	if (!count)
+		return 0;
+	if (!amd && !wiring->asks_driver) {
+		snprintf(wiring->links_lack, sizeof(wiring->links_lack),
+			 "sysfs does not show NVLink");
+		return 0;
+	}
+	facts = calloc(count, sizeof(*facts));
+	if (!facts)
+		return fail_no_memory();
+	count = 0;
+	element_for_each(element, root)
+		if (element->tag == TAG_GPU)
+			facts[count++].bus_id = berth_element_get(element->parent, "busid");
+
+	ret = amd ? berth_kfd_read_links(topo->root, facts, count)
+		  : berth_gpu_read_nvlinks(facts, count);
+	if (ret) {
+		snprintf(wiring->links_lack, sizeof(wiring->links_lack), "%s is unknown (%s)",
+			 amd ? "XGMI" : "NVLink", berth_last_error());
+		free(facts);
+		return 0;
+	}
+	count = 0;
+	element_for_each(element, root)
+		if (element->tag == TAG_GPU && !ret)
+			ret = add_facts(wiring, topo, element, &facts[count++], amd);
+	free(facts);
+	return ret;
+}
