@@ -20,8 +20,14 @@ extern "C" {
 #endif
 
 /*
- * What results depend on. A CPU's fields default to this host's, and a GPU's
- * must all be given. Those of the other kind of device stay zero.
+ * @flags: @gpu is set, and its driver gives the fields that are left zero. Give
+ * @runtime_version yourself if the program has not loaded CUDA's shared runtime.
+ */
+#define BERTH_PROFILE_GPU (1U << 0)
+
+/*
+ * What results depend on. A CPU's fields default to this host's, and a GPU's must
+ * all be given, unless @gpu is. Those of the other kind of device stay zero.
  */
 struct berth_profile_device {
 	uint32_t size;
@@ -34,6 +40,8 @@ struct berth_profile_device {
 	uint32_t capability_minor;
 	uint32_t driver_version; /* as the runtime reports them, such as 12040 */
 	uint32_t runtime_version;
+	int32_t gpu; /* an ordinal, as in <berth/gpu.h> */
+	uint32_t reserved;
 };
 
 /*

@@ -2,6 +2,7 @@
 /* The category that names a device. Any change to it would hide every stored result. */
 #include <stdio.h>
 
+#include "../gpu/internal.h"
 #include "results.h"
 
 /* The features of x86-64 and then aarch64 by which libraries choose their kernels. */
@@ -152,6 +153,42 @@ static int print_gpu(FILE *stream, const struct berth_profile_device *device)
 	return 0;
 }
 
+static int ask_driver(struct berth_profile_device *device)
+{
+	uint32_t driver_version, runtime_version;
+	struct gpu *gpu;
+	int ret = berth_gpu_get(device->gpu, &gpu);
+
+	if (ret)
+		return ret;
+	if (device->platform && device->platform != gpu->ops->platform)
+		return fail(-EINVAL, "GPU %d is not of platform %u", device->gpu, device->platform);
+	berth_gpu_versions(&driver_version, &runtime_version);
+	device->platform = gpu->ops->platform;
+	device->name = device->name ?: gpu->name;
+	if (!device->capability_major) {
+		device->capability_major = gpu->capability_major;
+		device->capability_minor = gpu->capability_minor;
+	}
+	device->driver_version = device->driver_version ?: driver_version;
+	device->runtime_version = device->runtime_version ?: runtime_version;
+	return 0;
+}
+
+static int read_device(struct berth_profile_device *device,
+		       const struct berth_profile_device *given)
+{
+	int ret =
+		opts_read(berth_profile_device, runtime_version, device, given, BERTH_PROFILE_GPU);
+
+	if (!ret)
+		ret = check_reserved(device->reserved)
+			      ?: check_flagged(device, gpu, BERTH_PROFILE_GPU);
+	if (!ret && device->platform > BERTH_PLATFORM_HIP)
+		ret = fail(-EINVAL, "there is no platform %u", device->platform);
+	return ret || !(device->flags & BERTH_PROFILE_GPU) ? ret : ask_driver(device);
+}
+
 static int deliver(const char *text, size_t length, char *category, size_t capacity)
 {
 	size_t most = BERTH_CACHE_CATEGORY_MAX - strlen(TRIED_PREFIX);
@@ -177,11 +214,9 @@ int berth_profile_category(const struct berth_profile_device *given, const char 
 
 	if (!operation || !category)
 		return fail_null();
-	ret = opts_read(berth_profile_device, runtime_version, &device, given, 0);
+	ret = read_device(&device, given);
 	if (ret)
 		return ret;
-	if (device.platform > BERTH_PLATFORM_HIP)
-		return fail(-EINVAL, "there is no platform %u", device.platform);
 	if (!*operation || (device.name && !*device.name) || (device.isa && !*device.isa))
 		return fail(-EINVAL, "the operation, or the device's name or isa, is empty");
 
