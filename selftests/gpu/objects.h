@@ -102,7 +102,7 @@ static inline char *new_managed_memory(TESTER, int gpu, size_t bytes)
 
 	OK(vendor_call(gpu,
 		       cuda_extra.cuMemAllocManaged(&made.address, bytes, CU_MEM_ATTACH_GLOBAL),
-		       hip_extra.hipMallocManaged(&made.memory, bytes, CU_MEM_ATTACH_GLOBAL)));
+		       hip_extra.hipMallocManaged(&made.memory, bytes, hipMemAttachGlobal)));
 	return made.memory;
 }
 
@@ -220,7 +220,7 @@ static inline void free_gate(struct gate *gate)
 static inline void begin_capture(TESTER, int gpu, void *stream)
 {
 	OK(vendor_call(gpu, cuda_extra.cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL),
-		       hip_extra.hipStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL)));
+		       hip_extra.hipStreamBeginCapture(stream, hipStreamCaptureModeGlobal)));
 }
 
 /* Gives a graph that is ready to launch, or NULL if the capture was invalidated. */

@@ -159,6 +159,9 @@ TEST_GPU(a_stream_tells_its_gpu)
 	make_current(_metadata, last);
 	OK(berth_gpu_of_stream(NULL, &gpu));
 	CHECK(gpu == gpu_at(_metadata, last));
+	/* The handle of the thread's own default stream. */
+	OK(berth_gpu_of_stream((void *)LAST_DEFAULT_STREAM, &gpu));
+	CHECK(gpu == gpu_at(_metadata, last));
 	OK(berth_gpu_of_stream(new_stream(_metadata, 0), &gpu));
 	CHECK(gpu == gpu_at(_metadata, 0));
 }

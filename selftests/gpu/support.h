@@ -157,10 +157,29 @@ static inline bool on_hip(void)
 #define ON_HIP (1U << STAND_IN_HIP)
 #define REAL_TOO (1U << REAL_DRIVER)
 
+/* The runner clears these, and real/run.sh has kept them under other names. */
+static inline void use_real_driver(void)
+{
+	static const char *const names[] = { "BERTH_GPU", "CUDA_VISIBLE_DEVICES",
+					     "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES" };
+
+	test_driver = REAL_DRIVER;
+	for (size_t i = 0; i < ARRAY_SIZE(names); i++) {
+		char kept[64];
+		const char *value;
+
+		snprintf(kept, sizeof(kept), "BERTH_TEST_%s", names[i]);
+		value = getenv(kept);
+		if (value)
+			setenv(names[i], value, 1);
+	}
+}
+
 static inline void run_on_driver(TESTER, enum test_driver driver, unsigned int drivers,
 				 void (*body)(TESTER))
 {
-	test_driver = driver;
+	if (driver == REAL_DRIVER)
+		use_real_driver();
 	if (driver != REAL_DRIVER)
 		use_stand_in(_metadata, driver);
 	else if (!(drivers & REAL_TOO))

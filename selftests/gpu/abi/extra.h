@@ -73,6 +73,10 @@ struct graph;
 	X(hipGraph_t, struct graph *)		\
 	X(hipGraphExec_t, struct graph *)
 
+#define HIP_EXTRA_CONSTANTS(X)			\
+	X(hipStreamCaptureModeGlobal, 0)	\
+	X(hipMemAttachGlobal, 1)
+
 #define HIP_EXTRA_CALLS(X)								\
 	X(hipPeekAtLastError, , void)							\
 	X(hipMallocManaged, , void **, size_t, unsigned int)				\
@@ -88,12 +92,12 @@ enum {
 	EXTRA_CODES(ABI_CODE)
 };
 
-#ifndef ABI_FROM_VENDOR
-CUDA_EXTRA_TYPES(ABI_TYPE)
-HIP_EXTRA_TYPES(ABI_TYPE)
-enum {
-	CUDA_EXTRA_CONSTANTS(ABI_CONSTANT)
-};
+#ifndef ABI_FROM_CUDA
+ABI_DECLARE(CUDA_EXTRA_TYPES, CUDA_EXTRA_CONSTANTS);
+#endif
+
+#ifndef ABI_FROM_HIP
+ABI_DECLARE(HIP_EXTRA_TYPES, HIP_EXTRA_CONSTANTS);
 #endif
 
 #endif

@@ -1,0 +1,35 @@
+#!/bin/bash
+# SPDX-License-Identifier: MIT
+# The way to a real driver, tried with a stand-in on the library path in its place.
+# shellcheck source=selftests/support/tap.sh
+source "$(dirname "$0")/../../support/tap.sh"
+cd "$(dirname "$0")/../../.." || exit
+
+test_without_a_gpu_all_are_skipped_with_the_reason() {
+	gives 0 "skipped all 1 sets of tests: GPUs are turned off" env BERTH_GPU=off selftests/gpu/real/run.sh "$BUILD" false
+}
+
+test_a_failure_on_a_gpu_fails_the_run() {
+	export BERTH_GPU=cuda LD_LIBRARY_PATH=$BUILD/stand_in/cuda BERTH_TEST_STAND_IN=fail_register=2
+	gives 1 "cuMemHostRegister gave 2" selftests/gpu/real/run.sh "$BUILD" "$BUILD/tests/gpu/ticket"
+}
+
+test_only_the_gpus_that_were_given_are_used() {
+	export BERTH_GPU=cuda LD_LIBRARY_PATH=$BUILD/stand_in/cuda CUDA_VISIBLE_DEVICES=2
+	gives 0 "this needs two GPUs" selftests/gpu/real/run.sh "$BUILD" "$BUILD/tests/gpu/memory"
+}
+
+test_the_packed_folder_needs_nothing_of_the_hosts() {
+	selftests/gpu/real/pack.sh "$BUILD" "$tmp/packed" "$BUILD/tests/gpu/region" selftests/gpu/tool.sh
+	mv "$tmp/packed" "$tmp/moved"
+	export BERTH_GPU=hip LD_LIBRARY_PATH=$BUILD/stand_in/hip
+	gives 0 "5 passed, 0 failed" "$tmp/moved/run"
+	gives 0 "5 passed, 0 failed" env "BERTH_TEST_LOADER=$tmp/moved/libc/loader" "$tmp/moved/run"
+	for program in bin/berth tests/gpu/region; do
+		same "" "$("$tmp/moved/libc/loader" --library-path "$tmp/moved/libc:$tmp/moved/lib" --list "$tmp/moved/$program.elf" |
+			grep '=>' | grep -v "=> $tmp/moved/")"
+	done
+	gives 2 "not from an earlier run" selftests/gpu/real/pack.sh "$BUILD" "$tmp"
+}
+
+run_tests

@@ -1,0 +1,49 @@
+#!/bin/bash
+# SPDX-License-Identifier: MIT
+# Makes a folder that runs GPU tests on a host with nothing but a driver and bash.
+# usage, from the top of the tree: pack.sh BUILD FOLDER TEST...
+set -euo pipefail
+build=$1 folder=$2
+shift 2
+
+[[ ! -e $folder || -f $folder/tests.list ]] || {
+	echo "$folder exists, and is not from an earlier run" >&2
+	exit 2
+}
+rm -rf "$folder"
+mkdir -p "$folder"/{bin,lib,libc}
+: >"$folder/tests.list"
+programs=("$build/bin/berth")
+for test; do
+	if [[ $test == *.sh ]]; then
+		cp --parents "$test" "$folder"
+	else
+		programs+=("$test")
+	fi
+	echo "${test#"$build"/}" >>"$folder/tests.list"
+done
+cp --parents selftests/run.sh selftests/support/tap.sh selftests/gpu/real/{run,drivers}.sh "$folder"
+cp selftests/gpu/real/start.sh "$folder/run"
+
+# Each program is started by a script of its name, which picks the C library.
+for program in "${programs[@]}"; do
+	path=$folder/${program#"$build"/}
+	mkdir -p "${path%/*}"
+	strip --strip-debug -o "$path.elf" "$program"
+	cp selftests/gpu/real/launch.sh "$path"
+done
+
+# The drivers need the rest of the C library, and it must all be of one release.
+libraries=$(ldd "${programs[@]}" | grep -oP '(=> |^\t)\K/\S+' | sort -u)
+libc=$(grep '/libc\.so' <<<"$libraries")
+for library in $libraries "${libc%/*}"/lib{m.so.6,dl.so.2,pthread.so.0,rt.so.1}; do
+	case ${library##*/} in
+	ld-linux*) cp -L "$library" "$folder/libc/loader" ;;
+	lib[cm].so.* | libdl.so.* | libpthread.so.* | librt.so.*) cp -L "$library" "$folder/libc" ;;
+	*) strip --strip-debug -o "$folder/lib/${library##*/}" "$library" ;;
+	esac
+done
+
+megabytes=$(du -s --apparent-size -BMB "$folder" | tr -dc '0-9\t' | cut -f1)
+echo "$folder has $megabytes MB. Copy it to a host with a GPU, and start ./run there."
+((megabytes < 50))
