@@ -45,7 +45,7 @@ static unsigned int walk(nvmlDevice_t gpu, unsigned int link, unsigned int *remo
 	unsigned int count = 0;
 
 	*remote = 0x82;
-	for (char *at = getenv("BERTH_TEST_NVML"); at; at = strchr(at + 1, ' ')) {
+	for (char *at = getenv("BERTH_TEST_NVML"); at && *at; at = strchr(at + 1, ' ')) {
 		char *end;
 		unsigned long from = strtoul(at, &end, 16), to, lanes;
 
