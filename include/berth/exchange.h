@@ -136,8 +136,8 @@ BERTH_API int berth_exchange_return(struct berth_sched *sched, const void *packe
 
 /*
  * Waits for the oldest round, and writes a row for each of its tokens: the routed
- * experts' results times @weights, top-k a token, plus the shared ones'. Products and
- * sums are in f32 and in slot order, and are rounded to the type once.
+ * experts' results times @weights, top-k a token, plus the shared ones'. The sum is in
+ * f32, by fused multiply-adds in slot order, and is rounded to the type once.
  *
  * -EBADMSG ends the round with no result: an FFN rank left out some of its rows.
  */

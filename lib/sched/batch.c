@@ -2,18 +2,28 @@
 /* The FFN side: sorting rows by expert, and returning their results. */
 #include "exchange.h"
 
+static struct peer *session_of(const struct berth_sched *sched, size_t entry)
+{
+	return &sched->peers[sched->results.sessions[entry]];
+}
+
+static size_t slots_in(const struct berth_sched *sched, size_t entry)
+{
+	return (size_t)session_of(sched, entry)->ticket.tokens * sched->layout.shape.slots;
+}
+
 /* Gives each slot its key, and counts them. The ids are our copy, so they stay as checked. */
 static void count_entry(struct berth_sched *sched, size_t entry)
 {
 	const struct berth_exchange_opts *opts = &sched->exchange->opts;
 	struct sorter *sorter = &sched->exchange->sorter;
 	const struct results *results = &sched->results;
-	size_t slots = sched->layout.slots, bad = 0;
+	size_t start = entry * sched->layout.slots, end = start + slots_in(sched, entry), bad = 0;
 	uint32_t layer = opts->layers ? results->layers[entry] : 0;
 	uint32_t experts = !opts->layers || layer < opts->layers ? opts->local_experts : 0;
-	struct peer_record *record = sched->peers[results->sessions[entry]].record;
+	struct peer *peer = session_of(sched, entry);
 
-	for (size_t at = entry * slots; at < (entry + 1) * slots; at++) {
+	for (size_t at = start; at < end; at++) {
 		int32_t id = results->ids[at];
 		uint32_t key = layer * experts + id;
 
@@ -26,9 +36,9 @@ static void count_entry(struct berth_sched *sched, size_t entry)
 		sorter->counts[key]++;
 		sorter->used[key / 64] |= UINT64_C(1) << key % 64;
 	}
-	sorter->lacks_rows[entry] = bad;
+	peer->ticket.lacks_rows = bad != 0;
 	if (unlikely(bad))
-		store_relaxed(&record->bad_ids, record->bad_ids + bad);
+		store_relaxed(&peer->record->bad_ids, peer->record->bad_ids + bad);
 }
 
 /* Turns each count into its group's first row. The bitmap spares a small batch the idle experts. */
@@ -74,11 +84,14 @@ static void place_entry(struct berth_sched *sched, size_t entry)
 	int32_t session = sched->results.sessions[entry], layer = sched->results.layers[entry];
 	int32_t micro_batch = sched->results.micro_batches[entry];
 	int32_t *row_of_slot = sorter->row_of_slot + entry * sched->layout.slots;
-	const char *inputs = sched->data + ffn_row_at(&sched->layout, session, micro_batch, 0);
-	char *outputs = outputs_of(sched, session, micro_batch);
+	union ticket ticket = session_of(sched, entry)->ticket;
 	bool every_slot = sched->exchange->every_slot;
+	size_t first = (size_t)ticket.first * shape->slots;
+	const char *inputs = sched->data + ffn_row_at(&sched->layout, session, micro_batch,
+						      every_slot ? first : ticket.first);
+	char *outputs = outputs_of(sched, session, micro_batch);
 
-	for (size_t token = 0, at = 0; token < shape->batch; token++) {
+	for (size_t token = 0, at = 0; token < ticket.tokens; token++) {
 		for (size_t slot = 0; slot < shape->slots; slot++, at++) {
 			uint32_t row;
 
@@ -89,7 +102,7 @@ static void place_entry(struct berth_sched *sched, size_t entry)
 			sorter->inputs[row] =
 				inputs + (every_slot ? at : token) * shape->to_ffn_bytes;
 			sorter->outputs[row] =
-				outputs ? outputs + at * shape->to_attention_bytes : NULL;
+				outputs ? outputs + (first + at) * shape->to_attention_bytes : NULL;
 			sorter->sessions[row] = session;
 			sorter->micro_batches[row] = micro_batch;
 			sorter->layers[row] = layer;
@@ -233,19 +246,21 @@ static void plan_return(struct berth_sched *sched, size_t entry, const char *pac
 	struct exchange *exchange = sched->exchange;
 	const struct sorter *sorter = &exchange->sorter;
 	const int32_t *row_of_slot = sorter->row_of_slot + entry * sched->layout.slots;
-	struct peer *peer = &sched->peers[sched->results.sessions[entry]];
+	struct peer *peer = session_of(sched, entry);
 	size_t micro_batch = sched->results.micro_batches[entry];
+	size_t first = (size_t)peer->ticket.first * sched->layout.shape.slots;
 
 	if (peer->dropped)
 		return;
-	for (size_t at = 0; (packed || !peer->direct) && at < sched->layout.slots; at++)
+	for (size_t at = 0; (packed || !peer->direct) && at < slots_in(sched, entry); at++)
 		if (row_of_slot[at] >= 0)
-			berth_deliver_rows(&exchange->delivery, peer,
-					   attention_row_at(&sched->layout, micro_batch, at),
-					   packed ? packed + row_of_slot[at] * exchange->half_bytes
-						  : sorter->outputs[row_of_slot[at]],
-					   exchange->half_bytes, from_device);
-	berth_deliver_signal(sched, peer, peer->rounds - 1, sorter->lacks_rows[entry]);
+			berth_deliver_rows(
+				&exchange->delivery, peer,
+				attention_row_at(&sched->layout, micro_batch, first + at),
+				packed ? packed + row_of_slot[at] * exchange->half_bytes
+				       : sorter->outputs[row_of_slot[at]],
+				exchange->half_bytes, from_device);
+	berth_deliver_signal(sched, peer, micro_batch, peer->ticket);
 }
 
 static int return_batch(struct berth_sched *sched, const void *packed,

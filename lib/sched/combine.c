@@ -133,7 +133,7 @@ static int sum_through_host(struct summing *summing, const struct operation *ope
 		   : gpu_call(device->gpu, event_record, device->staging_read, operation->stream);
 }
 
-static int sum_micro_batch(struct summing *summing, size_t micro_batch,
+static int sum_micro_batch(struct summing *summing, size_t micro_batch, size_t first,
 			   const struct operation *operation)
 {
 	struct berth_sched *sched = summing->sched;
@@ -142,7 +142,8 @@ static int sum_micro_batch(struct summing *summing, size_t micro_batch,
 		return 0;
 	if (!summing->output || (!summing->weights && sched->exchange->top_k))
 		return fail(-EINVAL, "the weights or the output are NULL");
-	summing->results = sched->data + attention_row_at(&sched->layout, micro_batch, 0);
+	summing->results = sched->data + attention_row_at(&sched->layout, micro_batch,
+							  first * sched->layout.shape.slots);
 	if (sched->on_device || operation->on_device)
 		return sum_through_host(summing, operation);
 	sum(summing);
@@ -157,17 +158,14 @@ static int combine_flagged(struct summing *summing, const struct operation *oper
 
 	summing->tokens = sched->layout.shape.batch;
 	if (!ret)
-		ret = sum_micro_batch(summing, micro_batch, operation);
+		ret = sum_micro_batch(summing, micro_batch, 0, operation);
 	return ret ? ret : berth_clear_flags(sched, micro_batch);
 }
 
-static int check_nothing_lacks(struct berth_sched *sched, uint64_t round, size_t micro_batch)
+static int check_nothing_lacks(struct berth_sched *sched, uint64_t round)
 {
 	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++)
-		if (has_rows(sched, peer, round) &&
-		    unlikely(
-			    berth_peer_signal(sched, round_signal(sched, peer->rank, micro_batch)) &
-			    ROUND_LACKS_ROWS))
+		if (has_rows(sched, peer, round) && unlikely(peer->ticket.lacks_rows))
 			return fail(
 				-EBADMSG,
 				"rank %d left out rows of this round, since it lacks their layer or expert",
@@ -185,12 +183,13 @@ static int combine_round(struct summing *summing, const struct operation *operat
 
 	if (round == sender->dispatched)
 		return fail(-EINVAL, "no round is in flight; dispatch one first");
-	summing->tokens = sender->counts[micro_batch];
+	summing->tokens = sender->tickets[micro_batch].tokens;
 	ret = berth_await_answers(sched, round, false, operation->timeout_ns);
 	if (!ret)
-		ret = check_nothing_lacks(sched, round, micro_batch);
+		ret = check_nothing_lacks(sched, round);
 	if (!ret)
-		ret = sum_micro_batch(summing, micro_batch, operation);
+		ret = sum_micro_batch(summing, micro_batch, sender->tickets[micro_batch].first,
+				      operation);
 	if (ret && ret != -EBADMSG)
 		return ret;
 	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++)

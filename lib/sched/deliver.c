@@ -28,16 +28,15 @@ void berth_deliver_rows(struct delivery *delivery, struct peer *peer, size_t off
 		delivery->direct_bytes += bytes;
 }
 
-void berth_deliver_signal(struct berth_sched *sched, struct peer *peer, uint64_t round,
-			  bool lacks_rows)
+void berth_deliver_signal(struct berth_sched *sched, struct peer *peer, size_t micro_batch,
+			  union ticket ticket)
 {
 	struct delivery *delivery = &sched->exchange->delivery;
 
 	delivery->moves[delivery->count++] = (struct move){
 		.peer = peer,
-		.signal = round_signal(sched, sched->comm->rank,
-				       round % sched->layout.shape.micro_batches),
-		.value = round_value(round) | (lacks_rows ? ROUND_LACKS_ROWS : 0),
+		.signal = round_signal(sched, sched->comm->rank, micro_batch),
+		.value = ticket.value,
 	};
 }
 

@@ -169,6 +169,8 @@ static void plan_for(const struct sending *sending, struct peer *peer)
 	const struct sender *sender = &exchange->sender;
 	uint32_t index = peer - sched->peers;
 	size_t micro_batch = sender->dispatched % layout->shape.micro_batches, at = 0;
+	union ticket ticket = sender->tickets[micro_batch];
+	size_t first = exchange->every_slot ? ticket.first * layout->shape.slots : ticket.first;
 	size_t bytes = exchange->value_bytes + (exchange->int8 ? sizeof(float) : 0);
 	struct descriptor *descriptor =
 		(struct descriptor *)(sender->descriptors + index * layout->descriptor_bytes);
@@ -185,7 +187,7 @@ static void plan_for(const struct sending *sending, struct peer *peer)
 				continue;
 			berth_deliver_rows(&exchange->delivery, peer,
 					   ffn_row_at(layout, sched->session, micro_batch,
-						      exchange->every_slot ? at : token),
+						      first + (exchange->every_slot ? at : token)),
 					   sending->rows + (sending->args.smoothing ? at : token) *
 								   sending->stride,
 					   bytes, sending->operation.on_device);
@@ -193,13 +195,23 @@ static void plan_for(const struct sending *sending, struct peer *peer)
 		}
 		peer->has_rows |= (uint64_t)sent << micro_batch;
 	}
-	while (at < layout->slots)
-		descriptor->ids[at++] = EMPTY_ID;
 	descriptor->layer = sending->args.layer;
 	berth_deliver_rows(&exchange->delivery, peer,
 			   descriptor_at(layout, sched->session, micro_batch), (char *)descriptor,
-			   layout->descriptor_bytes, false);
-	berth_deliver_signal(sched, peer, sender->dispatched, false);
+			   sizeof(*descriptor) + at * sizeof(int32_t), false);
+	berth_deliver_signal(sched, peer, micro_batch, ticket);
+}
+
+static void issue_ticket(struct sender *sender, size_t micro_batch, uint32_t tokens)
+{
+	union ticket *ticket = &sender->tickets[micro_batch];
+	uint32_t first = ticket->first + ticket->tokens;
+
+	*ticket = (union ticket){
+		.number = sender->dispatched + 1,
+		.first = first + tokens <= sender->places ? first : 0,
+		.tokens = tokens,
+	};
 }
 
 static int plan(struct sending *sending)
@@ -218,7 +230,7 @@ static int plan(struct sending *sending)
 		ret = quantise(sending);
 	if (ret)
 		return ret;
-	sender->counts[sender->dispatched % micro_batches] = sending->args.count;
+	issue_ticket(sender, sender->dispatched % micro_batches, sending->args.count);
 	/* Sessions start at different ranks, so that they do not all queue at the first. */
 	for (uint32_t i = 0; i < sched->peer_count; i++)
 		plan_for(sending, &sched->peers[(sched->session + i) % sched->peer_count]);

@@ -8,6 +8,12 @@
 /* Below this, waking the pool and moving the rows between its caches cost more than they save. */
 #define POOL_BYTES (256 * KIB)
 
+/*
+ * Writing a line costs twice as much while the core that read it last still has it.
+ * So short rounds do not reuse their rows until this much has passed through them.
+ */
+#define WALK_BYTES (4 * MIB)
+
 static uint32_t count_ffn_ranks(const struct berth_sched *sched)
 {
 	return sched->comm ? sched->comm->ranks - sched->layout.shape.sessions : 1;
@@ -115,7 +121,6 @@ static void carve_sorter(const struct berth_sched *sched, struct exchange *excha
 	CARVE(carving, sorter->counts, sorter->keys);
 	CARVE(carving, sorter->used, div_round_up(sorter->keys, 64));
 	CARVE(carving, sorter->groups, sorter->keys);
-	CARVE(carving, sorter->lacks_rows, sched->peer_count);
 	CARVE(carving, sorter->row_of_slot, rows);
 	CARVE(carving, sorter->inputs, rows);
 	CARVE(carving, sorter->outputs, rows);
@@ -206,10 +211,16 @@ static int agree(struct berth_sched *sched, const struct berth_exchange_opts *op
 
 static void learn_ffn_ranks(struct berth_sched *sched, struct sender *sender)
 {
+	const struct berth_sched_shape *shape = &sched->layout.shape;
+	size_t place_bytes =
+		(size_t)shape->micro_batches * shape->slots * shape->to_attention_bytes;
+
 	for (int rank = 0; rank < sched->comm->ranks; rank++)
 		sender->peer_of_rank[rank] = -1;
 	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++) {
 		sender->peer_of_rank[peer->rank] = peer - sched->peers;
+		if (peer->direct)
+			sender->places = min_size(WALK_BYTES / place_bytes, shape->batch);
 		peer->local_experts =
 			min_size(sched->greetings[peer->rank].local_experts, FIRST_MASKED_ID);
 	}

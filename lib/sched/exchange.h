@@ -5,7 +5,9 @@
  * It writes a micro-batch again only once it has combined it and all have answered,
  * so nothing is overwritten while it is read, and nobody misses a round.
  *
- * Unless it goes for every slot, token T lies once in row T of its micro-batch.
+ * Token T of a round has the place of token first + T in both windows, but its ids
+ * come T-th in the descriptor. Unless it goes for every slot, it is sent once, to the
+ * row that has the number of its place.
  */
 #ifndef BERTH_SCHED_EXCHANGE_H
 #define BERTH_SCHED_EXCHANGE_H
@@ -39,7 +41,8 @@ struct route {
 
 struct sender {
 	uint64_t dispatched, combined;
-	uint32_t counts[64]; /* of tokens, by micro-batch */
+	union ticket tickets[MAX_MICRO_BATCHES];
+	uint32_t places; /* of each micro-batch, that short rounds walk through */
 	struct route *routes;
 	struct route *defaults; /* by expert */
 	int32_t *peer_of_rank; /* or -1 */
@@ -52,7 +55,6 @@ struct sorter {
 	uint32_t *counts; /* by key; zero between batches */
 	uint64_t *used; /* a bit for each key that has a count */
 	int32_t *row_of_slot; /* by entry and slot: its key and then its row, or -1 */
-	bool *lacks_rows; /* by entry */
 	bool open; /* the batch has yet to be returned */
 	char *spare; /* for results that cannot be written directly: each session's rows */
 	struct berth_batch batch;
@@ -112,8 +114,8 @@ int berth_await_answers(struct berth_sched *sched, uint64_t round, bool all, int
 /* Each adds to the delivery. A peer's signal comes after its rows. */
 void berth_deliver_rows(struct delivery *delivery, struct peer *peer, size_t offset,
 			const char *from, size_t bytes, bool from_device);
-void berth_deliver_signal(struct berth_sched *sched, struct peer *peer, uint64_t round,
-			  bool lacks_rows);
+void berth_deliver_signal(struct berth_sched *sched, struct peer *peer, size_t micro_batch,
+			  union ticket ticket);
 /* Sends what is left. A wait that is cut, or an error, leaves the rest for the next call. */
 int berth_deliver(struct berth_sched *sched, const struct operation *operation);
 

@@ -12,6 +12,7 @@
 /* layout.c */
 
 #define ROW_ALIGN 512
+#define MAX_MICRO_BATCHES 64 /* a bit each in a word */
 #define FLAG_READY 1
 /* Ids from here up mark a slot that has no row. The other two are what empty slots hold. */
 #define FIRST_MASKED_ID 1000000
@@ -98,6 +99,17 @@ struct control {
 	struct peer_record peers[] __cacheline_aligned;
 };
 
+/* The value of a round's signal. */
+union ticket {
+	uint64_t value;
+	struct {
+		uint32_t number; /* from 1, and it wraps */
+		uint16_t first; /* the place in the micro-batch of the first token's rows */
+		uint16_t tokens : 15;
+		uint16_t lacks_rows : 1; /* in an answer */
+	};
+};
+
 /* A session, or an FFN rank. */
 struct peer {
 	struct peer_record *record;
@@ -107,6 +119,7 @@ struct peer {
 	bool told; /* that we have left */
 	char *direct; /* its window, if that and ours are host memory and we map it */
 	uint64_t rounds; /* taken from it */
+	union ticket ticket; /* the last that was read; all of the batch where flags are used */
 
 	/* A session's place in the FFN scheduler. */
 	uint64_t ready; /* a bit for each micro-batch, at the last look */
@@ -229,12 +242,9 @@ void berth_sched_free(struct berth_sched *sched);
 
 /*
  * peers.c. After the caller's signal, each rank has some on every other: one that
- * says it has left, and one for each micro-batch. The latter holds the number of
- * the round that is complete there, from 1, doubled, and plus ROUND_LACKS_ROWS.
- * With a signal for each, rounds on different streams may overtake each other.
+ * says it has left, and one for each micro-batch, which holds the ticket of the round
+ * that is complete there. So rounds on different streams may overtake each other.
  */
-
-#define ROUND_LACKS_ROWS 1
 
 static inline uint32_t left_signal(const struct berth_sched *sched, int sender)
 {
@@ -246,13 +256,7 @@ static inline uint32_t round_signal(const struct berth_sched *sched, int sender,
 	return left_signal(sched, sender) + 1 + micro_batch;
 }
 
-static inline uint64_t round_value(uint64_t round)
-{
-	return (round + 1) * 2;
-}
-
-uint64_t berth_peer_signal(const struct berth_sched *sched, uint32_t index);
-/* Whether its part of @round, counted from 0, has come. */
+/* Whether its part of @round, counted from 0, has come. Its ticket is then that round's. */
 bool berth_peer_has(const struct berth_sched *sched, struct peer *peer, uint64_t round);
 /*
  * For a peer whose part is missing: LOOK_IDLE, or an error if it is gone. When that

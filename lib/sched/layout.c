@@ -14,13 +14,15 @@ static const struct parameter {
 	uint32_t most, multiple;
 } parameters[] = {
 	PARAMETER(sessions, 1024, 1),
-	PARAMETER(micro_batches, 64, 1),
+	PARAMETER(micro_batches, MAX_MICRO_BATCHES, 1),
 	PARAMETER(batch, 16384, 1),
 	PARAMETER(slots, MAX_SLOTS, 1),
 	PARAMETER(experts, FIRST_MASKED_ID - 1, 1),
 	PARAMETER(to_ffn_bytes, UINT32_MAX, ROW_ALIGN),
 	PARAMETER(to_attention_bytes, UINT32_MAX, ROW_ALIGN),
 };
+
+_Static_assert(sizeof(union ticket) == sizeof(uint64_t), "a ticket fits in a signal");
 
 static uint32_t value_of(const struct berth_sched_shape *shape, const struct parameter *parameter)
 {

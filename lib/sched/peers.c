@@ -51,6 +51,7 @@ static void add_peer(struct berth_sched *sched, int rank)
 
 	peer->record = &sched->control->peers[sched->peer_count++];
 	peer->rank = peer->record->rank = rank;
+	peer->ticket.tokens = sched->layout.shape.batch;
 	if (rank >= 0 && !sched->on_device && !sched->greetings[rank].on_device)
 		berth_window_part(sched->window, rank, (void **)&peer->direct, NULL);
 	sched->control->peer_count = sched->peer_count;
@@ -84,7 +85,7 @@ int berth_peers_meet(struct berth_sched *sched)
 	return ret;
 }
 
-uint64_t berth_peer_signal(const struct berth_sched *sched, uint32_t index)
+static uint64_t read_signal(const struct berth_sched *sched, uint32_t index)
 {
 	uint64_t value = 0;
 
@@ -102,21 +103,28 @@ static void note_gone(struct peer *peer, int error)
 bool berth_peer_has(const struct berth_sched *sched, struct peer *peer, uint64_t round)
 {
 	uint32_t index = round_signal(sched, peer->rank, round % sched->layout.shape.micro_batches);
-	uint64_t value = berth_peer_signal(sched, index) & ~(uint64_t)ROUND_LACKS_ROWS;
+	union ticket ticket = { read_signal(sched, index) };
+	int32_t ahead = ticket.number - (uint32_t)(round + 1);
 
+	if (ahead < 0)
+		return false;
 	/* It cannot use a micro-batch again before we have answered. */
-	if (unlikely(value > round_value(round)))
+	if (unlikely(ahead || (uint32_t)ticket.first + ticket.tokens > sched->layout.shape.batch)) {
 		note_gone(peer, -EPROTO);
-	return value == round_value(round);
+		return false;
+	}
+	peer->ticket = ticket;
+	return true;
 }
 
 static __cold int explain_gone(const struct berth_sched *sched, struct peer *peer)
 {
-	uint64_t farewell = berth_peer_signal(sched, left_signal(sched, peer->rank));
+	uint64_t farewell = read_signal(sched, left_signal(sched, peer->rank));
 
 	peer->failed_a_call = true;
 	if (peer->error == -EPROTO)
-		return fail(-EPROTO, "rank %d signalled a round out of turn", peer->rank);
+		return fail(-EPROTO, "rank %d signalled a round out of turn, or out of range",
+			    peer->rank);
 	if (!farewell)
 		return surely_negative(berth_link_explain(&sched->comm->links[peer->rank]));
 	berth_launcher_note_loss();
@@ -133,7 +141,7 @@ int berth_peer_look(struct berth_sched *sched, struct peer *peer)
 		return LOOK_IDLE;
 	if (unlikely(peer->error))
 		return explain_gone(sched, peer);
-	error = berth_peer_signal(sched, left_signal(sched, peer->rank))
+	error = read_signal(sched, left_signal(sched, peer->rank))
 			? -EPIPE
 			: sched->comm->links[peer->rank].error;
 	if (likely(!error))

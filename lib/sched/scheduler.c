@@ -150,19 +150,21 @@ static int look_for_sessions(void *arg)
 static int consume(struct berth_sched *sched, struct peer *peer, int32_t filler)
 {
 	struct descriptor *descriptor = descriptor_of(sched, peer, peer->picked);
-	size_t at = (char *)descriptor - sched->info, slots = sched->layout.slots;
+	size_t at = (char *)descriptor - sched->info;
+	size_t slots = (size_t)peer->ticket.tokens * sched->layout.shape.slots;
 	struct results *results = &sched->results;
 	/* A copy from a device is in no order, so the one that had the flag may lack the ids. */
-	int ret = info_fetch(sched, at, sched->layout.descriptor_bytes);
+	int ret = info_fetch(sched, at, sizeof(*descriptor) + slots * sizeof(int32_t));
 
 	if (ret)
 		return ret;
 	results->layers[results->count] = descriptor->layer;
 	results->sessions[results->count] = peer - sched->peers;
 	results->micro_batches[results->count] = peer->picked;
-	memcpy(results->ids + results->count++ * slots, descriptor->ids, slots * sizeof(int32_t));
+	memcpy(results->ids + results->count++ * sched->layout.slots, descriptor->ids,
+	       slots * sizeof(int32_t));
 	peer_count_round(peer);
-	/* Dispatch writes every id and no flag. */
+	/* Dispatch writes every id that its ticket covers, and no flag. */
 	if (counts_rounds(sched))
 		return 0;
 

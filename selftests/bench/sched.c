@@ -15,14 +15,9 @@
 static int rank, ranks;
 static int32_t routings[ROUTINGS][MAX_TOKENS][TOP_K];
 static float weights[MAX_TOKENS][TOP_K];
-static uint16_t *output;
+static uint16_t *tokens, *output;
 static uint32_t stamp;
 static bool wrong;
-
-static struct size {
-	struct round *round;
-	uint16_t *tokens;
-} sizes[MAX_TOKENS + 1];
 
 void *big_buffer(size_t bytes)
 {
@@ -87,12 +82,12 @@ static void run_round(size_t count)
 	int32_t(*experts)[TOP_K] = routings[++stamp % ROUTINGS];
 
 	if (rank) {
-		round_serve(sizes[count].round);
+		round_serve(count);
 		return;
 	}
 	for (size_t token = 0; token < count; token++)
-		produce(sizes[count].tokens + token * HIDDEN, token);
-	round_attend(sizes[count].round, (int32_t *)experts, (float *)weights, output);
+		produce(tokens + token * HIDDEN, token);
+	round_attend(count, (int32_t *)experts, (float *)weights, output);
 	for (size_t token = 0; token < count; token++)
 		consume(output + token * HIDDEN, token, experts[token]);
 }
@@ -120,8 +115,6 @@ static double measure(const char *name)
 
 	if (count < 1 || count > MAX_TOKENS)
 		return -1;
-	if (!sizes[count].round)
-		sizes[count].round = round_prepare(rank, count, &sizes[count].tokens);
 	/* Finding how many rounds fill a turn also warms the caches. */
 	time_rounds(count, 2);
 	while ((elapsed = time_rounds(count, rounds)) < TURN_NS / 8)
@@ -158,6 +151,7 @@ int main(int argc, char **argv)
 	CPU_SET(strtoul(argv[2 + rank % 2], NULL, 10), &cpus);
 	if (ranks != 2 || sched_setaffinity(0, sizeof(cpus), &cpus))
 		return 1;
+	tokens = round_prepare(rank);
 	output = big_buffer(MAX_TOKENS * ROW_BYTES);
 	make_routings();
 

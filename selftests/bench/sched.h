@@ -17,15 +17,12 @@
 #define ROW_BYTES (HIDDEN * sizeof(uint16_t))
 #define MAX_TOKENS 128
 
-struct round;
-
-/* Both ranks call it. *@tokens is where rank 0 is to produce them. It lasts until the end. */
-struct round *round_prepare(int rank, size_t count, uint16_t **tokens);
+/* Readies rounds of up to MAX_TOKENS, and returns where rank 0 is to produce the tokens. */
+uint16_t *round_prepare(int rank);
 /* Dispatch and combine. */
-void round_attend(struct round *round, const int32_t *experts, const float *weights,
-		  uint16_t *output);
+void round_attend(size_t count, const int32_t *experts, const float *weights, uint16_t *output);
 /* Batch, run_expert() on each row in the order of their experts, and return. */
-void round_serve(struct round *round);
+void round_serve(size_t count);
 
 void run_expert(int64_t expert, const uint16_t *input, uint16_t *output);
 /* Zeroed, touched, and on huge pages if they can be had, as berth's windows are. */

@@ -6,10 +6,8 @@
 
 #include "sched.h"
 
-struct round {
-	struct berth_sched *sched;
-	struct berth_dispatch dispatch;
-};
+static struct berth_sched *sched;
+static uint16_t *tokens;
 
 static void check(int ret)
 {
@@ -19,10 +17,9 @@ static void check(int ret)
 	}
 }
 
-struct round *round_prepare(int rank, size_t count, uint16_t **tokens)
+uint16_t *round_prepare(int rank)
 {
-	static struct berth_sched_opts opts = { .size = sizeof(opts) };
-	static struct round rounds[MAX_TOKENS + 1];
+	struct berth_sched_opts opts = { .size = sizeof(opts) };
 	const struct berth_comm_opts group = { .size = sizeof(group), .group = "exchange" };
 	const struct berth_exchange_opts model = { sizeof(model), .hidden = HIDDEN,
 						   .type = BERTH_BF16 };
@@ -30,42 +27,39 @@ struct round *round_prepare(int rank, size_t count, uint16_t **tokens)
 		.size = sizeof(shape),
 		.sessions = 1,
 		.micro_batches = 1,
-		.batch = count,
+		.batch = MAX_TOKENS,
 		.slots = TOP_K,
 		.experts = EXPERTS,
 		.to_ffn_bytes = ROW_BYTES,
 		.to_attention_bytes = ROW_BYTES,
 	};
-	struct round *round = &rounds[count];
 
-	if (!opts.comm)
-		check(berth_comm_join(&group, 30 * BERTH_SEC, &opts.comm));
+	check(berth_comm_join(&group, 30 * BERTH_SEC, &opts.comm));
 	check(berth_sched_create(rank ? BERTH_SCHED_FFN : BERTH_SCHED_ATTENTION, &shape, &opts,
-				 BERTH_FOREVER, &round->sched));
-	check(berth_sched_init(round->sched, BERTH_FOREVER));
-	check(berth_exchange_init(round->sched, &model, BERTH_FOREVER));
-	*tokens = big_buffer(count * ROW_BYTES);
-	round->dispatch = (struct berth_dispatch){ sizeof(round->dispatch), .tokens = *tokens,
-						   .count = count };
-	return round;
+				 BERTH_FOREVER, &sched));
+	check(berth_sched_init(sched, BERTH_FOREVER));
+	check(berth_exchange_init(sched, &model, BERTH_FOREVER));
+	tokens = big_buffer(MAX_TOKENS * ROW_BYTES);
+	return tokens;
 }
 
-void round_attend(struct round *round, const int32_t *experts, const float *weights,
-		  uint16_t *output)
+void round_attend(size_t count, const int32_t *experts, const float *weights, uint16_t *output)
 {
-	round->dispatch.experts = experts;
-	check(berth_exchange_dispatch(round->sched, &round->dispatch, NULL, BERTH_FOREVER));
-	check(berth_exchange_combine(round->sched, weights, output, NULL, BERTH_FOREVER));
+	const struct berth_dispatch dispatch = { sizeof(dispatch), .tokens = tokens,
+						 .experts = experts, .count = count };
+
+	check(berth_exchange_dispatch(sched, &dispatch, NULL, BERTH_FOREVER));
+	check(berth_exchange_combine(sched, weights, output, NULL, BERTH_FOREVER));
 }
 
-void round_serve(struct round *round)
+void round_serve(size_t count)
 {
 	struct berth_batch batch = { .size = sizeof(batch) };
 
-	check(berth_exchange_batch(round->sched, NULL, &batch, NULL, BERTH_FOREVER));
+	check(berth_exchange_batch(sched, NULL, &batch, NULL, BERTH_FOREVER));
 	for (size_t group = 0, row = 0; group < batch.groups; group++)
 		for (int64_t i = 0; i < batch.group_list[group].rows; i++, row++)
 			run_expert(batch.group_list[group].expert, batch.inputs[row],
 				   batch.outputs[row]);
-	check(berth_exchange_return(round->sched, NULL, NULL, BERTH_FOREVER));
+	check(berth_exchange_return(sched, NULL, NULL, BERTH_FOREVER));
 }

@@ -10,13 +10,13 @@
 #include "lib/sched/kernels/kernels.h"
 #include "sched.h"
 
+/* For each token. */
+#define MESSAGE_BYTES (ROW_BYTES + TOP_K * sizeof(int32_t))
 #define RESULT_BYTES (TOP_K * ROW_BYTES)
 
-struct round {
-	size_t count, piece;
-	char *message, *results;
-	const struct row_kernels *kernels;
-};
+static size_t piece = MAX_TOKENS;
+static char *message, *results;
+static const struct row_kernels *kernels;
 
 static const struct row_kernels *best_kernels(void)
 {
@@ -27,58 +27,45 @@ static const struct row_kernels *best_kernels(void)
 	return &berth_row_kernels_portable;
 }
 
-static int message_bytes(const struct round *round)
+uint16_t *round_prepare(int rank)
 {
-	return round->count * (ROW_BYTES + TOP_K * sizeof(int32_t));
+	const char *text = getenv("PIECE_TOKENS");
+
+	if (text)
+		piece = max_size(strtoul(text, NULL, 10), 1);
+	message = big_buffer(MAX_TOKENS * MESSAGE_BYTES);
+	results = big_buffer(MAX_TOKENS * RESULT_BYTES);
+	kernels = best_kernels();
+	return (uint16_t *)message;
 }
 
-struct round *round_prepare(int rank, size_t count, uint16_t **tokens)
-{
-	static struct round rounds[MAX_TOKENS + 1];
-	const char *piece = getenv("PIECE_TOKENS");
-	struct round *round = &rounds[count];
-
-	round->count = count;
-	round->piece = piece ? max_size(strtoul(piece, NULL, 10), 1) : count;
-	round->message = big_buffer(message_bytes(round));
-	round->results = big_buffer(count * RESULT_BYTES);
-	round->kernels = best_kernels();
-	*tokens = (uint16_t *)round->message;
-	return round;
-}
-
-void round_attend(struct round *round, const int32_t *experts, const float *weights,
-		  uint16_t *output)
+void round_attend(size_t count, const int32_t *experts, const float *weights, uint16_t *output)
 {
 	struct mix mix = { .stride = ROW_BYTES, .weighted = TOP_K, .count = TOP_K };
 
-	memcpy(round->message + round->count * ROW_BYTES, experts,
-	       round->count * TOP_K * sizeof(*experts));
-	MPI_Send(round->message, message_bytes(round), MPI_BYTE, 1, 0, MPI_COMM_WORLD);
-	for (size_t token = 0; token < round->count; token++) {
-		size_t at = token % round->piece;
+	memcpy(message + count * ROW_BYTES, experts, count * TOP_K * sizeof(*experts));
+	MPI_Send(message, count * MESSAGE_BYTES, MPI_BYTE, 1, 0, MPI_COMM_WORLD);
+	for (size_t token = 0; token < count; token++) {
+		size_t at = token % piece;
 
 		if (!at)
-			MPI_Recv(round->results,
-				 min_size(round->piece, round->count - token) * RESULT_BYTES,
-				 MPI_BYTE, 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-		mix.rows = round->results + at * RESULT_BYTES;
+			MPI_Recv(results, min_size(piece, count - token) * RESULT_BYTES, MPI_BYTE,
+				 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+		mix.rows = results + at * RESULT_BYTES;
 		mix.weights = weights + token * TOP_K;
-		round->kernels->combine(BERTH_BF16, (char *)(output + token * HIDDEN), &mix,
-					HIDDEN);
+		kernels->combine(BERTH_BF16, (char *)(output + token * HIDDEN), &mix, HIDDEN);
 	}
 }
 
-void round_serve(struct round *round)
+void round_serve(size_t count)
 {
-	const int32_t *ids = (const int32_t *)(round->message + round->count * ROW_BYTES);
+	const int32_t *ids = (const int32_t *)(message + count * ROW_BYTES);
 	uint16_t next[EXPERTS + 1] = { 0 }, order[MAX_TOKENS * TOP_K] = { 0 };
-	size_t rows = round->count * TOP_K;
+	size_t rows = count * TOP_K;
 	MPI_Request sends[MAX_TOKENS];
 	int pieces = 0;
 
-	MPI_Recv(round->message, message_bytes(round), MPI_BYTE, 0, 0, MPI_COMM_WORLD,
-		 MPI_STATUS_IGNORE);
+	MPI_Recv(message, count * MESSAGE_BYTES, MPI_BYTE, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
 	for (size_t row = 0; row < rows; row++)
 		next[ids[row] + 1]++;
 	for (size_t expert = 0, before = 0; expert < EXPERTS; expert++)
@@ -87,13 +74,12 @@ void round_serve(struct round *round)
 		order[next[ids[row]]++] = row;
 
 	for (size_t i = 0; i < rows; i++)
-		run_expert(ids[order[i]],
-			   (uint16_t *)(round->message + order[i] / TOP_K * ROW_BYTES),
-			   (uint16_t *)(round->results + order[i] * ROW_BYTES));
-	for (size_t token = 0; token < round->count; token += round->piece)
-		MPI_Isend(round->results + token * RESULT_BYTES,
-			  min_size(round->piece, round->count - token) * RESULT_BYTES, MPI_BYTE, 0,
-			  0, MPI_COMM_WORLD, &sends[pieces++]);
+		run_expert(ids[order[i]], (uint16_t *)(message + order[i] / TOP_K * ROW_BYTES),
+			   (uint16_t *)(results + order[i] * ROW_BYTES));
+	for (size_t token = 0; token < count; token += piece)
+		MPI_Isend(results + token * RESULT_BYTES,
+			  min_size(piece, count - token) * RESULT_BYTES, MPI_BYTE, 0, 0,
+			  MPI_COMM_WORLD, &sends[pieces++]);
 	for (int i = 0; i < pieces; i++)
 		MPI_Wait(&sends[i], MPI_STATUS_IGNORE);
 }

@@ -3,7 +3,7 @@
 #include <immintrin.h>
 
 #define VECTOR_BYTES 32
-#define TARGET __attribute__((target("avx2,f16c")))
+#define TARGET __attribute__((target("avx2,f16c,fma")))
 #include "vector.h"
 
 HELPER vf32 load_f16(const char *at)
@@ -22,9 +22,15 @@ HELPER vu32 load_u16(const char *at)
 	return (vu32)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i_u *)at));
 }
 
-HELPER void store_i8(char *at, vi32 value)
+HELPER vf32 multiply_add(vf32 value, float weight, vf32 total)
 {
-	__m256i bytes = _mm256_shuffle_epi8((__m256i)value, _mm256_set1_epi32(0x0c080400));
+	return (vf32)_mm256_fmadd_ps((__m256)value, _mm256_set1_ps(weight), (__m256)total);
+}
+
+HELPER void store_i8(char *at, vf32 value)
+{
+	__m256i bytes = _mm256_shuffle_epi8(_mm256_cvtps_epi32((__m256)value),
+					    _mm256_set1_epi32(0x0c080400));
 
 	_mm_storel_epi64((__m128i_u *)at, _mm_unpacklo_epi32(_mm256_castsi256_si128(bytes),
 							     _mm256_extracti128_si256(bytes, 1)));

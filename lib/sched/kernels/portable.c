@@ -2,6 +2,8 @@
 /* With the vectors that every CPU has: SSE2 or NEON. */
 #ifdef __aarch64__
 #include <arm_neon.h>
+#else
+#include <emmintrin.h>
 #endif
 
 #define VECTOR_BYTES 16
@@ -13,12 +15,17 @@ HELPER vu32 load_u16(const char *at)
 	return __builtin_convertvector(*(const vu16 *)at, vu32);
 }
 
-HELPER void store_i8(char *at, vi32 value)
+#ifdef __aarch64__
+HELPER void store_i8(char *at, vf32 value)
 {
-	*(vi8 *)at = __builtin_convertvector(value, vi8);
+	*(vi8 *)at = __builtin_convertvector((vi32)vcvtnq_s32_f32((float32x4_t)value), vi8);
 }
 
-#ifdef __aarch64__
+HELPER vf32 multiply_add(vf32 value, float weight, vf32 total)
+{
+	return (vf32)vfmaq_n_f32((float32x4_t)total, (float32x4_t)value, weight);
+}
+
 HELPER vf32 load_f16(const char *at)
 {
 	return (vf32)vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8((const uint8_t *)at)));
@@ -29,6 +36,28 @@ HELPER void store_f16(char *at, vf32 value)
 	vst1_u8((uint8_t *)at, vreinterpret_u8_f16(vcvt_f16_f32((float32x4_t)value)));
 }
 #else
+HELPER void store_i8(char *at, vf32 value)
+{
+	*(vi8 *)at = __builtin_convertvector((vi32)_mm_cvtps_epi32((__m128)value), vi8);
+}
+
+/*
+ * SSE2 cannot fuse. In f64 the product is exact, and an inexact sum is moved to its
+ * odd neighbour, from where rounding to f32 gives what a single rounding would.
+ */
+HELPER vf32 multiply_add(vf32 value, float weight, vf32 total)
+{
+	typedef VECTOR(double, LANES) vf64;
+	typedef VECTOR(int64_t, LANES) vi64;
+	vf64 product = __builtin_convertvector(value, vf64) * (double)weight;
+	vf64 addend = __builtin_convertvector(total, vf64), sum = product + addend;
+	vf64 part = sum - product, error = (product - (sum - part)) + (addend - part);
+	vi64 inexact = (vi64)(error < 0) | (vi64)(error > 0);
+	vi64 too_great = inexact & ((vi64)(error < 0) ^ (vi64)(sum < 0));
+
+	return __builtin_convertvector((vf64)(((vi64)sum + too_great) | (inexact & 1)), vf32);
+}
+
 HELPER vf32 load_f16(const char *at)
 {
 	vu32 half = load_u16(at), shifted = (half & 0x7fff) << 13;

@@ -7,26 +7,6 @@
 #ifndef BERTH_SCHED_VECTOR_H
 #define BERTH_SCHED_VECTOR_H
 
-/* Fusing a product into its sum would change the bits from one CPU to the next. */
-#ifdef __clang__
-#pragma clang fp contract(off)
-#define ROUNDED(product) (product)
-#elif defined(__x86_64__)
-#define ROUNDED(product)                    \
-	({                                  \
-		vf32 value_ = (product);    \
-		__asm__("" : "+x"(value_)); \
-		value_;                     \
-	})
-#else
-#define ROUNDED(product)                    \
-	({                                  \
-		vf32 value_ = (product);    \
-		__asm__("" : "+w"(value_)); \
-		value_;                     \
-	})
-#endif
-
 #include <math.h>
 
 #include "kernels.h"
@@ -45,7 +25,10 @@ typedef VECTOR(int8_t, LANES) vi8;
 HELPER vf32 load_f16(const char *at);
 HELPER void store_f16(char *at, vf32 value);
 HELPER vu32 load_u16(const char *at);
-HELPER void store_i8(char *at, vi32 value);
+/* To nearest with ties to even, of values that fit. */
+HELPER void store_i8(char *at, vf32 value);
+/* With one rounding. */
+HELPER vf32 multiply_add(vf32 value, float weight, vf32 total);
 
 #define SELECT(mask, yes, no) (((vu32)(mask) & (yes)) | (~(vu32)(mask) & (no)))
 #define MAGNITUDE 0x7fffffffU
@@ -55,6 +38,9 @@ HELPER void store_i8(char *at, vi32 value);
 #define UNROLL 8
 #define UNROLLED(i, step) _Pragma("GCC unroll 8") for (size_t i = 0; i < UNROLL; i += step)
 #define BLOCK_BYTES (UNROLL * LANES * HALF_BYTES)
+
+/* The hardware is slow to follow so many short streams at once. */
+#define READ_AHEAD 256
 
 /* Two vectors' worth. A bf16 widens where it lies, so even and odd values part company. */
 HELPER void load_pair(enum berth_type type, const char *at, vf32 *pair)
@@ -99,10 +85,12 @@ HELPER void combine_block(enum berth_type type, char *output, const char *rows, 
 	for (uint32_t slot = 0; slot < mix->count; slot++, rows += stride) {
 		float weight = slot < mix->weighted ? mix->weights[slot] : 1;
 
+		for (size_t line = 0; line < BLOCK_BYTES; line += CACHE_LINE)
+			__builtin_prefetch(rows + READ_AHEAD + line);
 		UNROLLED(i, 2) {
 			load_pair(type, rows + i * LANES * HALF_BYTES, pair);
-			total[i] += ROUNDED(pair[0] * weight);
-			total[i + 1] += ROUNDED(pair[1] * weight);
+			total[i] = multiply_add(pair[0], weight, total[i]);
+			total[i + 1] = multiply_add(pair[1], weight, total[i + 1]);
 		}
 	}
 	UNROLLED(i, 2)
@@ -158,14 +146,11 @@ HELPER vi32 greater_magnitude(vi32 greatest, vf32 value)
 	return (vi32)SELECT(magnitude > greatest, (vu32)magnitude, (vu32)greatest);
 }
 
-/* Beside this number, a float's last bit is worth 1 and its low byte is the integer's. */
-#define INTEGER_MAKER 0x1.8p23F
-
 HELPER void store_quantised(char *at, vf32 value, float factor, size_t count)
 {
 	char bytes[LANES];
 
-	store_i8(bytes, (vi32)(ROUNDED(value * factor) + INTEGER_MAKER));
+	store_i8(bytes, value * factor);
 	memcpy(at, bytes, count);
 }
 
