@@ -87,11 +87,7 @@ int berth_peers_meet(struct berth_sched *sched)
 
 static uint64_t read_signal(const struct berth_sched *sched, uint32_t index)
 {
-	uint64_t value = 0;
-
-	/* Every signal has reached 0, so this only reads it. */
-	berth_window_wait(sched->window, BERTH_ANY_PEER, index, 0, &value, NULL, 0);
-	return value;
+	return load_acquire(window_line(sched->window, sched->comm->rank, index));
 }
 
 static void note_gone(struct peer *peer, int error)

@@ -1,0 +1,96 @@
+// SPDX-License-Identifier: MIT
+/* The exchange against the plain reference, in each of its forms. */
+#include "model.h"
+
+#define ROUNDS (SLOWED ? 12 : 60)
+#define PLAY(...) play(_metadata, comm, (struct model){ __VA_ARGS__ }, HOST_MEMORY)
+
+TEST_SHM_AND_NET(one_to_one_with_no_shared_expert, 2, -1)
+{
+	PLAY(.sessions = 1, .micro_batches = 1, .batch = 9, .top_k = 8, .routed = 256,
+	     .hidden = 256, .type = BERTH_BF16, .rounds = ROUNDS);
+}
+
+TEST_SHM_AND_NET(in_lockstep_with_replicas_and_packed_rows, 5, -1)
+{
+	PLAY(.sessions = 3, .micro_batches = 3, .batch = 5, .top_k = 2, .shared = 1, .routed = 7,
+	     .hidden = 100, .type = BERTH_F16, .rounds = ROUNDS, .replicas = true, .packed = true);
+}
+
+TEST_SHM_AND_NET(asynchronous_over_layers_in_int8, 5, -1)
+{
+	PLAY(.sessions = 3, .micro_batches = 2, .batch = 4, .top_k = 3, .shared = 2, .routed = 67,
+	     .hidden = 77, .type = BERTH_BF16, .flags = BERTH_EXCHANGE_ASYNC | BERTH_EXCHANGE_INT8,
+	     .layers = 5, .rounds = ROUNDS);
+}
+
+TEST_SHM_AND_NET(in_groups_with_smoothing, 5, -1)
+{
+	PLAY(.sessions = 4, .micro_batches = 2, .batch = 3, .top_k = 2, .shared = 1, .routed = 4,
+	     .hidden = 508, .type = BERTH_F16, .group_size = 2, .rounds = ROUNDS / 2,
+	     .flags = BERTH_EXCHANGE_INT8 | BERTH_EXCHANGE_EVERY_SLOT, .smoothing = true,
+	     .replicas = true, .packed = true);
+}
+
+/* Most FFN ranks get no row in most rounds, and may be a whole ring behind. */
+TEST_SHM_AND_NET(more_ffn_ranks_than_rows, 6, -1)
+{
+	PLAY(.sessions = 2, .micro_batches = 4, .batch = 1, .top_k = 1, .routed = 4, .hidden = 1,
+	     .type = BERTH_F16, .flags = BERTH_EXCHANGE_EVERY_SLOT, .group_size = 1,
+	     .rounds = 5 * ROUNDS);
+}
+
+TEST_JOB(only_shared_experts_and_the_most_micro_batches, 2)
+{
+	PLAY(.sessions = 1, .micro_batches = 64, .batch = 2, .shared = 3, .hidden = 9,
+	     .type = BERTH_BF16, .rounds = 200);
+}
+
+TEST_SHM_AND_NET(large_rounds_go_on_the_pool, 2, -1)
+{
+	PLAY(.sessions = 1, .micro_batches = 2, .batch = 32, .top_k = 2, .shared = 1, .routed = 8,
+	     .hidden = 4352, .type = BERTH_BF16, .rounds = 2, .threads = 3, .packed = true);
+	PLAY(.sessions = 1, .micro_batches = 1, .batch = 32, .top_k = 2, .routed = 8,
+	     .hidden = 4100, .type = BERTH_F16, .flags = BERTH_EXCHANGE_INT8, .rounds = 1,
+	     .threads = 2, .packed = true);
+}
+
+TEST_SHM_AND_NET(windows_in_the_callers_regions, 3, -1)
+{
+	struct memory memory = HOST_MEMORY;
+	struct berth_sched *sched;
+
+	memory.opts = *OPTS(.comm = comm, .window = aligned_alloc(ROW, MIB), .window_bytes = MIB);
+	FAILS(EMEDIUMTYPE, NULL,
+	      berth_sched_create(rank ? ATTENTION : FFN, &SHAPE(2, 2, 4, 2, 8, ROW, ROW),
+				 &memory.opts, PATIENCE, &sched));
+	free(memory.opts.window);
+
+	OK(berth_region_create(NULL, 2 * MIB, NULL, &memory.opts.region));
+	memory.opts.window = (char *)berth_region_data(memory.opts.region) + 64 * (size_t)rank;
+	play(_metadata, comm,
+	     (struct model){ .sessions = 2,
+			     .micro_batches = 2,
+			     .batch = 4,
+			     .top_k = 2,
+			     .routed = 8,
+			     .hidden = 40,
+			     .type = BERTH_BF16,
+			     .rounds = ROUNDS },
+	     memory);
+	CHECK(memcmp((char *)memory.opts.window + ROW, (char[8 * ROW]){ 0 }, 8 * ROW) != 0);
+	berth_region_close(memory.opts.region);
+}
+
+static void play_as_a_thread(RANK)
+{
+	PLAY(.sessions = 2, .micro_batches = 2, .batch = 4, .top_k = 2, .routed = 8, .hidden = 40,
+	     .type = BERTH_BF16, .rounds = ROUNDS);
+}
+
+TEST(ranks_may_be_threads)
+{
+	run_job_in_threads(_metadata, 4, play_as_a_thread);
+}
+
+TEST_HARNESS_MAIN

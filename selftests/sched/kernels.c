@@ -1,0 +1,146 @@
+// SPDX-License-Identifier: MIT
+/* Every set of row kernels gives the bits of the plain reference. */
+#include "support.h"
+
+/* The harness defines these too. */
+#undef ARRAY_SIZE
+#undef __printf
+#include "lib/sched/kernels/kernels.h"
+
+#define LONGEST 300
+#define GUARD 0x5a
+
+static const enum berth_type types[] = { BERTH_F16, BERTH_BF16 };
+
+static size_t list_kernels(const struct row_kernels **all)
+{
+	size_t count = 0;
+
+	all[count++] = &berth_row_kernels_portable;
+#ifdef __x86_64__
+	if (__builtin_cpu_supports("avx2"))
+		all[count++] = &berth_row_kernels_avx2;
+#endif
+	return count;
+}
+
+static void check_combine(TESTER, enum berth_type type, const struct mix *mix, size_t hidden)
+{
+	static uint16_t expected[1 << 16], output[(1 << 16) + 2];
+	const struct row_kernels *all[2];
+
+	reference_combine(type, expected, (const uint16_t *)mix->rows, mix->stride / 2,
+			  mix->weights, mix->weighted, mix->count, hidden);
+	for (size_t i = list_kernels(all); i--;) {
+		output[0] = output[hidden + 1] = GUARD;
+		all[i]->combine(type, (char *)(output + 1), mix, hidden);
+		CHECK(!memcmp(expected, output + 1, 2 * hidden));
+		CHECK(output[0] == GUARD && output[hidden + 1] == GUARD);
+	}
+}
+
+TEST(sums_of_any_length_and_any_values)
+{
+	static uint16_t rows[MAX_SLOTS][LONGEST];
+	uint64_t state = test_seed();
+	float weights[MAX_SLOTS];
+
+	for (size_t hidden = 1; hidden <= LONGEST; hidden++) {
+		enum berth_type type = types[next_random(&state) % 2];
+		struct mix mix = { (char *)rows, sizeof(*rows), .weights = weights };
+
+		mix.count = hidden % 50 ? 1 + next_random(&state) % 9 : MAX_SLOTS;
+		mix.weighted = next_random(&state) % (mix.count + 1);
+		for (size_t slot = 0; slot < mix.count; slot++) {
+			fill_elements(type, rows[slot], hidden, next_random(&state));
+			weights[slot] = random_float(&state);
+		}
+		if (hidden % 5 == 0)
+			fill_elements(BERTH_F32, weights, mix.count, next_random(&state));
+		check_combine(_metadata, type, &mix, hidden);
+	}
+}
+
+TEST(every_half_widens_and_narrows)
+{
+	static uint16_t row[1 << 16];
+
+	for (size_t i = 0; i < ARRAY_SIZE(row); i++)
+		row[i] = i;
+	for (size_t i = 0; i < 6; i++) {
+		float weight = (float[]){ 1, 1.5F, 0.3F }[i / 2];
+
+		check_combine(_metadata, types[i % 2],
+			      &(struct mix){ (char *)row, 0, &weight, 1, 1 }, ARRAY_SIZE(row));
+	}
+}
+
+/* The second step lies a hair above halfway between two f32s, and the third exposes its choice. */
+TEST(a_multiply_add_rounds_once)
+{
+	const uint16_t rows[] = { 0x3c00, 0x3c01, 0x3c00 };
+	const float weights[] = { 0x1p30F, 1047553 * 0x1p-14F, -0x1p30F };
+	const struct mix mix = { (const char *)rows, sizeof(*rows), weights, 3, 3 };
+	double product = (double)from_half(BERTH_F16, rows[1]) * weights[1];
+
+	CHECK(fmaf(from_half(BERTH_F16, rows[1]), weights[1], weights[0]) !=
+	      (float)(product + weights[0]));
+	check_combine(_metadata, BERTH_F16, &mix, 1);
+}
+
+static float check_quantise(TESTER, enum berth_type type, const uint16_t *row,
+			    const float *smoothing, size_t hidden, int8_t *expected)
+{
+	float scale = reference_quantise(type, expected, row, smoothing, hidden), got;
+	const struct row_kernels *all[2];
+	char output[LONGEST + 6];
+
+	for (size_t i = list_kernels(all); i--;) {
+		memset(output, GUARD, sizeof(output));
+		all[i]->quantise(type, output + 1, (const char *)row, smoothing, hidden);
+		memcpy(&got, output + 1 + hidden, sizeof(got));
+		CHECK(!memcmp(expected, output + 1, hidden));
+		CHECK(isnan(scale) ? isnan(got) : got == scale);
+		CHECK(output[0] == GUARD && output[hidden + 5] == GUARD);
+	}
+	return scale;
+}
+
+TEST(quantising_rows_of_any_length)
+{
+	uint64_t state = test_seed();
+	float smoothing[LONGEST];
+	uint16_t row[LONGEST];
+	int8_t values[LONGEST];
+
+	for (size_t hidden = 1; hidden <= LONGEST; hidden++) {
+		enum berth_type type = types[next_random(&state) % 2];
+
+		for (size_t i = 0; i < hidden; i++) {
+			row[i] = to_half(type, 100 * random_float(&state));
+			smoothing[i] = 2 + random_float(&state);
+		}
+		if (hidden % 7 == 0)
+			fill_elements(type, row, hidden, next_random(&state));
+		check_quantise(_metadata, type, row, hidden % 3 ? NULL : smoothing, hidden, values);
+	}
+}
+
+TEST(quantising_ties_zeros_and_what_is_not_finite)
+{
+	const float ties[] = { 127, 0.5F, 1.5F, 2.5F, -0.5F, -1.5F, -127 };
+	uint16_t row[ARRAY_SIZE(ties)] = { 0 };
+	int8_t values[ARRAY_SIZE(ties)];
+
+	CHECK(check_quantise(_metadata, BERTH_BF16, row, NULL, 7, values) == 0);
+	row[6] = 1;
+	CHECK(check_quantise(_metadata, BERTH_BF16, row, NULL, 7, values) == 0);
+	for (size_t i = 0; i < ARRAY_SIZE(ties); i++)
+		row[i] = to_half(BERTH_BF16, ties[i]);
+	CHECK(check_quantise(_metadata, BERTH_BF16, row, NULL, 7, values) == 1);
+	CHECK(!memcmp(values, (int8_t[]){ 127, 0, 2, 2, 0, -2, -127 }, 7));
+	row[6] = to_half(BERTH_BF16, -INFINITY);
+	CHECK(isnan(check_quantise(_metadata, BERTH_BF16, row, NULL, 7, values)));
+}
+
+TEST_HARNESS_MAIN

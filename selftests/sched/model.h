@@ -1,0 +1,346 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * Random rounds between any ranks, with every bit of every output checked. The
+ * attention ranks are the last, so that a session is never its rank.
+ */
+#ifndef BERTH_TEST_SCHED_MODEL_H
+#define BERTH_TEST_SCHED_MODEL_H
+
+#include "support.h"
+
+#define MAX_REPLICAS 3
+
+struct model {
+	uint32_t sessions, micro_batches, batch, top_k, shared, routed, hidden, type, flags;
+	uint32_t layers, group_size;
+	int rounds, threads;
+	bool replicas, smoothing, packed;
+};
+
+/* How a rank reaches memory. By default all of it is the host's. */
+struct memory {
+	struct berth_sched_opts opts;
+	const struct berth_op_opts *on_rows, *on_outputs;
+	void *(*alloc)(TESTER, size_t bytes);
+	void (*free)(void *memory);
+	/* For the caller's rows, and for those that a batch points to. */
+	void (*copy_rows)(TESTER, void *to, const void *from, size_t bytes);
+	void (*copy_window)(TESTER, void *to, const void *from, size_t bytes);
+};
+
+struct player {
+	struct model model;
+	struct memory memory;
+	struct berth_sched *sched;
+	uint32_t ffn_ranks, index, slots, experts;
+	size_t row_bytes;
+	float *smoothing;
+};
+
+static inline void *zeroed(TESTER, size_t bytes)
+{
+	void *memory = calloc(1, bytes + 1);
+
+	CHECK(memory);
+	return memory;
+}
+
+static inline void copy_on_host(TESTER, void *to, const void *from, size_t bytes)
+{
+	memcpy(to, from, bytes);
+}
+
+#define HOST_MEMORY                                  \
+	((struct memory){ .alloc = zeroed,           \
+			  .free = free,              \
+			  .copy_rows = copy_on_host, \
+			  .copy_window = copy_on_host })
+
+/* @input is as it arrives: halves, or int8 values. */
+static inline void run_expert(const struct model *model, int expert, int layer, const void *input,
+			      float scale, uint16_t *output)
+{
+	for (size_t i = 0; i < model->hidden; i++) {
+		float value = model->flags & BERTH_EXCHANGE_INT8
+				      ? (float)((const int8_t *)input)[i] * scale
+				      : from_half(model->type, ((const uint16_t *)input)[i]);
+
+		output[i] = to_half(model->type, fmaf(value, (float)expert + 1, (float)layer));
+	}
+}
+
+static inline uint32_t replicas_of(uint32_t expert)
+{
+	return 1 + expert % MAX_REPLICAS;
+}
+
+/* Replica R of expert E is on FFN rank E + R, as local expert E + rank. */
+static inline int32_t *new_placement(TESTER, const struct player *player)
+{
+	int32_t *table =
+		zeroed(_metadata, player->experts * (1 + 2 * MAX_REPLICAS) * sizeof(*table));
+
+	for (uint32_t expert = 0; expert < player->experts; expert++) {
+		int32_t *row = table + expert * (1 + 2 * MAX_REPLICAS);
+
+		*row++ = replicas_of(expert);
+		for (uint32_t i = 0; i < replicas_of(expert); i++, row += 2) {
+			row[0] = (expert + i) % player->ffn_ranks;
+			row[1] = (expert + row[0]) % player->experts;
+		}
+	}
+	return table;
+}
+
+struct round {
+	struct berth_dispatch dispatch;
+	uint16_t *tokens;
+	int32_t *experts;
+	float *weights;
+	void *rows; /* the tokens, in the rank's kind of memory */
+};
+
+static inline void make_round(TESTER, const struct player *player, struct round *round, int number,
+			      uint64_t *state)
+{
+	const struct model *model = &player->model;
+	uint32_t count = number % 3 ? next_random(state) % (model->batch + 1) : model->batch;
+
+	for (size_t i = 0; i < count * model->hidden; i++)
+		round->tokens[i] = to_half(model->type, random_float(state));
+	for (size_t i = 0; i < count * model->top_k; i++) {
+		round->experts[i] = next_random(state) % model->routed;
+		round->weights[i] = random_float(state);
+	}
+	player->memory.copy_rows(_metadata, round->rows, round->tokens, count * player->row_bytes);
+	round->dispatch.count = count;
+	round->dispatch.layer = model->layers ? number % model->layers : (uint32_t)number;
+}
+
+static inline void check_token(TESTER, const struct player *player, const struct round *round,
+			       size_t token, const uint16_t *output)
+{
+	const struct model *model = &player->model;
+	uint16_t *results = zeroed(_metadata, (player->slots + 2) * player->row_bytes);
+	uint16_t *expected = results + player->slots * model->hidden;
+	int8_t *quantised = (int8_t *)(expected + model->hidden);
+
+	for (size_t slot = 0; slot < player->slots; slot++) {
+		int expert = slot < model->top_k ? round->experts[token * model->top_k + slot]
+						 : (int)(model->routed + slot - model->top_k);
+		const void *input = round->tokens + token * model->hidden;
+		float scale = 0;
+
+		if (model->flags & BERTH_EXCHANGE_INT8) {
+			scale = reference_quantise(model->type, quantised, input,
+						   model->smoothing ? player->smoothing +
+									      expert * model->hidden
+								    : NULL,
+						   model->hidden);
+			input = quantised;
+		}
+		run_expert(model, expert, round->dispatch.layer, input, scale,
+			   results + slot * model->hidden);
+	}
+	reference_combine(model->type, expected, results, model->hidden,
+			  round->weights + token * model->top_k, model->top_k, player->slots,
+			  model->hidden);
+	CHECK(!memcmp(expected, output, player->row_bytes));
+	free(results);
+}
+
+static inline void attend(TESTER, struct player *player)
+{
+	const struct model *model = &player->model;
+	const struct memory *memory = &player->memory;
+	size_t bytes = model->batch * player->row_bytes;
+	int32_t *placement = model->replicas ? new_placement(_metadata, player) : NULL;
+	struct round *rounds = zeroed(_metadata, model->micro_batches * sizeof(*rounds)), *round;
+	uint16_t *output = zeroed(_metadata, bytes);
+	void *rows = memory->alloc(_metadata, bytes);
+	uint64_t state = test_seed() + player->index;
+
+	player->smoothing = zeroed(_metadata, player->experts * model->hidden * sizeof(float));
+	for (size_t i = 0; i < player->experts * model->hidden; i++)
+		player->smoothing[i] = 2 + random_float(&state);
+	for (round = rounds; round < rounds + model->micro_batches; round++) {
+		round->tokens = zeroed(_metadata, bytes);
+		round->experts = zeroed(_metadata, model->batch * model->top_k * sizeof(int32_t));
+		round->weights = zeroed(_metadata, model->batch * model->top_k * sizeof(float));
+		round->rows = memory->alloc(_metadata, bytes);
+		round->dispatch =
+			*DISPATCH(.tokens = round->rows, .experts = round->experts,
+				  .placement = placement, .replicas = placement ? MAX_REPLICAS : 0,
+				  .smoothing = model->smoothing ? player->smoothing : NULL);
+	}
+	for (int sent = 0, done = 0; done < model->rounds;) {
+		if (sent < model->rounds && sent - done < (int)model->micro_batches &&
+		    (sent == done || next_random(&state) % 3)) {
+			round = &rounds[sent % model->micro_batches];
+			make_round(_metadata, player, round, sent++, &state);
+			OK(berth_exchange_dispatch(player->sched, &round->dispatch, memory->on_rows,
+						   PATIENCE));
+			continue;
+		}
+		round = &rounds[done % model->micro_batches];
+		OK(berth_exchange_combine(player->sched, round->weights, rows, memory->on_rows,
+					  PATIENCE));
+		ASSERT_EQ(done++ % model->micro_batches,
+			  context_of(_metadata, player->sched)->attention.micro_batch_id);
+		memory->copy_rows(_metadata, output, rows, bytes);
+		for (size_t token = 0; token < round->dispatch.count; token++)
+			check_token(_metadata, player, round, token,
+				    output + token * model->hidden);
+	}
+	for (round = rounds; round < rounds + model->micro_batches; round++) {
+		free(round->tokens);
+		free(round->experts);
+		free(round->weights);
+		memory->free(round->rows);
+	}
+	memory->free(rows);
+	free(player->smoothing);
+	free(placement);
+	free(rounds);
+	free(output);
+}
+
+/* Checks that the row belongs here, and returns its global expert. */
+static inline int expert_of(TESTER, const struct player *player, const struct berth_batch *batch,
+			    size_t row, int64_t key)
+{
+	const struct model *model = &player->model;
+	uint32_t locals =
+		model->replicas ? player->experts : (player->experts - 1) / player->ffn_ranks + 1;
+	uint32_t local = key % locals, expert;
+
+	ASSERT_EQ(model->layers ? batch->layers[row] : 0, key / locals);
+	if (!model->layers)
+		ASSERT_EQ(batch->layers[row] % model->micro_batches, batch->micro_batches[row]);
+	if (!model->replicas)
+		return local * player->ffn_ranks + player->index;
+	expert = (local + player->experts - player->index) % player->experts;
+	ASSERT_EQ((expert + batch->sessions[row] % replicas_of(expert)) % player->ffn_ranks,
+		  player->index);
+	return expert;
+}
+
+static inline void run_batch(TESTER, const struct player *player, const struct berth_batch *batch,
+			     char *inputs, char *results)
+{
+	const struct model *model = &player->model;
+	const struct memory *memory = &player->memory;
+	size_t bytes = model->flags & BERTH_EXCHANGE_INT8 ? model->hidden : player->row_bytes,
+	       row = 0;
+	uint16_t *input = zeroed(_metadata, 2 * player->row_bytes), *output = input + model->hidden;
+
+	for (const struct berth_expert_group *group = batch->group_list;
+	     group < batch->group_list + batch->groups; group++) {
+		int64_t last = -1;
+
+		CHECK(group->rows > 0 &&
+		      (group == batch->group_list || group[-1].expert < group->expert));
+		for (int64_t i = 0; i < group->rows; i++, row++) {
+			int64_t order = ((int64_t)batch->sessions[row] * model->batch +
+					 batch->tokens[row]) *
+						player->slots +
+					batch->slots[row];
+
+			CHECK(order > last);
+			last = order;
+			if (model->packed)
+				memory->copy_rows(_metadata, input, inputs + row * bytes, bytes);
+			else
+				memory->copy_window(_metadata, input, batch->inputs[row], bytes);
+			run_expert(model, expert_of(_metadata, player, batch, row, group->expert),
+				   batch->layers[row], input,
+				   batch->scales ? batch->scales[row] : 0, output);
+			if (model->packed)
+				memory->copy_rows(_metadata, results + row * player->row_bytes,
+						  output, player->row_bytes);
+			else
+				memory->copy_window(_metadata, batch->outputs[row], output,
+						    player->row_bytes);
+		}
+	}
+	ASSERT_EQ(row, batch->rows);
+	free(input);
+}
+
+static inline void serve(TESTER, const struct player *player)
+{
+	const struct model *model = &player->model;
+	const struct memory *memory = &player->memory;
+	size_t bytes = (size_t)model->sessions * model->batch * player->slots * player->row_bytes;
+	char *inputs = model->packed ? memory->alloc(_metadata, bytes) : NULL;
+	char *results = model->packed ? memory->alloc(_metadata, bytes) : NULL;
+	const struct berth_op_opts *opts = model->packed ? memory->on_rows : memory->on_outputs;
+	struct berth_batch batch = { .size = sizeof(batch) };
+	int ret;
+
+	while ((ret = berth_exchange_batch(player->sched, inputs, &batch, opts, PATIENCE)) !=
+	       -ENOTCONN) {
+		if (ret == -EPIPE) {
+			OK(berth_sched_drop(player->sched, BERTH_ANY_PEER));
+			continue;
+		}
+		OK(ret);
+		run_batch(_metadata, player, &batch, inputs, results);
+		OK(berth_exchange_return(player->sched, results, opts, PATIENCE));
+	}
+	/* Even a round with no rows for this rank has come, and only once. */
+	for (uint32_t session = 0; session < model->sessions; session++)
+		ASSERT_EQ((uint64_t)model->rounds,
+			  peer_of(_metadata, player->sched, session).rounds);
+	memory->free(inputs);
+	memory->free(results);
+}
+
+static inline uint32_t row_room(size_t bytes)
+{
+	return (bytes + ROW - 1) / ROW * ROW;
+}
+
+static inline void play(TESTER, struct berth_comm *comm, struct model model, struct memory memory)
+{
+	uint32_t rank = berth_comm_rank(comm), ffn_ranks = berth_comm_ranks(comm) - model.sessions;
+	struct player player = {
+		.model = model,
+		.memory = memory,
+		.ffn_ranks = ffn_ranks,
+		.index = rank < ffn_ranks ? rank : rank - ffn_ranks,
+		.slots = model.top_k + model.shared,
+		.experts = model.routed + model.shared,
+		.row_bytes = model.hidden * sizeof(uint16_t),
+	};
+	struct berth_pool_opts threads = { .size = sizeof(threads), .threads = model.threads ?: 1 };
+	struct berth_pool_info info = { .size = sizeof(info) };
+	struct berth_pool *pool;
+
+	memory.opts.size = sizeof(memory.opts);
+	memory.opts.comm = comm;
+	OK(berth_pool_create(&threads, &pool));
+	player.sched =
+		new_context(_metadata, rank < ffn_ranks ? FFN : ATTENTION,
+			    SHAPE(model.sessions, model.micro_batches, model.batch, player.slots,
+				  player.experts,
+				  row_room(model.flags & BERTH_EXCHANGE_INT8 ? model.hidden + 4
+									     : player.row_bytes),
+				  row_room(player.row_bytes)),
+			    &memory.opts);
+	OK(berth_exchange_init(player.sched,
+			       MODEL(model.flags, pool, model.hidden, model.type, model.shared,
+				     model.replicas ? player.experts : 0, model.layers,
+				     model.group_size),
+			       PATIENCE));
+	if (rank < ffn_ranks)
+		serve(_metadata, &player);
+	else
+		attend(_metadata, &player);
+	berth_sched_close(player.sched);
+	OK(berth_pool_info(pool, &info));
+	ASSERT_EQ(model.threads > 1, !!(info.flags & BERTH_POOL_IS_STARTED));
+	berth_pool_close(pool);
+}
+
+#endif

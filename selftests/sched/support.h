@@ -1,0 +1,164 @@
+/* SPDX-License-Identifier: MIT */
+/* Making contexts, and plain arithmetic to compare the exchange's with. */
+#ifndef BERTH_TEST_SCHED_SUPPORT_H
+#define BERTH_TEST_SCHED_SUPPORT_H
+
+#include <math.h>
+
+#include <berth/exchange.h>
+
+#include "support/job.h"
+
+#define FFN BERTH_SCHED_FFN
+#define ATTENTION BERTH_SCHED_ATTENTION
+#define ROW 512
+
+#define SHAPE(...) \
+	((struct berth_sched_shape){ sizeof(struct berth_sched_shape), 0, __VA_ARGS__, 0 })
+#define OPTS(...) (&(struct berth_sched_opts){ sizeof(struct berth_sched_opts), __VA_ARGS__ })
+#define MODEL(...) \
+	(&(struct berth_exchange_opts){ sizeof(struct berth_exchange_opts), __VA_ARGS__ })
+#define DISPATCH(...) (&(struct berth_dispatch){ sizeof(struct berth_dispatch), __VA_ARGS__ })
+
+static inline struct berth_sched *new_context(TESTER, enum berth_sched_mode mode,
+					      struct berth_sched_shape shape,
+					      const struct berth_sched_opts *opts)
+{
+	struct berth_sched *sched = NULL;
+
+	OK(berth_sched_create(mode, &shape, opts, PATIENCE, &sched));
+	OK(berth_sched_init(sched, PATIENCE));
+	return sched;
+}
+
+static inline struct berth_sched_context *context_of(TESTER, const struct berth_sched *sched)
+{
+	struct berth_sched_context *context = NULL;
+
+	OK(berth_sched_context(sched, &context));
+	CHECK(context);
+	return context;
+}
+
+static inline struct berth_sched_info info_of(TESTER, const struct berth_sched *sched)
+{
+	struct berth_sched_info info = { .size = sizeof(info) };
+
+	OK(berth_sched_info(sched, &info));
+	return info;
+}
+
+static inline struct berth_sched_peer peer_of(TESTER, const struct berth_sched *sched, int index)
+{
+	struct berth_sched_peer peer = { .size = sizeof(peer) };
+
+	OK(berth_sched_peer(sched, index, &peer));
+	return peer;
+}
+
+static inline bool is_awaited(TESTER, const struct berth_sched *sched, int index)
+{
+	return peer_of(_metadata, sched, index).flags & BERTH_SCHED_PEER_IS_AWAITED;
+}
+
+static inline int32_t *array_at(uint64_t address)
+{
+	return (int32_t *)(uintptr_t)address; /* NOLINT(performance-no-int-to-ptr) */
+}
+
+#define HAS(array, ...) \
+	CHECK(!memcmp(array, (int32_t[]){ __VA_ARGS__ }, sizeof((int32_t[]){ __VA_ARGS__ })))
+
+/* Puts every pair of the jobs that follow on loopback TCP. */
+static inline void use_network(void)
+{
+	setenv("BERTH_SHM_DISABLE", "1", 1);
+	setenv("BERTH_JOB_KEY", "the key of a schedule test", 1);
+}
+
+#define TEST_SHM_AND_NET(name, ranks, victim)                      \
+	static void rank_of_##name(RANK);                          \
+	TEST(name)                                                 \
+	{                                                          \
+		run_job(_metadata, ranks, rank_of_##name, victim); \
+	}                                                          \
+	TEST(name##_over_the_network)                              \
+	{                                                          \
+		use_network();                                     \
+		run_job(_metadata, ranks, rank_of_##name, victim); \
+	}                                                          \
+	static void rank_of_##name(RANK)
+
+/* Half types by their definition, with libm. */
+
+static inline float from_half(enum berth_type type, uint16_t bits)
+{
+	int fraction = type == BERTH_F16 ? 10 : 7, ones = (1 << (15 - fraction)) - 1;
+	int exponent = bits >> fraction & ones, significand = bits & ((1 << fraction) - 1);
+	double value = exponent == ones ? (significand ? NAN : INFINITY)
+					: ldexp(significand | (exponent > 0) << fraction,
+						(exponent ?: 1) - ones / 2 - fraction);
+
+	return (float)(bits >> 15 ? -value : value);
+}
+
+static inline uint16_t to_half(enum berth_type type, float value)
+{
+	int fraction = type == BERTH_F16 ? 10 : 7, ones = (1 << (15 - fraction)) - 1;
+	int sign = signbit(value) ? 0x8000 : 0, infinity = ones << fraction, exponent, bits;
+
+	if (isnan(value))
+		return infinity | 1 << (fraction - 1);
+	if (isinf(value) || value == 0)
+		return sign | (value == 0 ? 0 : infinity);
+	exponent = (int)fmax(ilogbf(value), 1 - (ones >> 1));
+	bits = ((exponent + ones / 2 - 1) << fraction) +
+	       (int)rint(ldexp(fabsf(value), fraction - exponent));
+	return sign | (bits < infinity ? bits : infinity);
+}
+
+/* @rows are @stride values apart. */
+static inline void reference_combine(enum berth_type type, uint16_t *output, const uint16_t *rows,
+				     size_t stride, const float *weights, size_t weighted,
+				     size_t count, size_t hidden)
+{
+	for (size_t i = 0; i < hidden; i++) {
+		float total = 0;
+
+		for (size_t slot = 0; slot < count; slot++)
+			total = fmaf(from_half(type, rows[slot * stride + i]),
+				     slot < weighted ? weights[slot] : 1, total);
+		output[i] = to_half(type, total);
+	}
+}
+
+/* Returns the scale. */
+static inline float reference_quantise(enum berth_type type, int8_t *output, const uint16_t *row,
+				       const float *smoothing, size_t hidden)
+{
+	float greatest = 0, factor;
+	bool finite = true;
+
+	for (size_t i = 0; i < hidden; i++) {
+		float value = from_half(type, row[i]) * (smoothing ? smoothing[i] : 1);
+
+		finite &= isfinite(value) != 0;
+		greatest = fmaxf(greatest, fabsf(value));
+	}
+	factor = 127 / greatest;
+	memset(output, 0, hidden);
+	if (!finite || isinf(factor))
+		return finite ? 0 : NAN;
+	for (size_t i = 0; i < hidden; i++)
+		output[i] = (int8_t)rintf(from_half(type, row[i]) * (smoothing ? smoothing[i] : 1) *
+					  factor);
+	return 1 / factor;
+}
+
+/* From -1 to 1. */
+static inline float random_float(uint64_t *state)
+{
+	return (float)(next_random(state) % 2000001) / 1e6F - 1;
+}
+
+#endif
