@@ -132,7 +132,7 @@ static int read_scales(struct berth_sched *sched)
 	int ret = 0;
 
 	if (sched->on_device)
-		ret = berth_device_staging(&sched->device,
+		ret = berth_copier_staging(&sched->copier,
 					   sched->peer_count * sched->layout.slots * sizeof(float),
 					   &scales);
 	for (size_t row = 0; !ret && row < sorter->batch.rows; row++) {
@@ -140,13 +140,13 @@ static int read_scales(struct berth_sched *sched)
 			(const char *)sorter->inputs[row] + sched->exchange->value_bytes;
 
 		if (sched->on_device)
-			ret = berth_device_copy(&sched->device, scales + row * sizeof(float), scale,
+			ret = berth_copier_copy(&sched->copier, scales + row * sizeof(float), scale,
 						sizeof(float));
 		else
 			memcpy(scales + row * sizeof(float), scale, sizeof(float));
 	}
 	sorter->batch.scales = (const float *)scales;
-	return ret || !sched->on_device ? ret : berth_device_finish(&sched->device);
+	return ret || !sched->on_device ? ret : berth_copier_finish(&sched->copier);
 }
 
 struct packing {
@@ -161,7 +161,7 @@ static int pack_rows(void *arg, const struct berth_task *task, size_t begin, siz
 
 	(void)task;
 	for (size_t row = begin; row < end; row++)
-		copy_bytes(exchange->copier, packing->packed + row * exchange->value_bytes,
+		copy_bytes(exchange->copies, packing->packed + row * exchange->value_bytes,
 			   exchange->sorter.inputs[row], exchange->value_bytes);
 	return 0;
 }
@@ -171,7 +171,7 @@ static int pack(struct berth_sched *sched, char *packed, const struct operation 
 	const struct exchange *exchange = sched->exchange;
 	size_t rows = exchange->sorter.batch.rows, bytes = exchange->value_bytes;
 	struct packing packing = { exchange, packed };
-	struct device *device = &sched->device;
+	struct copier *copier = &sched->copier;
 	int ret = 0;
 
 	if (!sched->on_device && !operation->on_device) {
@@ -179,10 +179,10 @@ static int pack(struct berth_sched *sched, char *packed, const struct operation 
 		return 0;
 	}
 	for (size_t row = 0; !ret && row < rows; row++)
-		ret = gpu_call(device->gpu, copy, packed + row * bytes,
+		ret = gpu_call(copier->gpu, copy, packed + row * bytes,
 			       exchange->sorter.inputs[row], bytes,
-			       operation->on_device ? operation->stream : device->stream);
-	return ret || operation->on_device ? ret : berth_device_finish(device);
+			       operation->on_device ? operation->stream : copier->stream);
+	return ret || operation->on_device ? ret : berth_copier_finish(copier);
 }
 
 static int write_batch(struct sorter *sorter, struct berth_batch *batch)

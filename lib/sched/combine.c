@@ -48,7 +48,7 @@ int berth_exchange_staging(struct berth_sched *sched, struct staging *staging)
 	const struct layout *layout = &sched->layout;
 	size_t bytes = align_up(layout->shape.batch * sched->exchange->half_bytes, CACHE_LINE);
 	size_t results = sched->on_device ? layout->slots * layout->shape.to_attention_bytes : 0;
-	int ret = berth_device_staging(&sched->device, 2 * bytes + results, &staging->tokens);
+	int ret = berth_copier_staging(&sched->copier, 2 * bytes + results, &staging->tokens);
 
 	staging->output = ret ? NULL : staging->tokens + bytes;
 	staging->results = ret ? NULL : staging->output + bytes;
@@ -104,22 +104,22 @@ static int sum_through_host(struct summing *summing, const struct operation *ope
 {
 	struct berth_sched *sched = summing->sched;
 	const struct berth_sched_shape *shape = &sched->layout.shape;
-	struct device *device = &sched->device;
+	struct copier *copier = &sched->copier;
 	char *output = summing->output;
 	struct staging staging;
 	int ret = berth_exchange_staging(sched, &staging);
 
 	if (!ret && operation->on_device) {
 		/* The last round's output may not have left the staging yet. */
-		ret = berth_gpu_await_event(device->gpu, device->staging_read,
+		ret = berth_gpu_await_event(copier->gpu, copier->staging_read,
 					    operation->timeout_ns);
 		summing->output = staging.output;
 	}
 	if (!ret && sched->on_device) {
-		ret = berth_device_copy(device, staging.results, summing->results,
+		ret = berth_copier_copy(copier, staging.results, summing->results,
 					summing->tokens * shape->slots * shape->to_attention_bytes);
 		if (!ret)
-			ret = berth_device_finish(device);
+			ret = berth_copier_finish(copier);
 		summing->results = staging.results;
 	}
 	if (ret)
@@ -127,10 +127,10 @@ static int sum_through_host(struct summing *summing, const struct operation *ope
 	sum(summing);
 	if (!operation->on_device)
 		return 0;
-	ret = gpu_call(device->gpu, copy, output, staging.output,
+	ret = gpu_call(copier->gpu, copy, output, staging.output,
 		       summing->tokens * sched->exchange->half_bytes, operation->stream);
 	return ret ? ret
-		   : gpu_call(device->gpu, event_record, device->staging_read, operation->stream);
+		   : gpu_call(copier->gpu, event_record, copier->staging_read, operation->stream);
 }
 
 static int sum_micro_batch(struct summing *summing, size_t micro_batch, size_t first,

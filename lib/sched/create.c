@@ -186,16 +186,15 @@ static int prepare(struct berth_sched *sched, enum berth_sched_mode mode,
 	if (!sched->on_device) {
 		if (opts->window && !opts->region)
 			sched->control->flags |= BERTH_SCHED_IS_PRIVATE;
-		return opts->window && !opts->region
-			       ? berth_device_check_host(opts->window, "window")
-			       : 0;
+		return opts->window && !opts->region ? berth_check_on_host(opts->window, "window")
+						     : 0;
 	}
 	ret = berth_gpu_get(opts->gpu, &gpu);
 	if (!ret)
-		ret = berth_device_use(&sched->device, gpu);
+		ret = berth_copier_use(&sched->copier, gpu);
 	if (!ret)
 		ret = berth_region_gpu_address(sched->region, opts->gpu, &address);
-	return ret || (sched->comm && !sched->data) ? ret : berth_device_open_window(sched);
+	return ret || (sched->comm && !sched->data) ? ret : berth_sched_find_window(sched);
 }
 
 /* Takes part in the collective only to fail it, so that the other ranks do not wait for us. */
@@ -233,7 +232,7 @@ static int create_window(struct berth_sched *sched, struct berth_region *region,
 		return ret;
 	inherit_fallbacks(sched, info.fallbacks);
 	/* The communicator chose the GPU. */
-	return sched->on_device ? berth_device_open_window(sched) : 0;
+	return sched->on_device ? berth_sched_find_window(sched) : 0;
 }
 
 static struct berth_sched *new_handle(void)
@@ -252,8 +251,8 @@ void berth_sched_free(struct berth_sched *sched)
 	berth_window_close(sched->window);
 	berth_exchange_free(sched);
 	if (sched->generation == berth_fork_generation)
-		berth_device_close(&sched->device);
-	berth_region_close(sched->device.staging);
+		berth_copier_close(&sched->copier);
+	berth_region_close(sched->copier.staging);
 	berth_region_close(sched->region);
 	free(sched->greetings);
 	free(sched->peers);

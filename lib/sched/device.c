@@ -5,22 +5,22 @@
 /* Our own stream holds nothing but short copies, so a GPU that takes this long has hung. */
 #define COPY_TIMEOUT_NS (30 * BERTH_SEC)
 
-int berth_device_use(struct device *device, struct gpu *gpu)
+int berth_copier_use(struct copier *copier, struct gpu *gpu)
 {
 	int ret = 0;
 
-	if (device->gpu && device->gpu != gpu)
+	if (copier->gpu && copier->gpu != gpu)
 		return fail(-EINVAL, "the memory is on GPU %d, but the context uses GPU %d",
-			    gpu->ordinal, device->gpu->ordinal);
-	device->gpu = gpu;
-	if (!device->stream)
-		ret = gpu_call(gpu, stream_create, &device->stream);
-	if (!ret && !device->staging_read)
-		ret = gpu_call(gpu, event_create, &device->staging_read);
+			    gpu->ordinal, copier->gpu->ordinal);
+	copier->gpu = gpu;
+	if (!copier->stream)
+		ret = gpu_call(gpu, stream_create, &copier->stream);
+	if (!ret && !copier->staging_read)
+		ret = gpu_call(gpu, event_create, &copier->staging_read);
 	return ret;
 }
 
-int berth_device_check_host(const void *data, const char *name)
+int berth_check_on_host(const void *data, const char *name)
 {
 	struct gpu_pointer pointer;
 
@@ -31,17 +31,17 @@ int berth_device_check_host(const void *data, const char *name)
 		    pointer.gpu->ordinal);
 }
 
-int berth_device_open_window(struct berth_sched *sched)
+int berth_sched_find_window(struct berth_sched *sched)
 {
-	struct device *device = &sched->device;
+	struct copier *copier = &sched->copier;
 	struct gpu_pointer pointer;
 	int ret;
 
 	if (!sched->data) {
-		ret = berth_gpu_alloc(device->gpu->ordinal, sched->bytes, &device->allocation);
+		ret = berth_gpu_alloc(copier->gpu->ordinal, sched->bytes, &copier->allocation);
 		if (ret)
 			return ret;
-		sched->data = device->allocation;
+		sched->data = copier->allocation;
 	}
 	ret = berth_gpu_locate(sched->data, &pointer);
 	if (ret)
@@ -55,62 +55,62 @@ int berth_device_open_window(struct berth_sched *sched)
 			    sched->bytes, pointer.bytes - (sched->data - pointer.base));
 	if (pointer.memory != GPU_MEMORY_DEVICE || pointer.export == GPU_EXPORT_NONE)
 		sched->control->flags |= BERTH_SCHED_IS_PRIVATE;
-	return berth_device_use(device, pointer.gpu);
+	return berth_copier_use(copier, pointer.gpu);
 }
 
-int berth_device_staging(struct device *device, size_t bytes, char **staging)
+int berth_copier_staging(struct copier *copier, size_t bytes, char **staging)
 {
 	void *address;
 	int ret = 0;
 
-	if (!device->staging) {
-		ret = berth_region_create(NULL, bytes, NULL, &device->staging);
+	if (!copier->staging) {
+		ret = berth_region_create(NULL, bytes, NULL, &copier->staging);
 		if (!ret)
-			ret = berth_region_gpu_address(device->staging, device->gpu->ordinal,
+			ret = berth_region_gpu_address(copier->staging, copier->gpu->ordinal,
 						       &address);
 		if (ret) {
-			berth_region_close(device->staging);
-			device->staging = NULL;
+			berth_region_close(copier->staging);
+			copier->staging = NULL;
 		}
 	}
-	*staging = berth_region_data(device->staging);
+	*staging = berth_region_data(copier->staging);
 	return ret;
 }
 
-int berth_device_copy(struct device *device, void *to, const void *from, size_t bytes)
+int berth_copier_copy(struct copier *copier, void *to, const void *from, size_t bytes)
 {
-	return bytes ? gpu_call(device->gpu, copy, to, from, bytes, device->stream) : 0;
+	return bytes ? gpu_call(copier->gpu, copy, to, from, bytes, copier->stream) : 0;
 }
 
 /* Its callers are past the point where they could be repeated, so it is never cut. */
-int berth_device_finish(struct device *device)
+int berth_copier_finish(struct copier *copier)
 {
 	int64_t deadline = berth_deadline(COPY_TIMEOUT_NS);
 	int ret;
 
 	do
-		ret = berth_gpu_await_stream(device->gpu, device->stream,
+		ret = berth_gpu_await_stream(copier->gpu, copier->stream,
 					     berth_time_left(deadline));
 	while (ret == -EINTR);
-	return ret == -ETIMEDOUT ? fail(-EIO, "a copy on GPU %d has hung", device->gpu->ordinal)
+	return ret == -ETIMEDOUT ? fail(-EIO, "a copy on GPU %d has hung", copier->gpu->ordinal)
 				 : ret;
 }
 
 int berth_info_move(struct berth_sched *sched, size_t offset, size_t bytes, bool to_device)
 {
 	char *host = sched->info + offset, *window = sched->data + offset;
-	int ret = berth_device_copy(&sched->device, to_device ? window : host,
+	int ret = berth_copier_copy(&sched->copier, to_device ? window : host,
 				    to_device ? host : window, bytes);
 
-	return ret ? ret : berth_device_finish(&sched->device);
+	return ret ? ret : berth_copier_finish(&sched->copier);
 }
 
-void berth_device_close(struct device *device)
+void berth_copier_close(struct copier *copier)
 {
-	if (device->stream)
-		gpu_call(device->gpu, stream_destroy, device->stream);
-	if (device->staging_read)
-		gpu_call(device->gpu, event_destroy, device->staging_read);
-	if (device->allocation)
-		berth_gpu_free(device->gpu->ordinal, device->allocation);
+	if (copier->stream)
+		gpu_call(copier->gpu, stream_destroy, copier->stream);
+	if (copier->staging_read)
+		gpu_call(copier->gpu, event_destroy, copier->staging_read);
+	if (copier->allocation)
+		berth_gpu_free(copier->gpu->ordinal, copier->allocation);
 }

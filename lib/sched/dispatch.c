@@ -130,20 +130,20 @@ static int quantise_rows(void *arg, const struct berth_task *task, size_t begin,
 
 static int fetch_tokens(struct sending *sending)
 {
-	struct device *device = &sending->sched->device;
+	struct copier *copier = &sending->sched->copier;
 	struct staging staging;
 	int ret = berth_exchange_staging(sending->sched, &staging);
 
 	/* Queueing nothing on the caller's stream lets a caller that polls get to its end. */
 	if (!ret)
-		ret = berth_gpu_await_stream(device->gpu, sending->operation.stream,
+		ret = berth_gpu_await_stream(copier->gpu, sending->operation.stream,
 					     sending->operation.timeout_ns);
 	if (!ret)
-		ret = berth_device_copy(device, staging.tokens, sending->rows,
+		ret = berth_copier_copy(copier, staging.tokens, sending->rows,
 					sending->args.count * sending->stride);
 	sending->rows = staging.tokens;
 	sending->operation.on_device = sending->operation.has_stream = false;
-	return ret ? ret : berth_device_finish(device);
+	return ret ? ret : berth_copier_finish(copier);
 }
 
 static int quantise(struct sending *sending)

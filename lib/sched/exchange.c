@@ -77,9 +77,9 @@ static int read_opts(const struct berth_sched *sched, struct exchange *exchange,
 	if (!ret && sched->mode == BERTH_SCHED_FFN)
 		ret = check_ffn_opts(sched, exchange);
 	if (!ret)
-		ret = berth_kernels_choose(&exchange->copier);
+		ret = berth_kernels_choose(&exchange->copies);
 	if (!ret)
-		exchange->kernels = row_kernels_for(exchange->copier->name);
+		exchange->kernels = row_kernels_for(exchange->copies->name);
 	return ret;
 }
 
@@ -167,7 +167,7 @@ static int allocate(struct berth_sched *sched, struct exchange *exchange)
 		(struct carving){ exchange->memory + -(uintptr_t)exchange->memory % CACHE_LINE, 0 };
 	carve_all(sched, exchange, &carving);
 	if (sched->mode == BERTH_SCHED_FFN && sched->on_device && sched->comm)
-		return berth_gpu_alloc(sched->device.gpu->ordinal, spare_bytes(sched),
+		return berth_gpu_alloc(sched->copier.gpu->ordinal, spare_bytes(sched),
 				       (void **)&exchange->sorter.spare);
 	return 0;
 }
@@ -236,7 +236,7 @@ void berth_exchange_free(struct berth_sched *sched)
 	if (!exchange)
 		return;
 	if (sched->on_device && is_creator(sched))
-		berth_gpu_free(sched->device.gpu->ordinal, exchange->sorter.spare);
+		berth_gpu_free(sched->copier.gpu->ordinal, exchange->sorter.spare);
 	free(exchange->memory);
 	free(exchange);
 	sched->exchange = NULL;
@@ -283,13 +283,13 @@ static int check_device_rows(struct berth_sched *sched, const void *rows)
 
 	if (!ret && !pointer.gpu)
 		return fail(-EINVAL, "the rows are host memory, but BERTH_OP_DEVICE_MEMORY is set");
-	return ret ? ret : berth_device_use(&sched->device, pointer.gpu);
+	return ret ? ret : berth_copier_use(&sched->copier, pointer.gpu);
 }
 
 static int check_not_captured(struct berth_sched *sched, struct gpu_stream *stream)
 {
 	enum gpu_capture capture = GPU_CAPTURE_NONE;
-	struct gpu *gpu = sched->device.gpu;
+	struct gpu *gpu = sched->copier.gpu;
 	int ret = gpu ? 0 : berth_gpu_of_stream(stream, &gpu);
 
 	if (!ret)
@@ -307,7 +307,7 @@ static int read_operation(struct berth_sched *sched, const void *rows,
 	int ret;
 
 	if (likely(!user))
-		return rows ? berth_device_check_host(rows, "a buffer of rows") : 0;
+		return rows ? berth_check_on_host(rows, "a buffer of rows") : 0;
 	ret = opts_read(berth_op_opts, flags, &opts, user,
 			BERTH_OP_HOST_MEMORY | BERTH_OP_DEVICE_MEMORY | BERTH_OP_STREAM);
 	if (!ret)
@@ -325,7 +325,7 @@ static int read_operation(struct berth_sched *sched, const void *rows,
 	if (operation->on_device)
 		ret = check_device_rows(sched, rows);
 	else if (rows && !(opts.flags & BERTH_OP_HOST_MEMORY))
-		ret = berth_device_check_host(rows, "a buffer of rows");
+		ret = berth_check_on_host(rows, "a buffer of rows");
 	return ret || !operation->has_stream ? ret : check_not_captured(sched, operation->stream);
 }
 

@@ -68,7 +68,7 @@ struct sorter {
 
 struct exchange {
 	struct berth_exchange_opts opts;
-	const struct kernels *copier;
+	const struct kernels *copies;
 	const struct row_kernels *kernels;
 	uint32_t top_k;
 	bool int8, every_slot;

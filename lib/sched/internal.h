@@ -146,8 +146,8 @@ struct results {
 	uint32_t count;
 };
 
-/* What it takes to reach a GPU's memory. It is set up when first needed. */
-struct device {
+/* What it takes to copy to and from a GPU's memory. It is set up when first needed. */
+struct copier {
 	struct gpu *gpu;
 	struct gpu_stream *stream; /* our own, which nothing can hold up */
 	struct gpu_event *staging_read;
@@ -178,7 +178,7 @@ struct berth_sched {
 	bool on_device;
 	char *info; /* where the host reads and writes the window's descriptors or flags */
 	struct results results;
-	struct device device;
+	struct copier copier;
 
 	struct berth_comm *comm;
 	struct berth_window *window;
@@ -280,6 +280,8 @@ static inline void peer_count_round(struct peer *peer)
 int berth_peers_greet(struct berth_sched *sched, int64_t timeout_ns);
 /* Finds the peers among the greetings, or numbers the sessions if there are none. */
 int berth_peers_meet(struct berth_sched *sched);
+/* Notes which have died, as a wait does only now and then. */
+void berth_peers_watch(struct berth_sched *sched);
 /* Tells them that we have left, if that takes no waiting. */
 void berth_peers_leave(struct berth_sched *sched);
 
@@ -304,17 +306,17 @@ void berth_exchange_free(struct berth_sched *sched);
 /* device.c */
 
 /* Takes @gpu as the context's, or fails if it has another. */
-int berth_device_use(struct device *device, struct gpu *gpu);
+int berth_copier_use(struct copier *copier, struct gpu *gpu);
 /* Checks that the window is on that GPU, or allocates one if there is none. */
-int berth_device_open_window(struct berth_sched *sched);
+int berth_sched_find_window(struct berth_sched *sched);
 /* Host memory that copies do not block on. It has the same size each time. */
-int berth_device_staging(struct device *device, size_t bytes, char **staging);
+int berth_copier_staging(struct copier *copier, size_t bytes, char **staging);
 /* Copies on our own stream, and waits for all such. */
-int berth_device_copy(struct device *device, void *to, const void *from, size_t bytes);
-int berth_device_finish(struct device *device);
-void berth_device_close(struct device *device);
+int berth_copier_copy(struct copier *copier, void *to, const void *from, size_t bytes);
+int berth_copier_finish(struct copier *copier);
+void berth_copier_close(struct copier *copier);
 /* Fails if a driver is loaded, and knows @data as device memory. */
-int berth_device_check_host(const void *data, const char *name);
+int berth_check_on_host(const void *data, const char *name);
 int berth_info_move(struct berth_sched *sched, size_t offset, size_t bytes, bool to_device);
 
 /* These bring part of @info up to date from the window, and the window from it. */

@@ -164,7 +164,7 @@ static void bid_farewell(struct berth_sched *sched, struct peer *peer, enum fare
 	char sentence[1024];
 
 	peer_set_awaited(peer, false);
-	if (peer->rank < 0 || peer->told || sched->comm->links[peer->rank].error)
+	if (peer->rank < 0 || peer->told || seat_is_abandoned(sched->comm->links[peer->rank].seat))
 		return;
 	/* Closing must not replace the reason for it. */
 	snprintf(sentence, sizeof(sentence), "%s", berth_last_error());
@@ -174,10 +174,16 @@ static void bid_farewell(struct berth_sched *sched, struct peer *peer, enum fare
 	berth_error_set("%s", sentence);
 }
 
-void berth_peers_leave(struct berth_sched *sched)
+void berth_peers_watch(struct berth_sched *sched)
 {
+	guard_comm(sched->comm);
+
 	if (sched->comm)
 		berth_comm_watch(sched->comm);
+}
+
+void berth_peers_leave(struct berth_sched *sched)
+{
 	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++)
 		bid_farewell(sched, peer, FAREWELL_STOPPED);
 }

@@ -2,7 +2,7 @@
 /* The FFN and attention schedulers, and the wait that they share with the exchange. */
 #include "internal.h"
 
-struct guarded_look {
+struct stoppable_look {
 	struct berth_sched *sched;
 	look_fn look;
 	void *arg;
@@ -10,9 +10,9 @@ struct guarded_look {
 
 static __hot_inline int look_unless_stopped(void *arg)
 {
-	const struct guarded_look *guarded = arg;
-	struct berth_sched *sched = guarded->sched;
-	int ret = unlikely(is_stopped(sched)) ? -ECANCELED : guarded->look(guarded->arg);
+	const struct stoppable_look *stoppable = arg;
+	struct berth_sched *sched = stoppable->sched;
+	int ret = unlikely(is_stopped(sched)) ? -ECANCELED : stoppable->look(stoppable->arg);
 
 	return ret == LOOK_IDLE && sched->comm ? keep_requests_moving(sched->comm) : ret;
 }
@@ -34,11 +34,12 @@ static __cold int explain_cut(struct berth_sched *sched, int ret, const char *wh
 int berth_sched_wait(struct berth_sched *sched, look_fn look, void *arg, int64_t timeout_ns,
 		     const char *what)
 {
-	struct guarded_look guarded = { sched, look, arg };
+	guard_comm(sched->comm);
+	struct stoppable_look stoppable = { sched, look, arg };
 	int ret = sched->comm ? comm_wait(sched->comm, EVENT_SIGNAL, timeout_ns,
-					  look_unless_stopped, &guarded)
+					  look_unless_stopped, &stoppable)
 			      : wait_for(&sched->waiter, EVENT_SIGNAL, timeout_ns,
-					 look_unless_stopped, &guarded);
+					 look_unless_stopped, &stoppable);
 
 	if (likely(!ret))
 		return 0;
@@ -190,8 +191,8 @@ int berth_schedule_sessions(struct berth_sched *sched, uint32_t group_size, bool
 	sched->results.count = 0;
 	store_relaxed(&context->ffn.out_num, 0);
 	/* Only a wait that lasts looks for deaths, and with others to serve none may. */
-	if (sched->comm && !in_lockstep(&selection))
-		berth_comm_watch(sched->comm);
+	if (!in_lockstep(&selection))
+		berth_peers_watch(sched);
 	ret = berth_sched_wait(sched, look_for_sessions, &selection, timeout_ns, "a micro-batch");
 
 	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++) {

@@ -5,7 +5,8 @@
  *
  *	berth run -n 2 -- build/examples/moe [ROUNDS [TOKENS [POLICY...]]]
  *
- * A policy, such as ffn,numa-node=1, moves that role from where "berth run" put it.
+ * "berth run" derives each rank's policy. With its --no-bind, give the roles their own,
+ * such as attention,cpu-cores=0-3 ffn,numa-node=1.
  * While it runs, "berth sched show JOB.RANK" tells who is waiting for whom.
  */
 #include <errno.h>

@@ -20,18 +20,20 @@ test_channel() { same "the steps add up to 5050|the steps add up to 5050" "$(exa
 
 test_pool() { same "the first value is 1/5000050000" "$("$BUILD/examples/pool")"; }
 
-# moe RANKS ARGUMENT...: it exits with 1 if an output differs from its reference.
+# moe RANKS POLICY...: it exits with 1 if an output differs from its reference.
 moe() {
-	BERTH_CACHE_FILE=$tmp/cache berth run -n "$1" -- "$BUILD/examples/moe" "${@:2}" >"$tmp/output" 2>&1 ||
+	BERTH_CACHE_FILE=$tmp/cache berth run --no-bind -n "$1" -- "$BUILD/examples/moe" 4 1 "${@:2}" >"$tmp/output" 2>&1 ||
 		fail "$(<"$tmp/output")"
 }
 lines() { grep -cE "$1" "$tmp/output" || true; }
 
-test_moe_shares_its_weights_and_tunes_once() {
-	moe 4 3 1
-	same "1 1 1 2" "$(lines 'loaded the') $(lines 'attached the') $(lines 'measured') $(lines 'tokens/s.*p50.*p99.*reference')"
-	moe 2 3 1 "ffn,cpu-cores=$(berth topo --json | jq '.allowed.cpus[0]')"
-	same "0 1 1" "$(lines measured) $(lines remembered) $(lines "ffn, on CPUs $(berth topo --json | jq '.allowed.cpus[0]') by its policy")"
+test_moe_shares_its_weights_tunes_once_and_takes_a_policy() {
+	local cpu
+	cpu=$(berth topo --json | jq '.allowed.cpus[-1]')
+	moe 4 "ffn,cpu-cores=$cpu"
+	same "1 1 1 2" "$(lines loaded) $(lines attached) $(lines measured) $(lines 'tokens/s.*p50.*p99.*reference')"
+	moe 2 "ffn,cpu-cores=$cpu"
+	same "0 1 1" "$(lines measured) $(lines remembered) $(lines "ffn, on CPUs $cpu by its policy")"
 }
 
 run_tests

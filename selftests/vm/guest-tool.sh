@@ -84,6 +84,16 @@ test_a_name_forges_no_row_metric_or_escape() {
 	done
 }
 
+test_moe_runs_on_the_module() {
+	BERTH_MODULE=require BERTH_CACHE_FILE=$tmp/cache berth run -n 2 -- "$BUILD/examples/moe" 1 1 >"$tmp/output" &
+	until berth region ls | grep -q 'region  *published .* 96 MiB  *96 MiB'; do
+		kill -0 $! || fail "the weights never were a pinned region of the module: $(<"$tmp/output")"
+		sleep 0.5
+	done
+	wait $!
+	gives 0 "of the f64 reference" cat "$tmp/output"
+}
+
 has_two_reports() { (($(grep -c '^berth module' "$tmp/output") >= 2)); }
 
 test_watch_goes_on_and_leaves_the_module_free() {

@@ -1,0 +1,252 @@
+// SPDX-License-Identifier: MIT
+/* Contexts and the exchange, with windows and rows in device memory. */
+#include "device/support.h"
+
+#include "model.h"
+
+#define ON_GPU .flags = BERTH_SCHED_GPU, .gpu = gpu
+#define EXAMPLE SHAPE(2, 2, 1, 2, 8, ROW, ROW)
+#define UPLOAD(to, ...) \
+	copy_now(_metadata, gpu, to, (int32_t[]){ __VA_ARGS__ }, sizeof((int32_t[]){ __VA_ARGS__ }))
+
+TEST_GPU(the_schedulers_run_on_a_device_window)
+{
+	struct berth_sched *sched = new_context(_metadata, FFN, EXAMPLE, OPTS(ON_GPU));
+	struct berth_sched_context *context = context_of(_metadata, sched);
+	int32_t *window = info_of(_metadata, sched).data, words[16];
+
+	ASSERT_EQ(BERTH_SCHED_IS_DEVICE, info_of(_metadata, sched).flags);
+	UPLOAD(window, 1, 55, 3, 4);
+	FAILS(ETIMEDOUT, NULL, berth_sched_ffn(sched, 0, BRIEFLY));
+	UPLOAD(window + 8, 1, 56, 5, 6);
+	OK(berth_sched_ffn(sched, 0, PATIENCE));
+	HAS(array_at(context->ffn.layer_ids_buf), 55, 56);
+	HAS(array_at(context->ffn.expert_ids_buf), 3, 4, 5, 6);
+	copy_now(_metadata, gpu, words, window, sizeof(words));
+	HAS(words, 0, 55, 0x7f7f7f7f, 0x7f7f7f7f, 0, 0, INT32_MAX, INT32_MAX, 0, 56, 0x7f7f7f7f);
+	berth_sched_close(sched);
+
+	window = (int32_t *)new_device_memory(_metadata, gpu, MIB);
+	UPLOAD(window, 1, 1, 1, 1, 7);
+	sched = new_context(_metadata, ATTENTION, EXAMPLE,
+			    OPTS(ON_GPU, .window = window, .window_bytes = MIB));
+	FAILS(ETIMEDOUT, NULL, berth_sched_attention(sched, 0));
+	UPLOAD(window, 1, 1, 1);
+	OK(berth_sched_attention(sched, PATIENCE));
+	copy_now(_metadata, gpu, words, window, sizeof(words));
+	HAS(words, 0, 0, 1, 0, 7);
+	berth_sched_close(sched);
+	berth_gpu_free(gpu, window);
+}
+
+TEST_GPU(memory_of_the_wrong_kind_is_refused)
+{
+	char *device = new_device_memory(_metadata, gpu, MIB), *host = aligned_alloc(ROW, MIB);
+	struct berth_op_opts opts = { sizeof(opts), .flags = BERTH_OP_DEVICE_MEMORY };
+	struct berth_sched *sched;
+
+	FAILS(EINVAL, "in the memory of GPU 0",
+	      berth_sched_create(FFN, &EXAMPLE, OPTS(.window = device, .window_bytes = MIB), 0,
+				 &sched));
+	FAILS(EINVAL, "window is host memory",
+	      berth_sched_create(FFN, &EXAMPLE, OPTS(ON_GPU, .window = host, .window_bytes = MIB),
+				 0, &sched));
+	FAILS(EINVAL, "the allocation ends",
+	      berth_sched_create(FFN, &EXAMPLE,
+				 OPTS(ON_GPU, .window = device, .window_bytes = 64 * MIB), 0,
+				 &sched));
+
+	sched = new_context(_metadata, ATTENTION, EXAMPLE, NULL);
+	OK(berth_exchange_init(sched, MODEL(.hidden = 8, .type = BERTH_F16), 0));
+	FAILS(EINVAL, "in the memory of GPU 0",
+	      berth_exchange_combine(sched, NULL, device, NULL, 0));
+	FAILS(EINVAL, "together", berth_exchange_combine(sched, NULL, device, &opts, 0));
+	opts.flags |= BERTH_OP_STREAM;
+	FAILS(EINVAL, "the rows are host memory",
+	      berth_exchange_combine(sched, NULL, host, &opts, 0));
+	berth_sched_close(sched);
+	berth_gpu_free(gpu, device);
+	free(host);
+}
+
+TEST_GPU(memory_that_cannot_be_exported_is_for_one_process)
+{
+	char *managed = new_managed_memory(_metadata, gpu, MIB);
+	struct berth_sched *sched = new_context(
+		_metadata, FFN, EXAMPLE, OPTS(ON_GPU, .window = managed, .window_bytes = MIB));
+
+	ASSERT_EQ(BERTH_SCHED_IS_DEVICE | BERTH_SCHED_IS_PRIVATE, info_of(_metadata, sched).flags);
+	berth_sched_close(sched);
+	berth_gpu_free(gpu, managed);
+}
+
+static void *alloc_on_device(TESTER, size_t bytes)
+{
+	return BUFFER(bytes, 0);
+}
+
+static void free_at_the_end(void *memory)
+{
+}
+
+/* On the rank's stream, as a kernel would be. */
+static void copy_on_stream(TESTER, void *to, const void *from, size_t bytes)
+{
+	if (bytes)
+		OK(berth_gpu_copy(gpu, to, from, bytes, stream));
+	OK(berth_gpu_stream_wait(gpu, stream, PATIENCE));
+}
+
+static struct memory memory_of(bool device_window, bool device_rows)
+{
+	struct memory memory = HOST_MEMORY;
+
+	if (device_window) {
+		memory.opts = *OPTS(ON_GPU);
+		memory.on_outputs = &on_stream;
+		memory.copy_window = copy_on_stream;
+	}
+	if (device_rows) {
+		memory.on_rows = &on_stream;
+		memory.alloc = alloc_on_device;
+		memory.free = free_at_the_end;
+		memory.copy_rows = copy_on_stream;
+	}
+	return memory;
+}
+
+static const struct model small = { .sessions = 1,
+				    .micro_batches = 2,
+				    .batch = 3,
+				    .top_k = 2,
+				    .shared = 1,
+				    .routed = 5,
+				    .hidden = 256,
+				    .type = BERTH_BF16,
+				    .rounds = 5 };
+
+static void play_all_on_devices(RANK)
+{
+	struct model model = small;
+
+	model.sessions = ranks / 2;
+	play(_metadata, comm, model, memory_of(true, true));
+	model.flags = BERTH_EXCHANGE_INT8;
+	model.packed = true;
+	play(_metadata, comm, model, memory_of(true, true));
+	OK(berth_comm_synchronize(comm, PATIENCE));
+}
+
+TEST_GPU(rows_go_from_device_to_device)
+{
+	run_both_ways(_metadata, 2, play_all_on_devices, -1);
+}
+
+TEST_GPU(rows_go_between_devices_over_the_network)
+{
+	use_network();
+	run_gpu_job(_metadata, 4, play_all_on_devices, -1);
+}
+
+/* Each side has each mixture of kinds. */
+TEST_BOTH_WAYS(windows_and_rows_may_be_of_different_kinds, 2)
+{
+	struct model model = small;
+
+	model.rounds = 3;
+	for (int i = 0; i < 4; i++) {
+		int kinds = rank ? i : (i + 1) % 4;
+
+		model.packed = kinds != 0 && i != 3;
+		play(_metadata, comm, model, memory_of(kinds & 1, kinds & 2));
+	}
+	OK(berth_comm_synchronize(comm, PATIENCE));
+}
+
+TEST_BOTH_WAYS(windows_in_the_callers_device_memory, 2)
+{
+	struct memory memory = memory_of(true, true);
+
+	memory.opts.window = BUFFER(MIB, 0) + ROW;
+	memory.opts.window_bytes = MIB - ROW;
+	play(_metadata, comm, small, memory);
+	OK(berth_comm_synchronize(comm, PATIENCE));
+}
+
+static struct berth_sched *open_echo(TESTER, struct berth_comm *comm)
+{
+	struct berth_sched *sched = new_context(_metadata, berth_comm_rank(comm) ? FFN : ATTENTION,
+						SHAPE(1, 2, 1, 1, 1, ROW, ROW), OPTS(.comm = comm));
+
+	OK(berth_exchange_init(sched, MODEL(.hidden = 2, .type = BERTH_F16), PATIENCE));
+	return sched;
+}
+
+/* The first round is held up behind a long kernel, and the second overtakes it. */
+static void overtake(RANK)
+{
+	struct berth_sched *sched = open_echo(_metadata, comm);
+	struct berth_batch batch = { .size = sizeof(batch) };
+	char *token = BUFFER(4, 0);
+	struct gate gate = new_gate(_metadata, gpu);
+	const int32_t expert = 0;
+
+	UPLOAD(token, 11);
+	if (!rank) {
+		close_gate(_metadata, &gate, stream);
+		OK(berth_exchange_dispatch(
+			sched, DISPATCH(.tokens = token, .experts = &expert, .count = 1),
+			&on_stream, PATIENCE));
+		OK(berth_exchange_dispatch(
+			sched, DISPATCH(.tokens = &(int32_t){ 12 }, .experts = &expert, .count = 1),
+			NULL, PATIENCE));
+		announce(0);
+		AWAIT(1);
+		open_gate(&gate);
+		FINISH();
+	} else {
+		AWAIT(0);
+		FAILS(ETIMEDOUT, "from rank 0",
+		      berth_exchange_batch(sched, NULL, &batch, NULL, BRIEFLY));
+		announce(1);
+		for (int value = 11; value <= 12; value++) {
+			OK(berth_exchange_batch(sched, NULL, &batch, NULL, PATIENCE));
+			HAS(batch.inputs[0], value);
+			OK(berth_exchange_return(sched, NULL, NULL, PATIENCE));
+		}
+	}
+	BARRIER();
+	berth_sched_close(sched);
+	free_gate(&gate);
+}
+
+TEST_GPU(dispatch_does_not_wait_for_its_stream_and_rounds_keep_their_order)
+{
+	NEED_FEATURES(GPU_HAS_VALUES32);
+	run_gpu_job(_metadata, 2, overtake, -1);
+}
+
+static void capture(RANK)
+{
+	struct berth_sched *sched = open_echo(_metadata, comm);
+	const struct berth_dispatch *dispatch =
+		DISPATCH(.tokens = BUFFER(4, 0), .experts = (int32_t[]){ 0 }, .count = 1);
+	struct graph *graph;
+
+	if (!rank) {
+		begin_capture(_metadata, gpu, stream);
+		FAILS(EOPNOTSUPP, "no graph",
+		      berth_exchange_dispatch(sched, dispatch, &on_stream, PATIENCE));
+		graph = end_capture(_metadata, gpu, stream);
+		CHECK(graph);
+		free_graph(_metadata, gpu, graph);
+	}
+	berth_sched_close(sched);
+}
+
+TEST_GPU(a_capture_is_refused_and_goes_on)
+{
+	run_gpu_job(_metadata, 2, capture, -1);
+}
+
+TEST_HARNESS_MAIN
