@@ -10,10 +10,11 @@
 #define JOIN_NS (60 * BERTH_SEC)
 
 static const char usage[] =
-	"usage: berth bench sendrecv|allreduce [OPTION]...\n"
+	"usage: berth bench sendrecv|allreduce|p2p [OPTION]...\n"
 	"\n"
 	"Times an operation over a range of sizes and checks every element of the results.\n"
 	"Under \"berth run\" it is one rank; alone, it starts its own.\n"
+	"p2p times each pair of GPUs at the last size and at 8 bytes, with a rank for each.\n"
 	"\n"
 	"  -n, --ranks N       how many to start (2)\n"
 	"  -b, --min SIZE      the first size (8)\n"
@@ -25,7 +26,7 @@ static const char usage[] =
 	"  -w, --window        keep the buffers in window memory\n"
 	"      --json          print JSON\n";
 
-static const char *const kinds[] = { "sendrecv", "allreduce" };
+static const char *const kinds[] = { "sendrecv", "allreduce", "p2p" };
 static const char *const types[] = { NULL, "f32", "f64", "f16", "bf16", "i32", "i64" };
 static const char *const ops[] = { NULL, "sum", "min", "max", "avg" };
 
@@ -218,16 +219,22 @@ static int sweep_in_new_buffers(struct bench *bench)
 	return ret;
 }
 
-/* @ranks is 0 unless it was given. */
-static int be_a_rank(struct bench *bench, long ranks)
+/* @ranks is 0 unless it was given, and @gpus unless the benchmark needs them. */
+static int be_a_rank(struct bench *bench, long ranks, int gpus, const char *rank)
 {
-	int ret = berth_comm_join(NULL, JOIN_NS, &bench->comm);
+	struct berth_comm_opts opts = { .size = sizeof(opts) };
+	int ret;
 
+	if (gpus) {
+		opts.flags = BERTH_COMM_GPU;
+		opts.gpu = bench->gpu = (int)(strtoul(rank, NULL, 10) % gpus);
+	}
+	ret = berth_comm_join(&opts, JOIN_NS, &bench->comm);
 	if (ret)
 		return complain_of_library(ret);
 	bench->rank = berth_comm_rank(bench->comm);
 	bench->ranks = berth_comm_ranks(bench->comm);
-	ret = check_agreement(bench, ranks) ?: sweep_in_new_buffers(bench);
+	ret = check_agreement(bench, ranks) ?: gpus ? p2p_run(bench) : sweep_in_new_buffers(bench);
 	berth_comm_close(bench->comm);
 	return ret;
 }
@@ -302,7 +309,7 @@ int command_bench(int argc, char **argv)
 			       .max_bytes = 16 << 20,
 			       .factor = 2 };
 	const char *rank = getenv("BERTH_RANK");
-	int option, kind;
+	int option, kind, gpus = 0;
 	long ranks = 0;
 
 	while ((option = next_option(argc, argv, ":n:b:e:f:i:d:o:wh", options)) != -1)
@@ -321,6 +328,9 @@ int command_bench(int argc, char **argv)
 	if (bench.min_bytes > bench.max_bytes)
 		return complain(EXIT_USAGE, "no size in the sweep holds one %s", types[bench.type]);
 	bench.kind = kind;
-	return rank && *rank ? be_a_rank(&bench, ranks)
-			     : start_ranks(ranks ? (int)ranks : 2, argc, argv);
+	if (kind == BENCH_P2P && p2p_count_gpus(&gpus))
+		return EXIT_FAILED;
+	if (rank && *rank)
+		return be_a_rank(&bench, ranks, gpus, rank);
+	return start_ranks(ranks ? (int)ranks : gpus > 2 ? gpus : 2, argc, argv);
 }

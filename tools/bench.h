@@ -7,7 +7,8 @@
 
 enum bench_kind {
 	BENCH_SENDRECV,
-	BENCH_ALLREDUCE
+	BENCH_ALLREDUCE,
+	BENCH_P2P
 };
 
 struct bench {
@@ -21,6 +22,7 @@ struct bench {
 
 	struct berth_comm *comm;
 	int rank, ranks;
+	int gpu;
 	char *send, *recv;
 };
 
@@ -30,7 +32,38 @@ struct measurement {
 	int64_t wrong; /* on all ranks together */
 };
 
-/* bench_measure.c. Returns as the library does. */
+/* bench_measure.c */
+
+double now_us(void);
+/* Returns as the library does. */
 int bench_measure(const struct bench *bench, size_t count, struct measurement *result);
+
+/* The ways in which "berth bench p2p" moves data from one GPU to another. */
+enum p2p_way {
+	WAY_MESSAGE,
+	WAY_PUT,
+	WAY_DRIVER,
+	WAY_COUNT
+};
+
+/* From one rank to another. A figure that could not be taken is 0. */
+struct p2p_cell {
+	double gigabytes[WAY_COUNT]; /* a second */
+	double microseconds[WAY_COUNT];
+	int64_t wrong; /* bytes that the first rank found so, in either direction */
+	char transport[8];
+	char reason[512];
+};
+
+struct p2p_gpu {
+	char name[64], bus_id[16], uuid[48];
+};
+
+/* bench_p2p.c. Both return an exit status. */
+int p2p_count_gpus(int *count);
+int p2p_run(const struct bench *bench);
+
+/* bench_p2p_report.c. @cells has a row for each sender. */
+int p2p_report(const struct bench *bench, const struct p2p_gpu *gpus, const struct p2p_cell *cells);
 
 #endif

@@ -100,7 +100,7 @@ static int repeat(const struct bench *bench, size_t count, long times)
 	return ret;
 }
 
-static double now_us(void)
+double now_us(void)
 {
 	struct timespec now;
 

@@ -10,11 +10,10 @@
  * transfer that is moving is not cut short by its timeout.
  *
  * Device memory pairs with host memory, either way round. On a stream, a send of
- * over 64 KiB may hold it until the message is received, and a message too long for
- * its receive stays queued. A status is written when the call returns, before there
- * is a message: to learn the length, use a request. It holds the stream just the
- * same, ends when the stream has passed it, and cannot be cancelled. Sending and
- * receiving in place are for host memory only.
+ * over 64 KiB may hold it until the message is received. A status is written when
+ * the call returns, before there is a message: to learn the length, use a request.
+ * That starts when the stream reaches it but does not hold the stream, has its own
+ * result, and cannot be cancelled. Messages in place are for host memory only.
  */
 #ifndef BERTH_MESSAGE_H
 #define BERTH_MESSAGE_H

@@ -3,6 +3,8 @@
 #ifndef BERTH_TEST_DEVICE_SUPPORT_H
 #define BERTH_TEST_DEVICE_SUPPORT_H
 
+#include <netinet/in.h>
+
 #include "gpu/support.h"
 
 /* More than a lane's two slots hold, and no multiple of anything. */
@@ -147,6 +149,25 @@ static inline void run_both_ways(TESTER, int ranks, void (*body)(RANK), int vict
 
 #define ANY_DRIVER (ON_CUDA | ON_HIP | REAL_TOO)
 #define TEST_BOTH_WAYS(name, ranks) TEST_BOTH_WAYS_ON(name, ranks, -1, ANY_DRIVER)
+
+/* Each rank is then a host of its own, and they meet at a free port of this one. */
+static inline void use_network(void)
+{
+	struct sockaddr_in address = { .sin_family = AF_INET,
+				       .sin_addr.s_addr = htonl(INADDR_LOOPBACK) };
+	socklen_t length = sizeof(address);
+	int fd = socket(AF_INET, SOCK_STREAM, 0);
+	char text[32];
+
+	if (fd < 0 || bind(fd, (struct sockaddr *)&address, length) ||
+	    getsockname(fd, (struct sockaddr *)&address, &length))
+		abort();
+	close(fd);
+	snprintf(text, sizeof(text), "127.0.0.1:%d", ntohs(address.sin_port));
+	setenv("BERTH_ADDRESS", text, 1);
+	setenv("BERTH_JOB_KEY", "the key of the device tests", 1);
+	setenv("BERTH_SHM_DISABLE", "1", 1);
+}
 
 /* With one queue for all of a GPU's streams, whatever depends on another stream deadlocks. */
 static inline void use_one_queue(void)

@@ -60,6 +60,22 @@ TEST_BOTH_WAYS(puts_go_between_device_parts, 3)
 	pass_round(_metadata, comm, rank, ranks, window, own, 20);
 }
 
+static void put_over_the_network(RANK)
+{
+	char *own;
+	struct berth_window *window = DEVICE_WINDOW(PART_BYTES, &own);
+
+	CHECK_TEXT(peer_info(_metadata, comm, !rank).transport, "net");
+	CHECK(!part_of(_metadata, window, !rank));
+	pass_round(_metadata, comm, rank, ranks, window, own, 10);
+}
+
+TEST_GPU(puts_go_between_device_parts_on_different_hosts)
+{
+	use_network();
+	run_gpu_job(_metadata, 2, put_over_the_network, -1);
+}
+
 static void exchange_by_pointer(RANK)
 {
 	char *own;

@@ -62,6 +62,38 @@ test_ranks_in_separate_containers_meet_in_a_folder() {
 	BERTH_SOCKET_DIR=$tmp gives 0 "rank 1: pid 1," berth run -n 2 -- "${walls[@]}" berth bench sendrecv -e 64K -i 2
 }
 
+# on_stand_in KNOBS COMMAND...: its figures mean nothing, so only their presence is checked.
+on_stand_in() {
+	LD_LIBRARY_PATH=$BUILD/stand_in/cuda BERTH_GPU=cuda BERTH_SYSROOT=$BUILD/hosts/gpus BERTH_TEST_STAND_IN=$1 "${@:2}"
+}
+
+test_p2p_measures_every_pair_in_every_way() {
+	need jq
+	on_stand_in gpus=3 berth bench p2p -e 256K -i 2 --json >"$tmp/out"
+	same '[3,"p2p shm p2p shm shm shm",36,0]' "$(jq -c '[(.gpus | length), ([.pairs[].transport] | join(" ")),
+		([.pairs[] | .bandwidth[], .latency_us[] | select(. > 0)] | length), ([.pairs[].wrong] | add)]' "$tmp/out")"
+	gives 0 "stand_in/cuda/libcuda.so.1" on_stand_in gpus=1 berth bench p2p -e 1K -i 1
+}
+
+test_p2p_says_why_a_path_failed_and_spares_it_the_drivers_copy() {
+	on_stand_in gpus=2,drop_peer_writes=1 berth bench p2p -e 128K -i 1 >"$tmp/out" 2>&1
+	grep -q "0 and 1: shm.*did not arrive.*ACS on bridge 0000:02:00.0" "$tmp/out"
+	same "- -" "$(grep -A2 "bandwidth.*driver" "$tmp/out" | awk 'NR == 3 { print $2, $3 }')"
+}
+
+test_p2p_counts_wrong_bytes() {
+	cat >"$tmp/spoil.c" <<-'END'
+		int berth_window_put(void) { return 0; }
+	END
+	cc -shared -fPIC "$tmp/spoil.c" -o "$tmp/spoil.so"
+	gives 1 "bytes were wrong" on_stand_in gpus=2 env ASAN_OPTIONS=verify_asan_link_order=0 LD_PRELOAD="$tmp/spoil.so" \
+		berth bench p2p -e 1K -i 1
+}
+
+test_p2p_without_a_gpu_says_why() {
+	BERTH_GPU=off gives 1 "BERTH_GPU" berth bench p2p
+}
+
 test_bad_usage() {
 	gives 2 "one of sendrecv, allreduce" berth bench
 	gives 2 'not "8X"' berth bench sendrecv -b 8X

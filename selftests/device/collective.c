@@ -1,0 +1,195 @@
+// SPDX-License-Identifier: MIT
+/* Collectives on device memory. */
+#include "support.h"
+
+/* More than two chunks of a lane. */
+#define BLOCK_BYTES (4 * MIB + 1001)
+
+static size_t pair_bytes(int from, int to, size_t most)
+{
+	/* Rank 0 has no long part, and so has fewer steps to take than the others. */
+	return from && to ? most - from - 2 * (size_t)to : (size_t)(from + to) * 10;
+}
+
+static void all_to_all(RANK, size_t most)
+{
+	size_t sends[3], recvs[3], at = 0;
+	char *send = BUFFER(ranks * most, 0), *recv = BUFFER(ranks * most, 0);
+
+	for (int peer = 0; peer < ranks; at += sends[peer++]) {
+		sends[peer] = pair_bytes(rank, peer, most);
+		recvs[peer] = pair_bytes(peer, rank, most);
+		fill_device(_metadata, gpu, send + at, sends[peer], rank * ranks + peer);
+	}
+	OK(berth_alltoall(comm, send, sends, recv, recvs, &on_stream, PATIENCE));
+	/* The call has copied them. */
+	memset(sends, 0xff, sizeof(sends));
+	FINISH();
+	at = 0;
+	for (int peer = 0; peer < ranks; at += recvs[peer++])
+		HOLDS(recv + at, recvs[peer], peer * ranks + rank);
+}
+
+static void move_blocks(RANK, size_t bytes)
+{
+	char *own = BUFFER(bytes, 10 + rank), *spread = BUFFER(bytes, 20 + rank);
+	char *all = BUFFER(ranks * bytes, 0), *gathered = BUFFER(ranks * bytes, 0);
+	int root = ranks - 1;
+
+	fill_device(_metadata, gpu, all + rank * bytes, bytes, 30 + rank);
+	if (!rank && ranks > 1)
+		EVENTUALLY(announced(bytes > SHORT_BYTES) == ranks - 1);
+	OK(berth_broadcast(comm, spread, bytes, root, &on_stream, PATIENCE));
+	OK(berth_gather(comm, own, rank == root ? gathered : NULL, bytes, root, &on_stream,
+			PATIENCE));
+	OK(berth_barrier(comm, &on_stream, PATIENCE));
+	OK(berth_allgather(comm, all + rank * bytes, all, bytes, &on_stream, PATIENCE));
+	if (rank) {
+		IS_HELD();
+		announce(bytes > SHORT_BYTES);
+	}
+	/* One on the host comes after them all. */
+	BARRIER();
+	FINISH();
+	HOLDS(spread, bytes, 20 + root);
+	for (int peer = 0; peer < ranks; peer++) {
+		HOLDS(all + peer * bytes, bytes, 30 + peer);
+		if (rank == root)
+			HOLDS(gathered + peer * bytes, bytes, 10 + peer);
+	}
+	all_to_all(_metadata, comm, rank, ranks, bytes);
+}
+
+static void move(RANK)
+{
+	move_blocks(_metadata, comm, rank, ranks, SHORT_BYTES);
+	move_blocks(_metadata, comm, rank, ranks, BLOCK_BYTES);
+}
+
+/* On the made-up host one pair of the three has P2P, and the others SHM. */
+TEST_GPU(data_moves_with_no_help_from_another_stream)
+{
+	use_one_queue();
+	run_gpu_job(_metadata, 3, move, -1);
+}
+
+TEST_ON(data_moves_over_the_network_and_on_one_rank, ON_CUDA | REAL_TOO)
+{
+	run_gpu_job(_metadata, 1, move, -1);
+	use_network();
+	run_gpu_job(_metadata, 2, move, -1);
+}
+
+static void count_bytes(RANK)
+{
+	char *all = BUFFER(2 * BLOCK_BYTES, 0);
+	int64_t by_peer = get_knob(PEER_BYTES), by_host = get_knob(HOST_BYTES);
+
+	OK(berth_allgather(comm, all + rank * BLOCK_BYTES, all, BLOCK_BYTES, &on_stream, PATIENCE));
+	FINISH();
+	ASSERT_EQ(BLOCK_BYTES, get_knob(PEER_BYTES) - by_peer);
+	ASSERT_EQ(by_host, get_knob(HOST_BYTES));
+}
+
+TEST_ON(with_p2p_no_data_goes_through_the_host, ON_CUDA)
+{
+	run_gpu_job(_metadata, 2, count_bytes, -1);
+}
+
+#define COUNT 50001
+
+static void reduce(RANK)
+{
+	static char inputs[3][3 * COUNT * 4], expected[3 * COUNT * 4], got[3 * COUNT * 4];
+	const void *sources[] = { inputs[0], inputs[1], inputs[2] };
+	bool on_gpu = rank != rank_without_gpu;
+	const struct berth_op_opts *opts = on_gpu ? &on_stream : NULL;
+	char *send = on_gpu ? BUFFER(sizeof(got), 0) : inputs[rank];
+	char *recv = on_gpu ? BUFFER(sizeof(got), 0) : got;
+
+	for (enum berth_type type = BERTH_F32; type <= BERTH_BF16; type += BERTH_BF16 - BERTH_F32) {
+		size_t bytes = COUNT * berth_type_size(type);
+
+		for (int peer = 0; peer < ranks; peer++)
+			fill_elements(type, inputs[peer], 3 * COUNT, peer);
+		reference_reduce(type, BERTH_SUM, expected, sources, ranks, 3 * COUNT);
+		if (on_gpu)
+			copy_now(_metadata, gpu, send, inputs[rank], 3 * bytes);
+		OK(berth_reduce_scatter(comm, send, recv, COUNT, type, BERTH_SUM, opts, PATIENCE));
+		OK(berth_allreduce(comm, send, send, 3 * COUNT, type, BERTH_SUM, opts, PATIENCE));
+		if (on_gpu) {
+			FINISH();
+			copy_now(_metadata, gpu, got, recv, bytes);
+			copy_now(_metadata, gpu, inputs[rank], send, 3 * bytes);
+		}
+		CHECK(!memcmp(got, expected + rank * bytes, bytes));
+		CHECK(!memcmp(inputs[rank], expected, 3 * bytes));
+	}
+}
+
+TEST_GPU(reductions_give_the_bits_of_the_hosts_and_may_include_one)
+{
+	use_one_queue();
+	run_gpu_job(_metadata, 3, reduce, -1);
+	rank_without_gpu = 1;
+	run_gpu_job(_metadata, 3, reduce, -1);
+}
+
+TEST_BOTH_WAYS(calls_that_do_not_match_fail_on_all_ranks_and_do_no_harm, 2)
+{
+	size_t sends[] = { 8, 8 }, recvs[] = { 8, 8 + rank };
+	char *buffer = BUFFER(2 * MEDIUM_BYTES, rank),
+	     *host = new_pattern(_metadata, MEDIUM_BYTES, 0);
+
+	OK(berth_broadcast(comm, buffer, MEDIUM_BYTES, rank, &on_stream, PATIENCE));
+	IS_LET_GO(EINVAL, "do not match");
+	OK(berth_broadcast(comm, buffer, rank ? MEDIUM_BYTES : 8, 0, &on_stream, PATIENCE));
+	IS_LET_GO(EINVAL, "do not match");
+	OK(berth_alltoall(comm, buffer, sends, buffer + 64, recvs, &on_stream, PATIENCE));
+	IS_LET_GO(EINVAL, "counts do not match");
+
+	if (rank) {
+		FAILS(EINVAL, "not memory of GPU",
+		      berth_broadcast(comm, host, 8, 0, &on_stream, PATIENCE));
+		FAILS(EINVAL, "do not match",
+		      berth_broadcast(comm, host, MEDIUM_BYTES, 0, NULL, PATIENCE));
+	} else {
+		OK(berth_broadcast(comm, buffer, 8, 0, &on_stream, PATIENCE));
+		IS_LET_GO(EINVAL, "invalid arguments");
+		OK(berth_broadcast(comm, buffer, MEDIUM_BYTES, 0, &on_stream, PATIENCE));
+		IS_LET_GO(EINVAL, "all must");
+	}
+
+	fill_device(_metadata, gpu, buffer, MEDIUM_BYTES, rank);
+	OK(berth_broadcast(comm, buffer, MEDIUM_BYTES, 1, &on_stream, PATIENCE));
+	FINISH();
+	HOLDS(buffer, MEDIUM_BYTES, 1);
+	free(host);
+}
+
+static void overlap_with_the_host(RANK)
+{
+	if (rank) {
+		FAILS(ETIMEDOUT, NULL, berth_barrier(comm, NULL, 0));
+		FAILS(EBUSY, "still in progress", berth_barrier(comm, &on_stream, 0));
+		announce(0);
+		BARRIER();
+		OK(berth_barrier(comm, &on_stream, 0));
+		FAILS(ETIMEDOUT, "collectives on streams", berth_barrier(comm, NULL, BRIEFLY));
+		announce(1);
+	} else {
+		AWAIT(0);
+		BARRIER();
+		AWAIT(1);
+		BARRIER();
+	}
+	BARRIER();
+	FINISH();
+}
+
+TEST_GPU(collectives_on_the_host_and_on_streams_keep_one_order)
+{
+	run_gpu_job(_metadata, 2, overlap_with_the_host, -1);
+}
+
+TEST_HARNESS_MAIN
