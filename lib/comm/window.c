@@ -267,7 +267,9 @@ int berth_window_info(const struct berth_window *window, struct berth_window_inf
 	if (!(part->traits & PART_IS_ON_DEVICE) && berth_memory_huge_bytes(part->data, part->bytes))
 		result.flags |= BERTH_WINDOW_IS_HUGE;
 	result.fallbacks = window->fallbacks.text;
-	result.node = berth_placement_node(&window->comm->endpoint.placement);
+	result.node = part->traits & PART_IS_OUTSIDE
+			      ? BERTH_NO_NODE
+			      : berth_placement_node(&window->comm->endpoint.placement);
 	result.signals = window->signals;
 	return result_write(berth_window_info, signals, info, &result);
 }

@@ -80,6 +80,9 @@ TEST_STAND_IN(a_gpu_that_is_hidden_from_its_peer_is_tried_all_the_same)
 	before_joining = see_only_one_gpu;
 	expect("p2p", false, "a trial copy went both ways", NULL, NULL);
 	CHECK_PATH();
+	setenv("BERTH_P2P_LEVEL", "LOC", 1);
+	expect("shm", false, "BERTH_P2P_LEVEL", NULL, NULL);
+	CHECK_PATH();
 }
 
 static void disable_on_rank_1(TESTER, int rank)

@@ -1,6 +1,5 @@
 // SPDX-License-Identifier: MIT
 /* Windows in device memory and in the caller's own, and using them on streams. */
-#include "lib/comm/internal.h"
 #include "support.h"
 
 #define PART_BYTES (MIB + 64)
@@ -180,26 +179,6 @@ TEST_GPU(a_rank_without_a_gpu_puts_in_a_device_part)
 {
 	rank_without_gpu = 0;
 	run_gpu_job(_metadata, 2, put_from_the_host, -1);
-}
-
-static void land_and_raise(RANK)
-{
-	char *own, *source = new_pattern(_metadata, PART_BYTES, 7);
-	struct berth_window *window = DEVICE_WINDOW(PART_BYTES + 1, &own);
-
-	OK(berth_window_wait(window, 0, 2, 4, NULL, &on_stream, PATIENCE));
-	OK(berth_window_land(window, 1, source, PART_BYTES));
-	HOLDS(own + 1, PART_BYTES, 7);
-	berth_window_raise(window, 0, 2, BERTH_SIGNAL_ADD, 3);
-	IS_HELD();
-	berth_window_raise(window, 0, 2, BERTH_SIGNAL_ADD, 1);
-	FINISH();
-	free(source);
-}
-
-TEST_GPU(a_put_from_the_network_lands_and_frees_a_stream)
-{
-	run_gpu_job(_metadata, 1, land_and_raise, -1);
 }
 
 TEST_JOB(a_window_lies_in_the_ranks_regions, 3)

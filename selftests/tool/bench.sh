@@ -94,6 +94,11 @@ test_p2p_without_a_gpu_says_why() {
 	BERTH_GPU=off gives 1 "BERTH_GPU" berth bench p2p
 }
 
+test_the_gpu_example() {
+	same "rank 0 got 10 by p2p|rank 1 got 0 by p2p" \
+		"$(on_stand_in gpus=2 berth run -n 2 -- "$BUILD/examples/gpu_ring" | sort | paste -sd '|')"
+}
+
 test_bad_usage() {
 	gives 2 "one of sendrecv, allreduce" berth bench
 	gives 2 'not "8X"' berth bench sendrecv -b 8X

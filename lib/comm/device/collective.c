@@ -40,15 +40,8 @@ static struct collective_op *collective_of(const struct op *op)
 
 static void end_collective(struct op *op, int result)
 {
-	struct rank_device *device = op->device;
-
 	(void)result;
-	device->collectives--;
-	/* It was cut short, and the round that is left open still points into the op. */
-	if (device->running == op && device->comm->collective.algorithm && !device->comm->gone)
-		berth_comm_stop(device->comm);
-	if (device->running == op)
-		device->running = NULL;
+	op->device->collectives--;
 }
 
 /* The one before must be past its stream too, which may still be using the slots. */
@@ -60,7 +53,6 @@ static bool may_start(struct op *op)
 	     other = TAILQ_NEXT(other, in_device))
 		if (other->type->end == end_collective)
 			return false;
-	op->device->running = op;
 	return true;
 }
 

@@ -272,20 +272,19 @@ static int settle(struct connection *connection, struct lane *lane)
 
 static int install(struct connection *connection, struct lane *lane)
 {
-	int rank = connection->comm->rank, peer = lane->link->peer;
+	struct rank_device *device = connection->device;
+	int rank = connection->comm->rank, peer = lane->link->peer, ret;
 
-	if (lane->is_p2p) {
-		lane->in = connection->device->vault->data + lane_offset(connection, peer);
-		lane->out = lane->out_block->data + lane_offset(connection, rank);
-	} else {
-		int ret = map_host_lane(connection, rank, peer, &lane->out_block);
-
-		ret = ret ?: berth_block_register(lane->out_block, connection->device->gpu);
-		if (ret)
-			return ret;
-		lane->in = lane->in_block->data;
-		lane->out = lane->out_block->data;
-	}
+	if (lane->is_p2p)
+		ret = berth_staging_take(device, device->chunk_bytes, true, &lane->bounce);
+	else
+		ret = map_host_lane(connection, rank, peer, &lane->out_block)
+			      ?: berth_block_register(lane->out_block, device->gpu);
+	if (ret)
+		return ret;
+	lane->in = lane->is_p2p ? device->vault->data + lane_offset(connection, peer)
+				: lane->in_block->data;
+	lane->out = lane->out_block->data + (lane->is_p2p ? lane_offset(connection, rank) : 0);
 	lane->in_state = &connection->card->from[connection->place[peer]].state;
 	lane->out_state = &((struct card *)lane->card->data)->from[connection->place[rank]].state;
 	berth_lane_install(lane);
@@ -318,6 +317,7 @@ int berth_device_connect(struct berth_comm *comm, int64_t timeout_ns)
 	comm->pending++;
 	berth_blocks_sweep(0);
 	ret = berth_survey_open(comm->device, &connection.survey) ?: find_members(&connection);
+	ret = ret ?: comm->net ? berth_landing_open(comm->device) : 0;
 	if (!ret && comm->device->members > 1)
 		ret = connect_members(&connection, deadline);
 	berth_survey_close(&connection.survey);

@@ -71,7 +71,7 @@ struct rank_device {
 	TAILQ_HEAD(, op) ops;
 	int queued; /* the ops that are not captured */
 	int collectives; /* the ops that have yet to end */
-	const struct op *running; /* the one of those that has begun its rounds */
+
 	int error, fatal;
 	char sentence[512], fatal_sentence[512];
 
@@ -101,6 +101,22 @@ static inline uint32_t count_chunks(const struct rank_device *device, size_t byt
 {
 	return div_round_up(bytes, device->chunk_bytes);
 }
+
+/*
+ * For a call that allocates, registers or maps. The driver may make it wait for streams
+ * that are held, and their gates open only if the device's thread can have the lock.
+ */
+#define without_lock(device, call)                                    \
+	({                                                            \
+		bool had_ = (device) && berth_device_is_held(device); \
+		int result_;                                          \
+		if (had_)                                             \
+			berth_device_unlock(device);                  \
+		result_ = (call);                                     \
+		if (had_)                                             \
+			berth_device_lock(device);                    \
+		result_;                                              \
+	})
 
 /* engine.c */
 
@@ -160,7 +176,11 @@ bool berth_op_advance(struct op *op);
 void berth_ops_cancel(struct rank_device *device, const struct berth_window *window,
 		      const char *why);
 
-/* outbox.c: starts and acknowledges peers' puts. Returns whether anything moved. */
+/* outbox.c */
+
+/* Readies berth_device_land(). */
+int berth_landing_open(struct rank_device *device);
+/* Starts and acknowledges peers' puts. Returns whether anything moved. */
 bool berth_outboxes_serve(struct rank_device *device);
 
 #endif

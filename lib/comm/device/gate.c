@@ -27,7 +27,10 @@ static int add_gates(struct gpu *gpu)
 	}
 	for (int i = 0; i < GATES_AT_ONCE - 1; i++)
 		gates[i].next = &gates[i + 1];
+	pthread_mutex_lock(&lock);
+	gates[GATES_AT_ONCE - 1].next = spare;
 	spare = gates;
+	pthread_mutex_unlock(&lock);
 	return 0;
 }
 
@@ -50,32 +53,43 @@ static void collect_orphans(void)
 	}
 }
 
-static int take(struct gpu *gpu, bool counted, struct op_gate **out)
+static struct op_gate *take_spare(bool counted)
 {
-	int ret = spare ? 0 : add_gates(gpu);
-	struct op_gate *gate = spare;
+	struct op_gate *gate;
 
-	if (!ret && gate->gpu != gpu)
+	pthread_mutex_lock(&lock);
+	collect_orphans();
+	gate = spare;
+	if (gate) {
+		spare = gate->next;
+		counted_gates += counted;
+	}
+	pthread_mutex_unlock(&lock);
+	return gate;
+}
+
+/* The driver is called without the lock, which whoever opens gates needs. */
+int berth_gate_take(struct gpu *gpu, bool counted, struct op_gate **out)
+{
+	struct op_gate *gate;
+	int ret = 0;
+
+	while (!(gate = take_spare(counted))) {
+		ret = add_gates(gpu);
+		if (ret)
+			return ret;
+	}
+	if (gate->gpu != gpu)
 		ret = gpu_call(gpu, host_address, gate, (void **)&gate->address);
-	if (ret)
+	gate->gpu = ret ? NULL : gpu;
+	if (ret) {
+		berth_gate_give(gate, counted);
 		return ret;
-	spare = gate->next;
-	counted_gates += counted;
-	gate->gpu = gpu;
+	}
 	store_relaxed(&gate->go, 0);
 	store_relaxed(&gate->reached, 0);
 	*out = gate;
 	return 0;
-}
-
-int berth_gate_take(struct gpu *gpu, bool counted, struct op_gate **gate)
-{
-	int ret;
-
-	pthread_mutex_lock(&lock);
-	ret = take(gpu, counted, gate);
-	pthread_mutex_unlock(&lock);
-	return ret;
 }
 
 void berth_gate_give(struct op_gate *gate, bool counted)

@@ -84,7 +84,6 @@ static inline uint32_t chunks_counted(const uint64_t *counter, uint64_t first, u
 
 /* transport/p2p.c */
 
-int berth_lane_bounce(struct lane *lane);
 /* Makes it the link's transport. */
 void berth_lane_install(struct lane *lane);
 /* Raises a counter, and wakes the peer. Returns whether that changed it. */

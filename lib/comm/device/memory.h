@@ -114,7 +114,7 @@ enum share_kind {
 /* In shared memory. */
 struct descriptor {
 	uint32_t kind; /* enum share_kind */
-	uint32_t reserved;
+	uint32_t is_mapped; /* VMM memory, which peer access does not cover */
 	uint64_t process;
 	struct gpu_id gpu;
 	uint64_t base, bytes; /* of the allocation or region */

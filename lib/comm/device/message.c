@@ -219,9 +219,6 @@ static int feed(struct message_op *message, uint32_t chunks, uint32_t room)
 		memcpy(slot, message->spare + chunk * device->chunk_bytes, bytes);
 		return (int)++message->fed;
 	}
-	ret = berth_lane_bounce(message->lane);
-	if (ret)
-		return ret;
 	memcpy(message->lane->bounce.data, message->spare + chunk * device->chunk_bytes, bytes);
 	ret = berth_device_issue(device, slot, message->lane->bounce.data, bytes, &message->ticket);
 	message->feeding = !ret;

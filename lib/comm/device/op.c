@@ -132,10 +132,14 @@ void *berth_op_create(struct rank_device *device, const struct op_type *type, si
 		.captured = order->captured,
 		.ticket = device->completed,
 	};
-	*ret = berth_wait_explain(comm_wait(device->comm, 0, timeout_ns, look_for_room, &room),
-				  "some of the %d operations on streams to end", device->queued);
+	*ret = look_for_room(&room);
+	if (*ret == LOOK_IDLE) {
+		*ret = comm_wait(device->comm, 0, timeout_ns, look_for_room, &room);
+		berth_wait_explain(*ret, "some of the %d operations on streams to end",
+				   device->queued);
+	}
 	if (!*ret)
-		*ret = berth_gate_take(device->gpu, true, &room.op->gate);
+		*ret = without_lock(device, berth_gate_take(device->gpu, true, &room.op->gate));
 	if (!*ret)
 		return room.op;
 	berth_op_discard(room.op);

@@ -201,6 +201,13 @@ bool berth_outboxes_serve(struct rank_device *device)
 	return moved;
 }
 
+int berth_landing_open(struct rank_device *device)
+{
+	return gpu_call(device->gpu, stream_create, &device->landing_stream)
+		       ?: berth_block_pin(device->gpu, LANDING_BYTES, device->node,
+					  &device->landing);
+}
+
 static int land_piece(struct rank_device *device, char *target, const char *data, size_t bytes)
 {
 	int64_t deadline = berth_deadline(device->stall_ns);
@@ -225,10 +232,6 @@ int berth_device_land(struct rank_device *device, char *target, const char *data
 	ret = device->landing_error;
 	if (ret)
 		berth_error_set("an earlier put from the network could not be copied into the GPU");
-	if (!ret && !device->landing_stream)
-		ret = gpu_call(device->gpu, stream_create, &device->landing_stream);
-	if (!ret && !device->landing)
-		ret = berth_block_pin(device->gpu, LANDING_BYTES, device->node, &device->landing);
 	for (size_t at = 0; !ret && at < bytes; at += LANDING_BYTES)
 		ret = land_piece(device, target + at, data + at,
 				 min_size(bytes - at, LANDING_BYTES));

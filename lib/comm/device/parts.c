@@ -87,8 +87,9 @@ int berth_parts_prepare(struct berth_window *window, size_t bytes,
 		return ret;
 	if (opts->region)
 		return take_region(window->outside, bytes, opts);
-	return allocates ? allocate(window, bytes)
-			 : take_device_memory(window, bytes, opts->memory);
+	return without_lock(window->comm->device,
+			    allocates ? allocate(window, bytes)
+				      : take_device_memory(window, bytes, opts->memory));
 }
 
 size_t berth_parts_annex_bytes(const struct berth_window *window)
@@ -112,8 +113,9 @@ int berth_parts_offer(struct berth_window *window)
 	if (outside->region)
 		return berth_share_region(comm, outside->region, outside->own, descriptor,
 					  &outside->handout);
-	return berth_share_device(comm, outside->own, outside->ranks[comm->rank].block, descriptor,
-				  &outside->handout);
+	return without_lock(comm->device,
+			    berth_share_device(comm, outside->own, outside->ranks[comm->rank].block,
+					       descriptor, &outside->handout));
 }
 
 static int register_or_stage(struct berth_window *window, struct block *block, bool *registered)
@@ -187,12 +189,15 @@ static int attach_device(struct berth_window *window, int rank)
 			       berth_last_error());
 }
 
-int berth_parts_attach(struct berth_window *window)
+static int attach_all(struct berth_window *window)
 {
 	struct berth_comm *comm = window->comm;
 	struct outside *outside = window->outside;
 	int ret = comm->device ? register_memory(window) : 0;
 
+	/* An old mapping of an address that its owner has reused can be in the new one's way. */
+	if (comm->device && window->traits & PART_IS_ON_DEVICE)
+		berth_blocks_sweep(0);
 	for (int rank = 0; !ret && rank < comm->ranks; rank++) {
 		const struct window_part *part = &window->parts[rank];
 
@@ -205,7 +210,14 @@ int berth_parts_attach(struct berth_window *window)
 		else if (outside->registered)
 			outside->ranks[rank].for_streams = outside->registered->data + part->offset;
 	}
-	outside->is_attached = !ret;
+	return ret;
+}
+
+int berth_parts_attach(struct berth_window *window)
+{
+	int ret = without_lock(window->comm->device, attach_all(window));
+
+	window->outside->is_attached = !ret;
 	return ret;
 }
 

@@ -47,7 +47,8 @@ int berth_survey_open(struct rank_device *device, struct survey *survey)
 	if (!ret && !berth_topo_find_node(topo, device->node))
 		device->node = BERTH_NO_NODE;
 	berth_topo_close(topo);
-	return ret;
+	/* With that the rank has its first slab, before any stream waits. */
+	return ret ?: berth_staging_take(device, TRIAL_BYTES, true, &survey->staging);
 }
 
 void berth_survey_close(struct survey *survey)
@@ -58,18 +59,24 @@ void berth_survey_close(struct survey *survey)
 }
 
 /* A sandbox may hide the PCI devices, and *_VISIBLE_DEVICES a peer's GPU. */
-static bool allows_unplanned(const struct survey *survey, const struct gpu_id *hidden,
+static bool allows_unplanned(const struct survey *survey, const struct gpu_id *hidden, bool same,
 			     const char *failure, char *reason, size_t capacity)
 {
+	bool limited = !same && berth_setting_text(SETTING_P2P_LEVEL);
+
 	if (failure)
 		snprintf(reason, capacity, "%s", failure);
 	else if (survey->disabled)
 		snprintf(reason, capacity, "%s is 1", berth_setting_name(SETTING_P2P_DISABLE));
+	else if (limited)
+		snprintf(reason, capacity, "%s is set, and no route to GPU %.*s is known",
+			 berth_setting_name(SETTING_P2P_LEVEL), (int)sizeof(hidden->bus_id),
+			 hidden->bus_id);
 	else
 		snprintf(reason, capacity,
 			 "no route to GPU %.*s is known, so only a trial can tell",
 			 (int)sizeof(hidden->bus_id), hidden->bus_id);
-	return !failure && !survey->disabled;
+	return !failure && !survey->disabled && !limited;
 }
 
 bool berth_survey_allows(const struct survey *survey, const struct descriptor *from,
@@ -87,7 +94,9 @@ bool berth_survey_allows(const struct survey *survey, const struct descriptor *f
 						   .part = find_gpu(survey, &end->gpu, NULL),
 						   .process = end->process };
 		if (ends[i].part == BERTH_NO_PART)
-			return allows_unplanned(survey, &end->gpu, failure, reason, capacity);
+			return allows_unplanned(survey, &end->gpu,
+						!memcmp(&from->gpu, &to->gpu, sizeof(to->gpu)),
+						failure, reason, capacity);
 	}
 	if (berth_plan_connection(survey->plan, &ends[0], &ends[1], &opts, &info)) {
 		snprintf(reason, capacity, "%s", berth_last_error());
@@ -130,12 +139,11 @@ static int copy_in_time(struct gpu *gpu, void *to, const void *from, int64_t tim
 
 int berth_trial_prepare(struct rank_device *device, struct survey *survey, char *source)
 {
-	int ret = berth_staging_take(device, TRIAL_BYTES, true, &survey->staging);
 	uint64_t *words = (uint64_t *)survey->staging.data;
 
-	for (size_t i = 0; !ret && i < TRIAL_BYTES / sizeof(*words); i++)
+	for (size_t i = 0; i < TRIAL_BYTES / sizeof(*words); i++)
 		words[i] = mix_bits(survey->seed + i);
-	return ret ?: copy_in_time(device->gpu, source, words, LOCAL_COPY_NS);
+	return copy_in_time(device->gpu, source, words, LOCAL_COPY_NS);
 }
 
 int berth_trial_send(struct rank_device *device, const struct survey *survey, const char *source,

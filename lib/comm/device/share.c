@@ -77,10 +77,13 @@ static int open_ledger(struct berth_comm *comm, struct block *block, uint64_t *o
 	block->ranks = comm->ranks;
 	block->first_seat = (char *)comm->job.seats - arena->fixed.data;
 	ret = ret ?: berth_extent_map(arena, *offset, berth_page_bytes(), &block->ledger);
-	return ret
-		       ?: berth_memory_map(arena->access.memfd, &block->seats,
-					   block->first_seat + comm->ranks * sizeof(struct seat),
-					   false);
+	ret = ret
+		      ?: berth_memory_map(arena->access.memfd, &block->seats,
+					  block->first_seat + comm->ranks * sizeof(struct seat),
+					  false);
+	if (!ret)
+		madvise(block->seats.data, block->seats.bytes, MADV_DONTFORK);
+	return ret;
 }
 
 static int export(struct berth_comm *comm, const struct gpu_pointer *pointer,
@@ -107,6 +110,7 @@ int berth_share_device(struct berth_comm *comm, const void *data, struct block *
 		return ret;
 	/* Caching allocators hand out interior pointers, but only a base can be exported. */
 	*descriptor = (struct descriptor){
+		.is_mapped = pointer.export == GPU_EXPORT_FD,
 		.process = berth_process_token(),
 		.gpu = comm->device->gpu->id,
 		.base = (uintptr_t)pointer.base,
@@ -196,9 +200,9 @@ static int open_device(struct berth_comm *comm, int peer, const struct descripto
 	block->gpu = gpu;
 	if (ret)
 		return ret;
-	/* No handle opens where it was made. Peer access does not cover mapped memory. */
+	/* No handle opens where it was made. */
 	if (descriptor->process == berth_process_token() && owner &&
-	    (descriptor->kind != SHARE_FD || owner == gpu)) {
+	    (!descriptor->is_mapped || owner == gpu)) {
 		block->data =
 			(char *)(uintptr_t)descriptor->base; /* NOLINT(performance-no-int-to-ptr) */
 		return berth_gpu_reach(gpu, owner);

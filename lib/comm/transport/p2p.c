@@ -42,22 +42,13 @@ uint64_t berth_lane_accept(struct lane *lane)
 	return first;
 }
 
-int berth_lane_bounce(struct lane *lane)
-{
-	struct rank_device *device = lane->device;
-
-	return lane->bounce.data
-		       ? 0
-		       : berth_staging_take(device, device->chunk_bytes, true, &lane->bounce);
-}
-
 /* Brings a chunk in the GPU to where the host can read it. */
 static int fetch_chunk(struct lane *lane, struct fragment *fragment)
 {
 	struct rank_device *device = lane->device;
-	int ret = berth_lane_bounce(lane);
+	int ret = 0;
 
-	if (!ret && !lane->pull.copying)
+	if (!lane->pull.copying)
 		ret = berth_device_issue(device, lane->bounce.data, fragment->data, fragment->bytes,
 					 &lane->pull.ticket);
 	if (ret)
