@@ -64,19 +64,23 @@ test_ranks_in_separate_containers_meet_in_a_folder() {
 
 # on_stand_in KNOBS COMMAND...: its figures mean nothing, so only their presence is checked.
 on_stand_in() {
-	LD_LIBRARY_PATH=$BUILD/stand_in/cuda BERTH_GPU=cuda BERTH_SYSROOT=$BUILD/hosts/gpus BERTH_TEST_STAND_IN=$1 "${@:2}"
+	LD_LIBRARY_PATH=$BUILD/stand_in/cuda BERTH_GPU=cuda BERTH_TEST_STAND_IN=$1 "${@:2}"
 }
+
+# on_made_up_host KNOBS RANKS COMMAND...
+on_made_up_host() { on_stand_in "$1" berth run -n "$2" -- env BERTH_SYSROOT="$BUILD/hosts/gpus" "${@:3}"; }
 
 test_p2p_measures_every_pair_in_every_way() {
 	need jq
-	on_stand_in gpus=3 berth bench p2p -e 256K -i 2 --json >"$tmp/out"
+	on_made_up_host gpus=3 3 berth bench p2p -e 256K -i 2 --json >"$tmp/out"
 	same '[3,"p2p shm p2p shm shm shm",36,0]' "$(jq -c '[(.gpus | length), ([.pairs[].transport] | join(" ")),
 		([.pairs[] | .bandwidth[], .latency_us[] | select(. > 0)] | length), ([.pairs[].wrong] | add)]' "$tmp/out")"
-	gives 0 "stand_in/cuda/libcuda.so.1" on_stand_in gpus=1 berth bench p2p -e 1K -i 1
+	gives 0 "p2p: 2 ranks, 1" on_stand_in gpus=1 berth bench p2p -e 1K -i 1
+	gives 0 "p2p: 3 ranks, 1" on_stand_in gpus=3 berth bench p2p -e 1K -i 1
 }
 
 test_p2p_says_why_a_path_failed_and_spares_it_the_drivers_copy() {
-	on_stand_in gpus=2,drop_peer_writes=1 berth bench p2p -e 128K -i 1 >"$tmp/out" 2>&1
+	on_made_up_host gpus=2,drop_peer_writes=1 2 berth bench p2p -e 128K -i 1 >"$tmp/out" 2>&1
 	grep -q "0 and 1: shm.*did not arrive.*ACS on bridge 0000:02:00.0" "$tmp/out"
 	same "- -" "$(grep -A2 "bandwidth.*driver" "$tmp/out" | awk 'NR == 3 { print $2, $3 }')"
 }
@@ -96,7 +100,7 @@ test_p2p_without_a_gpu_says_why() {
 
 test_the_gpu_example() {
 	same "rank 0 got 10 by p2p|rank 1 got 0 by p2p" \
-		"$(on_stand_in gpus=2 berth run -n 2 -- "$BUILD/examples/gpu_ring" | sort | paste -sd '|')"
+		"$(on_made_up_host gpus=2 2 "$BUILD/examples/gpu_ring" | sort | paste -sd '|')"
 }
 
 test_bad_usage() {
