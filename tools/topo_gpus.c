@@ -2,9 +2,6 @@
 /* berth topo: the GPU driver, and the GPUs that it gives this process. */
 #include "topo.h"
 
-#define gpu_for_each(item) \
-	info_for_each(item, berth_gpu_info, berth_gpu_info(item.index, &item.info))
-
 static const char *const platform_names[] = {
 	[BERTH_PLATFORM_CUDA] = "CUDA",
 	[BERTH_PLATFORM_HIP] = "HIP",
@@ -52,7 +49,7 @@ void print_gpus(const struct host *host)
 	}
 	printf("\n%d GPU%s through %s %s (%s)\n", driver.gpus, plural(driver.gpus),
 	       platform_names[driver.platform], version_of(&driver).text, driver.library);
-	gpu_for_each(gpu)
+	info_for_each(gpu, berth_gpu_info, berth_gpu_info(gpu.index, &gpu.info))
 		printf("  %d  %s  %s  %s  capability %u.%u  %s\n", gpu.index, gpu.info.bus_id,
 		       gpu.info.name, human_bytes(gpu.info.memory_bytes), gpu.info.capability_major,
 		       gpu.info.capability_minor, gpu.info.uuid);
@@ -70,13 +67,15 @@ json_t *driver_to_json(void)
 	struct berth_driver_info driver = driver_info();
 	json_t *gpus = json_array();
 
-	gpu_for_each(gpu) json_array_append_new(
-		gpus, json_pack("{si so so so sI so}", "ordinal", gpu.index, "bus_id",
-				json_text(gpu.info.bus_id), "uuid", json_text(gpu.info.uuid),
-				"name", json_text(gpu.info.name), "memory_bytes",
-				(json_int_t)gpu.info.memory_bytes, "capability",
-				json_sprintf("%u.%u", gpu.info.capability_major,
-					     gpu.info.capability_minor)));
+	info_for_each(gpu, berth_gpu_info, berth_gpu_info(gpu.index, &gpu.info))
+		json_array_append_new(gpus,
+				      json_pack("{si so so so sI so}", "ordinal", gpu.index,
+						"bus_id", json_text(gpu.info.bus_id), "uuid",
+						json_text(gpu.info.uuid), "name",
+						json_text(gpu.info.name), "memory_bytes",
+						(json_int_t)gpu.info.memory_bytes, "capability",
+						json_sprintf("%u.%u", gpu.info.capability_major,
+							     gpu.info.capability_minor)));
 	return json_pack("{ss ss? so so so so}", "state", states[driver.state], "platform",
 			 platform_names[driver.platform], "version",
 			 json_unless_empty(version_of(&driver).text), "library",

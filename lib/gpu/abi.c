@@ -47,7 +47,7 @@ int berth_abi_fail(const char *call, int code, const char *name)
 }
 
 /* The drivers write capitals, and NVML a domain of eight digits. */
-int berth_abi_bus_id(const char *text, char bus_id[16])
+bool berth_abi_scan_bus_id(const char *text, char bus_id[16])
 {
 	static const struct {
 		unsigned long most;
@@ -61,14 +61,21 @@ int berth_abi_bus_id(const char *text, char bus_id[16])
 		unsigned long value = strtoul(at, &end, 16);
 
 		if (end == at || *end != fields[i].end || value > fields[i].most)
-			return fail(-EIO, "the driver gave \"%s\" as a bus id", text);
+			return false;
 		values[i] = value;
 		at = end + 1;
 	}
 	memset(bus_id, 0, 16);
 	snprintf(bus_id, 16, "%04x:%02x:%02x.%x", values[0] & 0xfffff, values[1] & 0xff,
 		 values[2] & 0x1f, values[3] & 0xf);
-	return 0;
+	return true;
+}
+
+int berth_abi_bus_id(const char *text, char bus_id[16])
+{
+	return berth_abi_scan_bus_id(text, bus_id)
+		       ? 0
+		       : fail(-EIO, "the driver gave \"%s\" as a bus id", text);
 }
 
 enum berth_driver_state berth_abi_no_device(const char *title, const char *nodes,

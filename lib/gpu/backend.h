@@ -13,6 +13,7 @@ struct driver_facts {
 
 struct backend {
 	const char *title;
+	const char *file; /* for messages */
 	const char *const *libraries; /* in the order to try them; it ends in NULL */
 	const struct gpu_ops *ops;
 	/* Binds and starts @library. Any state but "ready" comes with a sentence. */
@@ -33,7 +34,8 @@ enum berth_driver_state berth_gpu_state(const char **lacks);
 
 /* Sets the sentence for a driver's result, whose @name may be NULL, and returns the errno. */
 __cold int berth_abi_fail(const char *call, int code, const char *name);
-/* Spells a driver's bus id as sysfs does. */
+/* Spells a driver's bus id as sysfs does. Only the second sets the sentence. */
+bool berth_abi_scan_bus_id(const char *text, char bus_id[16]);
 int berth_abi_bus_id(const char *text, char bus_id[16]);
 
 /* The sentence names those of @variables, which ends in NULL, that may be hiding GPUs. */

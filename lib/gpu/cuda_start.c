@@ -134,6 +134,7 @@ static int describe(struct gpu *gpu)
 
 const struct backend berth_cuda_backend = {
 	.title = TITLE,
+	.file = "libcuda.so.1",
 	.libraries = (const char *const[]){ "libcuda.so.1", NULL },
 	.ops = &berth_cuda_ops,
 	.start = start,

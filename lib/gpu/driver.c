@@ -41,12 +41,12 @@ static void *find_loaded(const struct backend *backend)
 }
 
 /* It is never closed: the drivers keep threads and exit handlers. */
-static void *open_library(const struct backend *backend)
+static void *open_library(const struct backend *backend, enum berth_driver_state *state)
 {
 	void *library = find_loaded(backend);
 
 	berth_error_set("%s is not installed: the loader finds no %s", backend->title,
-			backend->libraries[0]);
+			backend->file);
 	for (const char *const *name = backend->libraries; *name && !library; name++) {
 		const char *why;
 
@@ -54,7 +54,8 @@ static void *open_library(const struct backend *backend)
 		why = library ? NULL : dlerror();
 		/* The message starts with the name of the file that is at fault. */
 		if (why && (strncmp(why, *name, strlen(*name)) != 0 || !strstr(why, "cannot open")))
-			berth_error_set("%s does not load: %s", backend->title, why);
+			*state = fail(BERTH_DRIVER_FAILED, "%s does not load: %s", backend->title,
+				      why);
 	}
 	return library;
 }
@@ -86,7 +87,7 @@ static void try_backend(const struct backend *backend)
 {
 	enum berth_driver_state state = BERTH_DRIVER_ABSENT;
 	size_t length = strlen(driver.lacks);
-	void *library = open_library(backend);
+	void *library = open_library(backend, &state);
 	struct driver_facts facts = { 0 };
 	struct link_map *map = NULL;
 	const char *path = "";

@@ -102,6 +102,7 @@ static int describe(struct gpu *gpu)
 
 const struct backend berth_hip_backend = {
 	.title = TITLE,
+	.file = "libamdhip64.so",
 	.libraries =
 		(const char *const[]){ "libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5",
 				       "libamdhip64.so", "/opt/rocm/lib/libamdhip64.so", NULL },

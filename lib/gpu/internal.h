@@ -235,6 +235,7 @@ struct gpu_link {
 
 struct gpu_links {
 	const char *bus_id;
+	bool known; /* a GPU outside the container is not */
 	int capability; /* as 86 for 8.6, or AMD's 90010 for gfx90a; 0 if unknown */
 	int count;
 	struct gpu_link links[GPU_MAX_LINKS];
@@ -242,7 +243,7 @@ struct gpu_links {
 	unsigned int c2c_mbytes; /* a second, of each */
 };
 
-/* Fills in each from its bus id, the rest being zero. Gives -ENODEV if NVML cannot. */
+/* Fills in each from its bus id, the rest being zero. Gives -ENODEV unless all are known. */
 int berth_gpu_read_nvlinks(struct gpu_links *gpus, int count);
 
 #endif

@@ -76,7 +76,7 @@ static void add_lane(const struct nvml *nvml, nvmlDevice_t device, unsigned int 
 		return;
 	/* A switch that a virtual machine cannot see has no valid id, and stays "". */
 	remote.bus_id[sizeof(remote.bus_id) - 1] = '\0';
-	berth_abi_bus_id(remote.bus_id, target);
+	berth_abi_scan_bus_id(remote.bus_id, target);
 	while (i < gpu->count && strcmp(gpu->links[i].target, target) != 0)
 		i++;
 	if (i == gpu->count) {
@@ -118,6 +118,7 @@ static int describe(const struct nvml *nvml, struct gpu_links *gpu)
 	for (unsigned int link = 0; link < min_size(links, GPU_MAX_LINKS); link++)
 		add_lane(nvml, device, link, gpu);
 	count_c2c(nvml, device, gpu);
+	gpu->known = true;
 	return 0;
 }
 
@@ -141,8 +142,8 @@ int berth_gpu_read_nvlinks(struct gpu_links *gpus, int count)
 	ret = check(&nvml, "nvmlInit", nvml.nvmlInit());
 	if (ret)
 		return ret;
-	for (int i = 0; i < count && !ret; i++)
-		ret = describe(&nvml, &gpus[i]);
+	for (int i = 0; i < count; i++)
+		ret = describe(&nvml, &gpus[i]) ?: ret;
 	nvml.nvmlShutdown();
 	return ret;
 }

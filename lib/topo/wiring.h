@@ -110,6 +110,7 @@ struct berth_wiring {
 	char *file;
 	char lacks[384];
 	bool asks_driver;
+	bool keeps_all_gpus;
 	char links_lack[256]; /* why the live GPUs' own links are unknown; or "" */
 	struct fallbacks fallbacks;
 };

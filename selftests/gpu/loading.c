@@ -75,7 +75,7 @@ TEST_ON(the_real_stub_does_not_hide_the_other_vendors_gpus, ON_HIP)
 
 TEST(the_real_hip_runtime_says_that_it_has_no_device)
 {
-	if (!access("/dev/kfd", F_OK))
+	if (!access("/dev/kfd", F_OK) || wants_real_driver())
 		SKIP(return, "this host may have an AMD GPU");
 	setenv("BERTH_GPU", "hip", 1);
 	OK(berth_driver_info(&driver));

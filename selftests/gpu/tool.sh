@@ -53,4 +53,9 @@ test_a_driver_that_fails_is_explained_and_the_host_is_still_shown() {
 	same "no GPU" "$(BERTH_SYSROOT=$BUILD/hosts/bare BERTH_TEST_STAND_IN=gpus=0 berth topo | grep GPU)"
 }
 
+test_a_library_that_is_broken_is_not_called_absent() {
+	echo cut >"$tmp/libcuda.so.1"
+	gives 0 "the CUDA driver does not load: $tmp/libcuda.so.1" env BERTH_GPU=cuda "LD_LIBRARY_PATH=$tmp:${LD_LIBRARY_PATH:-/none}" berth topo
+}
+
 run_tests

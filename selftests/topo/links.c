@@ -148,6 +148,17 @@ TEST_ON(the_parts_of_a_partitioned_gpu_count_once, ON_CUDA)
 	CHECK_SAME("03", fabric());
 }
 
+TEST_ON(all_gpus_can_be_kept_for_the_sake_of_other_ranks, ON_CUDA)
+{
+	setenv("CUDA_VISIBLE_DEVICES", "1", 1);
+	open_nvidia_host(_metadata, "03-04x4 04-82x2 hidden=82");
+	CHECK_SAME("04", fabric());
+	OK(open_host(HOSTS "/gpus", BERTH_WIRING_ALL_GPUS));
+	CHECK_SAME("03>04x4 04>03x4>82x2 81 82>04x2", fabric());
+	CHECK_TEXT(host.fallbacks, "NVLink is known for only 3 of 4 GPUs (for GPU 0000:82:00.0");
+	CHECK_ROUTE("NVL 40", gpu(3), gpu(1));
+}
+
 #define KFD "sys/devices/virtual/kfd/kfd/topology"
 
 static void put_node(TESTER, int node, int gpu_id, int bus)
@@ -218,6 +229,13 @@ TEST(xgmi_and_the_order_of_amds_gpus_come_from_kfd)
 	setenv("ROCR_VISIBLE_DEVICES", "2,1", 1);
 	OK(open_host(scratch_folder(), 0));
 	CHECK_SAME("04 03>04x1", fabric());
+
+	/* A container that was given no render node. */
+	CHECK(write_file(scratch_folder(), "dev/kfd", "\n"));
+	OK(open_host(scratch_folder(), 0));
+	CHECK_SAME("", fabric());
+	OK(open_host(scratch_folder(), BERTH_WIRING_ALL_GPUS));
+	CHECK_SAME("81>03x4 03>81x4>04x1 04 82", fabric());
 }
 
 TEST(a_gpu_that_kfd_lacks_is_named)
@@ -225,8 +243,9 @@ TEST(a_gpu_that_kfd_lacks_is_named)
 	make_amd_host(_metadata);
 	put_node(_metadata, 5, 0, -1);
 	OK(open_host(scratch_folder(), 0));
-	CHECK_SAME("81 03 04 82", fabric());
-	CHECK_TEXT(host.fallbacks, "XGMI is unknown (KFD does not list GPU 0000:82:00.0)");
+	CHECK_SAME("81>03x4 03>81x4>04x1 04 82", fabric());
+	CHECK_TEXT(host.fallbacks,
+		   "XGMI is known for only 3 of 4 GPUs (KFD does not list GPU 0000:82:00.0)");
 }
 
 static void count_generations(TESTER, int index)

@@ -16,6 +16,7 @@ struct gpus {
 	const struct berth_topo *topo;
 	struct found *found;
 	int count;
+	bool all; /* even those that are not this process's */
 	struct fallbacks *fallbacks;
 };
 
@@ -46,23 +47,27 @@ static bool has_render_node(const struct berth_topo *topo, const struct topo_dev
 }
 
 /* Where no driver shows itself, as in a copy of sysfs, every GPU counts. */
-static bool is_ours(const struct berth_topo *topo, const struct topo_device *device, int vendor)
+static bool is_ours(const struct gpus *gpus, const struct topo_device *device, int vendor)
 {
+	const struct berth_topo *topo = gpus->topo;
+
 	if (device->info.kind != BERTH_PCI_GPU || device->info.vendor != vendor ||
 	    berth_bus_id_parse(device->info.bus_id) == NO_BUS_ID)
 		return false;
+	if (gpus->all)
+		return true;
 	if (vendor == VENDOR_AMD)
 		return !exists(topo->root, "dev", "kfd") || has_render_node(topo, device);
 	return !exists(topo->root, "proc/driver/nvidia", "gpus") ||
 	       exists(topo->root, "proc/driver/nvidia/gpus", device->info.bus_id);
 }
 
-static int count_of(const struct berth_topo *topo, int vendor)
+static int count_of(const struct gpus *gpus, int vendor)
 {
 	int count = 0;
 
-	for (int i = 0; i < topo->info.devices; i++)
-		count += is_ours(topo, &topo->devices[i], vendor);
+	for (int i = 0; i < gpus->topo->info.devices; i++)
+		count += is_ours(gpus, &gpus->topo->devices[i], vendor);
 	return count;
 }
 
@@ -183,14 +188,17 @@ static int compare_orders(const void *a, const void *b)
 int berth_live_gpus(struct berth_wiring *wiring, const struct berth_topo *topo, struct found *found,
 		    enum berth_rules *rules)
 {
-	struct gpus gpus = { .topo = topo, .found = found, .fallbacks = &wiring->fallbacks };
-	int amds = count_of(topo, VENDOR_AMD), nvidias = count_of(topo, VENDOR_NVIDIA);
+	struct gpus gpus = { .topo = topo,
+			     .found = found,
+			     .all = wiring->keeps_all_gpus,
+			     .fallbacks = &wiring->fallbacks };
+	int amds = count_of(&gpus, VENDOR_AMD), nvidias = count_of(&gpus, VENDOR_NVIDIA);
 	bool amd = amds > nvidias;
 	int ret = 0;
 
 	*rules = amd ? BERTH_RULES_RCCL : BERTH_RULES_NCCL;
 	for (int i = 0; i < topo->info.devices && gpus.count < MAX_ENDS; i++)
-		if (is_ours(topo, &topo->devices[i], amd ? VENDOR_AMD : VENDOR_NVIDIA))
+		if (is_ours(&gpus, &topo->devices[i], amd ? VENDOR_AMD : VENDOR_NVIDIA))
 			found[gpus.count++] = (struct found){
 				.device = i,
 				.order = order_of(topo, topo->devices[i].info.bus_id, amd)
@@ -203,7 +211,7 @@ int berth_live_gpus(struct berth_wiring *wiring, const struct berth_topo *topo, 
 		ret = berth_fall_back(gpus.fallbacks, -ENODEV,
 				      "this host has GPUs of two vendors; %s's are left out",
 				      amd ? "NVIDIA" : "AMD");
-	if (!ret && gpus.count && !(wiring->asks_driver && follow_driver(&gpus)))
+	if (!ret && gpus.count && !gpus.all && !(wiring->asks_driver && follow_driver(&gpus)))
 		ret = follow_variables(&gpus, amd);
 	for (int i = 0; i < gpus.count; i++)
 		found[i].rank = i;

@@ -88,7 +88,8 @@ static int describe(const char *root, struct gpu_links *gpu)
 	char bus_id[BUS_ID_BYTES];
 
 	gpu->count = 0;
-	if (node < 0 || !read_node(root, node, bus_id, &gpu->capability))
+	gpu->known = node >= 0 && read_node(root, node, bus_id, &gpu->capability);
+	if (!gpu->known)
 		return fail(-ENODEV, "KFD does not list GPU %s", gpu->bus_id);
 	for (size_t i = 0; i < ARRAY_SIZE(folders); i++) {
 		char path[PATH_MAX];
@@ -118,10 +119,12 @@ int berth_kfd_read_links(const char *root, struct gpu_links *gpus, int count)
 
 		if (!berth_file_number(&before, TOPOLOGY "/generation_id", root))
 			return fail(-ENODEV, "sysfs has no topology from KFD");
-		for (int i = 0; i < count && !ret; i++)
-			ret = describe(root, &gpus[i]);
+		for (int i = 0; i < count; i++)
+			ret = describe(root, &gpus[i]) ?: ret;
 		if (berth_file_number(&after, TOPOLOGY "/generation_id", root) && after == before)
 			return ret;
 	}
+	for (int i = 0; i < count; i++)
+		gpus[i].known = false;
 	return fail(-ENODEV, "KFD's topology keeps changing");
 }

@@ -71,12 +71,55 @@ static int add_facts(struct berth_wiring *wiring, const struct berth_topo *topo,
 	return ret || !facts->c2c_lanes ? ret : add_c2c(gpu, facts);
 }
 
+/* A link runs both ways, so a hidden GPU has at least those that the others have to it. */
+static void mirror_links(struct gpu_links *hidden, const struct gpu_links *gpus, int count)
+{
+	for (const struct gpu_links *gpu = gpus; gpu < gpus + count; gpu++) {
+		for (int i = 0; gpu->known && i < gpu->count && hidden->count < GPU_MAX_LINKS;
+		     i++) {
+			struct gpu_link *back = &hidden->links[hidden->count];
+
+			if (strcmp(gpu->links[i].target, hidden->bus_id) != 0)
+				continue;
+			*back = gpu->links[i];
+			snprintf(back->target, sizeof(back->target), "%s", gpu->bus_id);
+			hidden->capability = gpu->capability;
+			hidden->count++;
+		}
+	}
+}
+
+/* Returns how many are known, or an error. */
+static int read_facts(struct berth_wiring *wiring, const struct berth_topo *topo,
+		      struct gpu_links *facts, int count, bool amd)
+{
+	const char *name = amd ? "XGMI" : "NVLink";
+	int known = 0;
+
+	if (!(amd ? berth_kfd_read_links(topo->root, facts, count)
+		  : berth_gpu_read_nvlinks(facts, count)))
+		return count;
+	for (int i = 0; i < count; i++) {
+		known += facts[i].known;
+		if (!facts[i].known)
+			mirror_links(&facts[i], facts, count);
+	}
+	if (known)
+		return berth_fall_back(&wiring->fallbacks, -ENODEV,
+				       "%s is known for only %d of %d GPUs (%s)", name, known,
+				       count, berth_last_error())
+			       ?: known;
+	snprintf(wiring->links_lack, sizeof(wiring->links_lack), "%s is unknown (%s)", name,
+		 berth_last_error());
+	return 0;
+}
+
 int berth_live_add_links(struct berth_wiring *wiring, const struct berth_topo *topo,
 			 struct element *root)
 {
 	bool amd = root->key == BERTH_RULES_RCCL;
 	struct gpu_links *facts;
-	int count = 0, ret;
+	int count = 0, known, ret;
 
 	element_for_each(element, root)
 		count += element->tag == TAG_GPU;
@@ -95,17 +138,11 @@ int berth_live_add_links(struct berth_wiring *wiring, const struct berth_topo *t
 		if (element->tag == TAG_GPU)
 			facts[count++].bus_id = berth_element_get(element->parent, "busid");
 
-	ret = amd ? berth_kfd_read_links(topo->root, facts, count)
-		  : berth_gpu_read_nvlinks(facts, count);
-	if (ret) {
-		snprintf(wiring->links_lack, sizeof(wiring->links_lack), "%s is unknown (%s)",
-			 amd ? "XGMI" : "NVLink", berth_last_error());
-		free(facts);
-		return 0;
-	}
+	known = read_facts(wiring, topo, facts, count, amd);
+	ret = known < 0 ? known : 0;
 	count = 0;
 	element_for_each(element, root)
-		if (element->tag == TAG_GPU && !ret)
+		if (element->tag == TAG_GPU && known && !ret)
 			ret = add_facts(wiring, topo, element, &facts[count++], amd);
 	free(facts);
 	return ret;

@@ -212,7 +212,7 @@ int berth_wiring_open(const struct berth_topo *topo, const struct berth_wiring_o
 	struct berth_wiring_opts opts;
 	struct berth_wiring *wiring;
 	int ret = opts_read(berth_wiring_opts, texts, &opts, user_opts,
-			    BERTH_WIRING_STRICT | BERTH_WIRING_ASK_DRIVER);
+			    BERTH_WIRING_STRICT | BERTH_WIRING_ASK_DRIVER | BERTH_WIRING_ALL_GPUS);
 
 	if (ret)
 		return ret;
@@ -223,6 +223,7 @@ int berth_wiring_open(const struct berth_topo *topo, const struct berth_wiring_o
 		return fail_no_memory();
 	wiring->fallbacks.strict = opts.flags & BERTH_WIRING_STRICT;
 	wiring->asks_driver = (opts.flags & BERTH_WIRING_ASK_DRIVER) || berth_gpu_is_loaded();
+	wiring->keeps_all_gpus = opts.flags & BERTH_WIRING_ALL_GPUS;
 	ret = build(wiring, topo, &opts);
 	if (ret) {
 		berth_wiring_close(wiring);

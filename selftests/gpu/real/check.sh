@@ -23,12 +23,14 @@ test_the_packed_folder_needs_nothing_of_the_hosts() {
 	selftests/gpu/real/pack.sh "$BUILD" "$tmp/packed" "$BUILD/tests/gpu/region" selftests/gpu/tool.sh
 	mv "$tmp/packed" "$tmp/moved"
 	export BERTH_GPU=hip LD_LIBRARY_PATH=$BUILD/stand_in/hip
-	gives 0 "5 passed, 0 failed" "$tmp/moved/run"
-	gives 0 "5 passed, 0 failed" env "BERTH_TEST_LOADER=$tmp/moved/libc/loader" "$tmp/moved/run"
+	gives 0 "6 passed, 0 failed" "$tmp/moved/run"
+	gives 0 "6 passed, 0 failed" env "BERTH_TEST_LOADER=$tmp/moved/libc/loader" "$tmp/moved/run"
 	for program in bin/berth tests/gpu/region; do
 		same "" "$("$tmp/moved/libc/loader" --library-path "$tmp/moved/libc:$tmp/moved/lib" --list "$tmp/moved/$program.elf" |
 			grep '=>' | grep -v "=> $tmp/moved/")"
 	done
+	rm "$tmp/moved/libc/libc.so.6" "$tmp/moved/libc/loader"
+	gives 0 "6 passed, 0 failed" "$tmp/moved/run"
 	gives 2 "not from an earlier run" selftests/gpu/real/pack.sh "$BUILD" "$tmp"
 }
 

@@ -39,7 +39,9 @@ libc=$(grep '/libc\.so' <<<"$libraries")
 for library in $libraries "${libc%/*}"/lib{m.so.6,dl.so.2,pthread.so.0,rt.so.1}; do
 	case ${library##*/} in
 	ld-linux*) cp -L "$library" "$folder/libc/loader" ;;
-	lib[cm].so.* | libdl.so.* | libpthread.so.* | librt.so.*) cp -L "$library" "$folder/libc" ;;
+	lib[cm].so.* | libdl.so.* | libpthread.so.* | librt.so.* | libgcc_s.so.* | libstdc++.so.*)
+		cp -L "$library" "$folder/libc"
+		;;
 	*) strip --strip-debug -o "$folder/lib/${library##*/}" "$library" ;;
 	esac
 done

@@ -4,7 +4,12 @@
 set -eu
 cd "$(dirname "$0")"
 export LD_LIBRARY_PATH=$PWD/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
-bin/berth --version >/dev/null 2>&1 || export BERTH_TEST_LOADER=$PWD/libc/loader
+for program in bin/*.elf tests/*/*.elf; do
+	# The loader then only lists what the program needs.
+	if ! needs=$(LD_TRACE_LOADED_OBJECTS=1 "$program" 2>&1) || [[ $needs == *"not found"* ]]; then
+		export BERTH_TEST_LOADER=$PWD/libc/loader
+	fi
+done
 
 tests=("$@")
 (($#)) || mapfile -t tests <tests.list

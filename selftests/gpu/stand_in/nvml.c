@@ -2,7 +2,7 @@
 /*
  * The stand-in NVML, for the four GPUs of the made-up host. BERTH_TEST_NVML describes it
  * in words: "03-04x4" is four lanes between two buses, of which "ff" is a switch with no
- * bus id; "sm=90", "c2c=10", "init=18", "barred=1" and "asleep=1" set the rest.
+ * bus id; "sm=90", "c2c=10", "init=18", "barred=1", "hidden=82" and "asleep=1" set the rest.
  */
 #include <stdio.h>
 
@@ -94,7 +94,7 @@ int nvmlDeviceGetHandleByPciBusId_v2(const char *bus_id, nvmlDevice_t *gpu)
 
 		snprintf(own, sizeof(own), "0000:%02x:00.0", gpus[i].bus & 0xff);
 		*gpu = &gpus[i];
-		if (!strcasecmp(own, bus_id))
+		if (!strcasecmp(own, bus_id) && strtol(own + 5, NULL, 10) != setting("hidden=", -1))
 			return 0;
 	}
 	return stand_in_users ? NOT_FOUND : UNSTARTED;
