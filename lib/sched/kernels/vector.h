@@ -39,9 +39,6 @@ HELPER vf32 multiply_add(vf32 value, float weight, vf32 total);
 #define UNROLLED(i, step) _Pragma("GCC unroll 8") for (size_t i = 0; i < UNROLL; i += step)
 #define BLOCK_BYTES (UNROLL * LANES * HALF_BYTES)
 
-/* The hardware is slow to follow so many short streams at once. */
-#define READ_AHEAD 256
-
 /* Two vectors' worth. A bf16 widens where it lies, so even and odd values part company. */
 HELPER void load_pair(enum berth_type type, const char *at, vf32 *pair)
 {
@@ -85,8 +82,6 @@ HELPER void combine_block(enum berth_type type, char *output, const char *rows, 
 	for (uint32_t slot = 0; slot < mix->count; slot++, rows += stride) {
 		float weight = slot < mix->weighted ? mix->weights[slot] : 1;
 
-		for (size_t line = 0; line < BLOCK_BYTES; line += CACHE_LINE)
-			__builtin_prefetch(rows + READ_AHEAD + line);
 		UNROLLED(i, 2) {
 			load_pair(type, rows + i * LANES * HALF_BYTES, pair);
 			total[i] = multiply_add(pair[0], weight, total[i]);
