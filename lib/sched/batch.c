@@ -261,6 +261,7 @@ static void plan_return(struct berth_sched *sched, size_t entry, const char *pac
 				       : sorter->outputs[row_of_slot[at]],
 				exchange->half_bytes, from_device);
 	berth_deliver_signal(sched, peer, micro_batch, peer->ticket);
+	berth_places_expect(sched, peer, peer->rounds, peer->ticket);
 }
 
 static int return_batch(struct berth_sched *sched, const void *packed,

@@ -200,16 +200,18 @@ static void plan_for(const struct sending *sending, struct peer *peer)
 			   descriptor_at(layout, sched->session, micro_batch), (char *)descriptor,
 			   sizeof(*descriptor) + at * sizeof(int32_t), false);
 	berth_deliver_signal(sched, peer, micro_batch, ticket);
+	berth_places_expect(sched, peer, sender->dispatched + 1, ticket);
 }
 
-static void issue_ticket(struct sender *sender, size_t micro_batch, uint32_t tokens)
+static void issue_ticket(struct berth_sched *sched, uint32_t tokens)
 {
-	union ticket *ticket = &sender->tickets[micro_batch];
-	uint32_t first = ticket->first + ticket->tokens;
+	struct sender *sender = &sched->exchange->sender;
+	uint32_t count = sched->layout.shape.micro_batches;
+	union ticket previous = sender->tickets[(sender->dispatched + count - 1) % count];
 
-	*ticket = (union ticket){
+	sender->tickets[sender->dispatched % count] = (union ticket){
 		.number = sender->dispatched + 1,
-		.first = first + tokens <= sender->places ? first : 0,
+		.first = berth_place_of(sched, sender->dispatched, previous, tokens),
 		.tokens = tokens,
 	};
 }
@@ -230,7 +232,7 @@ static int plan(struct sending *sending)
 		ret = quantise(sending);
 	if (ret)
 		return ret;
-	issue_ticket(sender, sender->dispatched % micro_batches, sending->args.count);
+	issue_ticket(sched, sending->args.count);
 	/* Sessions start at different ranks, so that they do not all queue at the first. */
 	for (uint32_t i = 0; i < sched->peer_count; i++)
 		plan_for(sending, &sched->peers[(sched->session + i) % sched->peer_count]);

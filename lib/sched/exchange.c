@@ -8,17 +8,6 @@
 /* Below this, waking the pool and moving the rows between its caches cost more than they save. */
 #define POOL_BYTES (256 * KIB)
 
-/*
- * Writing a line costs twice as much while the core that read it last still has it.
- * So short rounds do not reuse their rows until this much has passed through them.
- */
-#define WALK_BYTES (4 * MIB)
-
-static uint32_t count_ffn_ranks(const struct berth_sched *sched)
-{
-	return sched->comm ? sched->comm->ranks - sched->layout.shape.sessions : 1;
-}
-
 static int check_rows(const struct berth_sched *sched, const struct exchange *exchange)
 {
 	const struct berth_sched_shape *shape = &sched->layout.shape;
@@ -211,16 +200,11 @@ static int agree(struct berth_sched *sched, const struct berth_exchange_opts *op
 
 static void learn_ffn_ranks(struct berth_sched *sched, struct sender *sender)
 {
-	const struct berth_sched_shape *shape = &sched->layout.shape;
-	size_t place_bytes =
-		(size_t)shape->micro_batches * shape->slots * shape->to_attention_bytes;
-
 	for (int rank = 0; rank < sched->comm->ranks; rank++)
 		sender->peer_of_rank[rank] = -1;
 	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++) {
 		sender->peer_of_rank[peer->rank] = peer - sched->peers;
-		if (peer->direct)
-			sender->places = min_size(WALK_BYTES / place_bytes, shape->batch);
+
 		peer->local_experts =
 			min_size(sched->greetings[peer->rank].local_experts, FIRST_MASKED_ID);
 	}
@@ -257,11 +241,14 @@ static int set_up(struct berth_sched *sched, const struct berth_exchange_opts *o
 	if (sched->comm)
 		ret = agree(sched, exchange ? &exchange->opts : &(struct berth_exchange_opts){ 0 },
 			    ret, timeout_ns);
-	if (ret || !exchange)
+	if (ret || !exchange) {
 		berth_exchange_free(sched);
-	else if (sched->comm && sched->mode == BERTH_SCHED_ATTENTION)
+		return ret;
+	}
+	if (sched->comm && sched->mode == BERTH_SCHED_ATTENTION)
 		learn_ffn_ranks(sched, &exchange->sender);
-	return ret;
+	berth_places_count(sched);
+	return 0;
 }
 
 int berth_exchange_init(struct berth_sched *sched, const struct berth_exchange_opts *opts,

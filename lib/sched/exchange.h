@@ -42,7 +42,7 @@ struct route {
 struct sender {
 	uint64_t dispatched, combined;
 	union ticket tickets[MAX_MICRO_BATCHES];
-	uint32_t places; /* of each micro-batch, that short rounds walk through */
+
 	struct route *routes;
 	struct route *defaults; /* by expert */
 	int32_t *peer_of_rank; /* or -1 */
@@ -71,6 +71,7 @@ struct exchange {
 	const struct kernels *copies;
 	const struct row_kernels *kernels;
 	uint32_t top_k;
+	uint32_t places; /* of each micro-batch, that short rounds walk through */
 	bool int8, every_slot;
 	size_t half_bytes; /* of a token or a result */
 	size_t value_bytes; /* of the values in a row towards FFN, which a scale may follow */
@@ -87,6 +88,11 @@ struct operation {
 	struct gpu_stream *stream;
 	int64_t timeout_ns;
 };
+
+static inline uint32_t count_ffn_ranks(const struct berth_sched *sched)
+{
+	return sched->comm ? sched->comm->ranks - sched->layout.shape.sessions : 1;
+}
 
 /* exchange.c */
 
@@ -108,6 +114,16 @@ int berth_exchange_staging(struct berth_sched *sched, struct staging *staging);
 
 /* Waits for the FFN ranks' answers to @round: all, or only those that have rows of it. */
 int berth_await_answers(struct berth_sched *sched, uint64_t round, bool all, int64_t timeout_ns);
+
+/* places.c. @previous is the ticket of the round before @round. */
+
+void berth_places_count(struct berth_sched *sched);
+/* The first place of a round that has @tokens. */
+uint32_t berth_place_of(const struct berth_sched *sched, uint64_t round, union ticket previous,
+			uint32_t tokens);
+/* Guesses which lines of @peer's window we shall write in @round, for waits to claim. */
+void berth_places_expect(struct berth_sched *sched, struct peer *peer, uint64_t round,
+			 union ticket previous);
 
 /* deliver.c */
 

@@ -118,6 +118,8 @@ struct peer {
 	bool failed_a_call, dropped;
 	bool told; /* that we have left */
 	char *direct; /* its window, if that and ours are host memory and we map it */
+	const char *claim; /* there, to fetch while we wait */
+	size_t claim_bytes;
 	uint64_t rounds; /* taken from it */
 	union ticket ticket; /* the last that was read; all of the batch where flags are used */
 
@@ -298,6 +300,10 @@ int berth_schedule_sessions(struct berth_sched *sched, uint32_t group_size, bool
 /* The attention scheduler in two steps, between which the rows can be read. */
 int berth_await_flags(struct berth_sched *sched, uint32_t *micro_batch, int64_t timeout_ns);
 int berth_clear_flags(struct berth_sched *sched, uint32_t micro_batch);
+
+/* places.c: fetches a few of the lines that the exchange expects to write. */
+
+void berth_places_claim(struct berth_sched *sched);
 
 /* exchange.c */
 

@@ -14,7 +14,10 @@ static __hot_inline int look_unless_stopped(void *arg)
 	struct berth_sched *sched = stoppable->sched;
 	int ret = unlikely(is_stopped(sched)) ? -ECANCELED : stoppable->look(stoppable->arg);
 
-	return ret == LOOK_IDLE && sched->comm ? keep_requests_moving(sched->comm) : ret;
+	if (ret != LOOK_IDLE || !sched->comm)
+		return ret;
+	berth_places_claim(sched);
+	return keep_requests_moving(sched->comm);
 }
 
 static __cold int explain_cut(struct berth_sched *sched, int ret, const char *what)
