@@ -80,10 +80,6 @@ static bf16 seeded(uint32_t index)
 
 /* FFN ranks */
 
-typedef float floats __attribute__((vector_size(16), aligned(4), may_alias));
-typedef uint32_t words __attribute__((vector_size(16)));
-typedef bf16 halves __attribute__((vector_size(8), aligned(2), may_alias));
-
 /* y = x times the transpose of w. */
 struct matmul {
 	const bf16 *w;
@@ -92,27 +88,22 @@ struct matmul {
 	size_t rows, inner, columns;
 };
 
-/* The variants differ in how many columns they make in one pass over a row. */
+/* The variants differ in how many partial sums they keep, for the compiler to vectorise. */
 static inline __attribute__((always_inline)) int multiply(const struct matmul *m, size_t begin,
-							  size_t end, size_t together)
+							  size_t end, size_t lanes)
 {
-	for (size_t column = begin; column < end; column += together) {
+	for (size_t column = begin; column < end; column++) {
 		for (size_t row = 0; row < m->rows; row++) {
-			floats sums[8] = { { 0 } };
+			const bf16 *w = m->w + column * m->inner;
+			const float *x = m->x + row * m->inner;
+			float sums[64] = { 0 };
 
-			for (size_t k = 0; k < m->inner; k += 4) {
-#pragma GCC unroll 8
-				for (size_t i = 0; i < together; i++) {
-					halves w = *(halves *)&m->w[(column + i) * m->inner + k];
-
-					sums[i] +=
-						*(floats *)&m->x[row * m->inner + k] *
-						(floats)(__builtin_convertvector(w, words) << 16);
-				}
-			}
-			for (size_t i = 0; i < together; i++)
-				m->y[row * m->columns + column + i] =
-					sums[i][0] + sums[i][1] + sums[i][2] + sums[i][3];
+			for (size_t k = 0; k < m->inner; k += lanes)
+				for (size_t i = 0; i < lanes; i++)
+					sums[i] += widen(w[k + i]) * x[k + i];
+			for (size_t i = 1; i < lanes; i++)
+				sums[0] += sums[i];
+			m->y[row * m->columns + column] = sums[0];
 		}
 	}
 	return 0;
@@ -124,20 +115,20 @@ static inline __attribute__((always_inline)) int multiply(const struct matmul *m
 		(void)task;                                                                   \
 		return multiply(arg, begin, end, n);                                          \
 	}
-VARIANT(1)
-VARIANT(4)
 VARIANT(8)
+VARIANT(16)
+VARIANT(64)
 
-static berth_range_fn variants[] = { by_1, by_4, by_8 };
+static berth_range_fn variants[] = { by_8, by_16, by_64 };
 static const bf16 *weights;
-static float x[MAX_ROWS][HIDDEN], gate_up[MAX_ROWS][2 * WIDTH], inner[MAX_ROWS][WIDTH];
+static float state[MAX_ROWS][HIDDEN], gate_up[MAX_ROWS][2 * WIDTH], inner[MAX_ROWS][WIDTH];
 
-/* SwiGLU, from x to x. */
+/* SwiGLU, in place. */
 static int run_expert(berth_range_fn variant, int64_t expert, size_t rows)
 {
 	const bf16 *w = weights + expert * EXPERT_SIZE;
-	struct matmul up = { w, (float *)x, (float *)gate_up, rows, HIDDEN, 2 * WIDTH };
-	struct matmul down = { w + DOWN, (float *)inner, (float *)x, rows, WIDTH, HIDDEN };
+	struct matmul up = { w, (float *)state, (float *)gate_up, rows, HIDDEN, 2 * WIDTH };
+	struct matmul down = { w + DOWN, (float *)inner, (float *)state, rows, WIDTH, HIDDEN };
 	int ret = berth_pool_for(NULL, up.columns, 8, variant, &up, NULL);
 
 	for (size_t row = 0; row < rows; row++)
@@ -184,9 +175,11 @@ static int try_variant(void *variant, int64_t *ns)
 static berth_range_fn tune(void)
 {
 	const struct berth_tune_candidate candidates[] = {
-		{ sizeof(*candidates), .name = "by1", .run = try_variant, .context = &variants[0] },
-		{ sizeof(*candidates), .name = "by4", .run = try_variant, .context = &variants[1] },
-		{ sizeof(*candidates), .name = "by8", .run = try_variant, .context = &variants[2] },
+		{ sizeof(*candidates), .name = "by8", .run = try_variant, .context = &variants[0] },
+		{ sizeof(*candidates), .name = "by16", .run = try_variant,
+		  .context = &variants[1] },
+		{ sizeof(*candidates), .name = "by64", .run = try_variant,
+		  .context = &variants[2] },
 	};
 	const struct berth_profile_layout layout = { sizeof(layout), .dtype = "BFloat16",
 						     .shape = (int64_t[]){ WIDTH, HIDDEN },
@@ -222,11 +215,11 @@ static void run_batch(const struct berth_batch *batch, berth_range_fn variant)
 			rows = left < MAX_ROWS ? left : MAX_ROWS;
 			for (size_t row = 0; row < rows; row++, inputs++)
 				for (int k = 0; k < HIDDEN; k++)
-					x[row][k] = widen(((const bf16 *)*inputs)[k]);
+					state[row][k] = widen(((const bf16 *)*inputs)[k]);
 			check(run_expert(variant, expert, rows));
 			for (size_t row = 0; row < rows; row++, outputs++)
 				for (int k = 0; k < HIDDEN; k++)
-					((bf16 *)*outputs)[k] = narrow(x[row][k]);
+					((bf16 *)*outputs)[k] = narrow(state[row][k]);
 		}
 	}
 }
@@ -362,24 +355,21 @@ static void attend(struct berth_sched *sched)
 static void place(const char *role, char **settings, int count)
 {
 	struct berth_policy_info info = { .size = sizeof(info) };
-	struct berth_policy *policy = NULL;
+	struct berth_policy *policy;
 	struct berth_topo *topo;
 	char cpus[256];
-	int ret;
 
 	check(berth_topo_open(NULL, &topo));
-	ret = berth_policy_parse(topo, (const char *const *)settings, count, role, NULL, &policy);
-	if (ret != -ENOENT)
-		check(ret ? ret : berth_policy_apply(policy, NULL, NULL));
-	berth_policy_close(policy);
-	berth_topo_close(topo);
-
-	check(berth_policy_read(0, NULL, &policy));
+	if (count > 0)
+		check(berth_policy_parse(topo, (const char **)settings, count, role, NULL, &policy)
+			      ?: berth_policy_apply(policy, NULL, NULL));
+	else
+		check(berth_policy_read(0, NULL, &policy));
 	check(berth_policy_info(policy, &info));
 	berth_set_format(info.cpus, cpus, sizeof(cpus));
-	printf("rank %d: %s, on CPUs %s by %s policy\n", rank, role, cpus,
-	       ret ? "the launcher's" : "its");
+	printf("rank %d: %s, on CPUs %s\n", rank, role, *cpus ? cpus : "as before");
 	berth_policy_close(policy);
+	berth_topo_close(topo);
 }
 
 static struct berth_sched *open_context(struct berth_comm *comm, const char *job,
@@ -430,8 +420,7 @@ int main(int argc, char **argv)
 		return 2;
 	}
 	setvbuf(stdout, NULL, _IOLBF, 0);
-	place(rank < ranks / 2 ? "attention" : "ffn", argv + (argc > 3 ? 3 : argc),
-	      argc > 3 ? argc - 3 : 0);
+	place(rank < ranks / 2 ? "attention" : "ffn", argc > 3 ? argv + 3 : NULL, argc - 3);
 	for (int token = 0; rank < ranks / 2 && token < tokens + 2; token++)
 		make_token(token);
 	if (rank >= ranks / 2) {

@@ -30,10 +30,10 @@ lines() { grep -cE "$1" "$tmp/output" || true; }
 test_moe_shares_its_weights_tunes_once_and_takes_a_policy() {
 	local cpu
 	cpu=$(berth topo --json | jq '.allowed.cpus[-1]')
-	moe 4 "ffn,cpu-cores=$cpu"
+	moe 4 {attention,ffn},"cpu-cores=$cpu"
 	same "1 1 1 2" "$(lines loaded) $(lines attached) $(lines measured) $(lines 'tokens/s.*p50.*p99.*reference')"
-	moe 2 "ffn,cpu-cores=$cpu"
-	same "0 1 1" "$(lines measured) $(lines remembered) $(lines "ffn, on CPUs $cpu by its policy")"
+	moe 2 {attention,ffn},"cpu-cores=$cpu"
+	same "0 1 1" "$(lines measured) $(lines remembered) $(lines "ffn, on CPUs $cpu$")"
 }
 
 run_tests
