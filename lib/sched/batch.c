@@ -223,10 +223,8 @@ static int take_batch(struct berth_sched *sched, void *packed, struct berth_batc
 	if (!ret && packed)
 		ret = pack(sched, packed, operation);
 	/* The GPU has failed us with rounds in hand, and their sessions must not wait for ever. */
-	if (unlikely(ret) && sched->results.count) {
-		berth_sched_stop(sched);
-		berth_peers_leave(sched);
-	}
+	if (unlikely(ret) && sched->results.count)
+		return berth_sched_break(sched, ret);
 	sorter->open = !ret && sched->comm;
 	return ret ? ret : write_batch(sorter, batch);
 }

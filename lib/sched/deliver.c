@@ -101,6 +101,22 @@ static bool means_gone(int error)
 	return error == -EPIPE || error == -ECONNRESET || error == -EHOSTUNREACH;
 }
 
+/* Only a wait that was cut is sure to be repeated, with the buffers that the plan points to. */
+static __cold int give_up(struct berth_sched *sched, int error)
+{
+	struct delivery *delivery = &sched->exchange->delivery;
+
+	if (wait_was_cut(error))
+		return error;
+	for (size_t i = 0; i < delivery->done; i++) {
+		/* Some peers have the round and others never will. One that is gone fails again. */
+		if (delivery->moves[i].signal)
+			return means_gone(error) ? error : berth_sched_break(sched, error);
+	}
+	delivery->count = delivery->done = 0;
+	return error;
+}
+
 int berth_deliver(struct berth_sched *sched, const struct operation *operation)
 {
 	struct delivery *delivery = &sched->exchange->delivery;
@@ -117,7 +133,7 @@ int berth_deliver(struct berth_sched *sched, const struct operation *operation)
 
 		/* The next batch names a session that has gone. */
 		if (unlikely(ret) && !(sched->mode == BERTH_SCHED_FFN && means_gone(ret)))
-			return ret;
+			return give_up(sched, ret);
 	}
 	delivery->count = delivery->done = 0;
 	return 0;

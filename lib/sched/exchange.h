@@ -132,7 +132,7 @@ void berth_deliver_rows(struct delivery *delivery, struct peer *peer, size_t off
 			const char *from, size_t bytes, bool from_device);
 void berth_deliver_signal(struct berth_sched *sched, struct peer *peer, size_t micro_batch,
 			  union ticket ticket);
-/* Sends what is left. A wait that is cut, or an error, leaves the rest for the next call. */
+/* Sends what is left. A wait that is cut leaves the rest for the next call. */
 int berth_deliver(struct berth_sched *sched, const struct operation *operation);
 
 #endif

@@ -237,6 +237,8 @@ static inline bool is_stopped(const struct berth_sched *sched)
 
 /* Tells the peers, and gives -ECANCELED. */
 __cold int berth_sched_explain_stop(struct berth_sched *sched);
+/* Stops a context that cannot go on after @error, and returns that. */
+__cold int berth_sched_break(struct berth_sched *sched, int error);
 
 /* create.c */
 

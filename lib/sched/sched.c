@@ -77,6 +77,14 @@ int berth_sched_explain_stop(struct berth_sched *sched)
 	return fail(-ECANCELED, "the context has been stopped");
 }
 
+int berth_sched_break(struct berth_sched *sched, int error)
+{
+	berth_sched_stop(sched);
+	berth_peers_leave(sched);
+	berth_error_append("; the context is now stopped");
+	return error;
+}
+
 void berth_sched_close(struct berth_sched *sched)
 {
 	if (!sched)

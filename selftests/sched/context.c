@@ -306,4 +306,27 @@ TEST_SHM_AND_NET(setting_up_goes_on_after_a_timeout, 2, -1)
 	berth_sched_close(sched);
 }
 
+TEST_SHM_AND_NET(a_context_can_be_closed_after_initialising_timed_out, 2, -1)
+{
+	struct berth_sched *sched = NULL;
+	int ret;
+
+	OK(berth_sched_create(rank, &SHAPE(1, 2, 2, 1, 8, ROW, ROW), OPTS(.comm = comm), PATIENCE,
+			      &sched));
+	if (rank) {
+		AWAIT(0);
+		ret = berth_sched_init(sched, BRIEFLY);
+		CHECK(!ret || ret == -ETIMEDOUT);
+		berth_sched_close(sched);
+		SEND(0, 8, 1);
+		AWAIT(1);
+	} else {
+		FAILS(ETIMEDOUT, NULL, berth_sched_init(sched, BRIEFLY));
+		berth_sched_close(sched);
+		announce(0);
+		RECV(1, 8, 1);
+		announce(1);
+	}
+}
+
 TEST_HARNESS_MAIN

@@ -249,4 +249,35 @@ TEST_GPU(a_capture_is_refused_and_goes_on)
 	run_gpu_job(_metadata, 2, capture, -1);
 }
 
+static void dispatch_without_a_gpu(RANK)
+{
+	struct berth_sched *sched = open_echo(_metadata, comm);
+	struct berth_op_opts opts = { sizeof(opts),
+				      .flags = BERTH_OP_DEVICE_MEMORY | BERTH_OP_STREAM };
+	struct berth_batch batch = { .size = sizeof(batch) };
+	const int32_t expert = 0;
+
+	if (!rank) {
+		FAILS(EINVAL, "BERTH_COMM_GPU",
+		      berth_exchange_dispatch(
+			      sched,
+			      DISPATCH(.tokens = BUFFER(4, 0), .experts = &expert, .count = 1),
+			      &opts, PATIENCE));
+		OK(berth_exchange_dispatch(
+			sched, DISPATCH(.tokens = &(int32_t){ 12 }, .experts = &expert, .count = 1),
+			NULL, PATIENCE));
+	} else {
+		OK(berth_exchange_batch(sched, NULL, &batch, NULL, PATIENCE));
+		HAS(batch.inputs[0], 12);
+	}
+	BARRIER();
+	berth_sched_close(sched);
+}
+
+TEST_GPU(a_dispatch_that_the_communicator_refuses_is_forgotten)
+{
+	rank_without_gpu = 0;
+	run_gpu_job(_metadata, 2, dispatch_without_a_gpu, -1);
+}
+
 TEST_HARNESS_MAIN

@@ -7,7 +7,7 @@
 
 #include "support/internals.h"
 
-#include "lib/sched/internal.h"
+#include "lib/sched/exchange.h"
 
 #define IN_FLIGHT 2
 
@@ -366,6 +366,26 @@ TEST_JOB(a_damaged_ticket_is_refused, 4)
 	}
 	if (rank == 3)
 		FAILS(ENOTCONN, NULL, take(0));
+	finish(_metadata, comm);
+}
+
+TEST_JOB(round_numbers_wrap, 2)
+{
+	const uint64_t start = UINT32_MAX - 3;
+
+	open_exchange(_metadata, comm, 1, 0, 0);
+	sched->peers->rounds = start;
+	sched->exchange->sender.dispatched = sched->exchange->sender.combined = start;
+	for (int i = 0; i < IN_FLIGHT; i++)
+		*window_line(sched->window, rank, round_signal(sched, !rank, i)) =
+			(union ticket){ .number = start - IN_FLIGHT + i + 1 }.value;
+	BARRIER();
+	for (int i = 0; i < 8; i++) {
+		if (rank)
+			serve(_metadata, 1);
+		else
+			go_round(_metadata, i, 0);
+	}
 	finish(_metadata, comm);
 }
 

@@ -3,6 +3,8 @@
 
 $(O)/examples/moe: private USE_SHARED += -lm
 
+BUILD_TESTS += selftests/sched/elsewhere.sh
+
 SCHED_CASES := $(O)/obj/selftests/bench/sched.o
 SCHED_KERNELS := $(filter $(O)/obj/lib/sched/kernels/%,$(LIB_OBJECTS))
 

@@ -190,20 +190,6 @@ TEST(another_thread_ends_a_wait)
 	}
 }
 
-static bool is_asleep(pid_t pid)
-{
-	char path[64], state = 0;
-	FILE *file;
-
-	snprintf(path, sizeof(path), "/proc/%d/stat", pid);
-	file = fopen(path, "re");
-	if (file && fscanf(file, "%*s %*s %c", &state) != 1)
-		state = 0;
-	if (file)
-		fclose(file);
-	return state == 'S';
-}
-
 static void schedule_twice(TESTER, int index)
 {
 	open_context(_metadata, FFN, EXAMPLE, OPTS(.name = unique_name()));
@@ -221,11 +207,11 @@ TEST(another_process_feeds_and_stops_a_scheduler_that_sleeps)
 	OK(berth_sched_attach(unique_name(), PATIENCE, &sched));
 	context = context_of(_metadata, sched);
 	window = info_of(_metadata, sched).data;
-	EVENTUALLY(is_awaited(_metadata, sched, 1) && is_asleep(pid));
+	EVENTUALLY(is_awaited(_metadata, sched, 1) && state_of(pid) == 'S');
 	READY(1, 1, 41, IDS);
 	OK(berth_sched_notify(sched));
 	AWAIT(0);
-	EVENTUALLY(is_awaited(_metadata, sched, 1) && is_asleep(pid));
+	EVENTUALLY(is_awaited(_metadata, sched, 1) && state_of(pid) == 'S');
 	OK(berth_sched_stop(sched));
 	reap(_metadata, pid);
 	berth_sched_close(sched);

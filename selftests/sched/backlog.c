@@ -1,0 +1,99 @@
+// SPDX-License-Identifier: MIT
+/* Dispatch over a network that is backed up, because the FFN rank is frozen. */
+#include "support.h"
+
+#define HIDDEN 8192
+#define TOKENS 256
+#define ROUNDS 16
+#define BYTES ((size_t)TOKENS * HIDDEN * 2)
+
+static struct berth_sched *sched;
+static int32_t experts[TOKENS];
+static char tokens[BYTES];
+
+static int dispatch(int64_t timeout_ns)
+{
+	return berth_exchange_dispatch(
+		sched, DISPATCH(.tokens = tokens, .experts = experts, .count = TOKENS), NULL,
+		timeout_ns);
+}
+
+/* Returns, on the attention rank, the round that is half sent. */
+static int back_up(TESTER, struct berth_comm *comm, int rank)
+{
+	int round = 0, ret;
+
+	sched = new_context(_metadata, rank ? FFN : ATTENTION,
+			    SHAPE(1, ROUNDS, TOKENS, 1, 1, 2 * HIDDEN, 2 * HIDDEN),
+			    OPTS(.comm = comm));
+	OK(berth_exchange_init(sched, MODEL(.hidden = HIDDEN, .type = BERTH_BF16), PATIENCE));
+	if (rank) {
+		AWAIT(0);
+		raise(SIGSTOP);
+		return 0;
+	}
+	announce(0);
+	EVENTUALLY(state_of(shared->pids[1]) == 'T');
+	do {
+		fill_pattern(tokens, BYTES, round);
+		ret = dispatch(BRIEFLY);
+	} while (!ret && ++round);
+	FAILS(ETIMEDOUT, "rank 1", ret);
+	return round;
+}
+
+static void resume(RANK)
+{
+	struct berth_batch batch = { .size = sizeof(batch) };
+	int last = back_up(_metadata, comm, rank), ret;
+
+	if (!rank) {
+		shared->values[0] = last;
+		kill(shared->pids[1], SIGCONT);
+		EVENTUALLY((ret = dispatch(0)) != -ETIMEDOUT);
+		OK(ret);
+	}
+	for (uint64_t round = 0; rank && round <= shared->values[0]; round++) {
+		OK(berth_exchange_batch(sched, tokens, &batch, NULL, PATIENCE));
+		CHECK(batch.rows == TOKENS && has_pattern(tokens, BYTES, round));
+		OK(berth_exchange_return(sched, tokens, NULL, PATIENCE));
+	}
+	BARRIER();
+	if (rank)
+		FAILS(ETIMEDOUT, NULL, berth_exchange_batch(sched, NULL, &batch, NULL, 0));
+	BARRIER();
+	berth_sched_close(sched);
+}
+
+TEST(a_dispatch_that_timed_out_goes_on_and_is_sent_once)
+{
+	use_network();
+	run_job(_metadata, 2, resume, -1);
+}
+
+static void dispatch_or_stop(TESTER, int index)
+{
+	if (!index) {
+		FAILS(ECANCELED, "stopped", dispatch(BERTH_FOREVER));
+		return;
+	}
+	/* Either order passes, but this makes it likely that the dispatch is waiting. */
+	sleep_ms(20);
+	OK(berth_sched_stop(sched));
+}
+
+static void stop(RANK)
+{
+	back_up(_metadata, comm, rank);
+	run_threads(_metadata, 2, dispatch_or_stop);
+	berth_sched_close(sched);
+	kill(shared->pids[1], SIGKILL);
+}
+
+TEST(a_stop_ends_a_dispatch_that_waits_for_the_network)
+{
+	use_network();
+	run_job(_metadata, 2, stop, 1);
+}
+
+TEST_HARNESS_MAIN

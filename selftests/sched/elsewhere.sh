@@ -1,0 +1,31 @@
+#!/bin/bash
+# SPDX-License-Identifier: MIT
+# The exchange on another instruction set, and the whole example on two hosts.
+# shellcheck source=selftests/support/tap.sh
+source "$(dirname "$0")/../support/tap.sh"
+cd "$(dirname "$0")/../.." || exit
+
+test_neon_row_kernels_under_emulation() {
+	[[ $(uname -m) != aarch64 ]] || skip "they run natively here"
+	need aarch64-linux-gnu-gcc
+	need qemu-aarch64
+	aarch64-linux-gnu-gcc -std=gnu11 -D_GNU_SOURCE -O2 -Wall -Werror -static -Iinclude -I. -Iselftests \
+		-isystem "${HARNESS:-build/kselftest}" selftests/sched/kernels.c lib/sched/kernels/*.c lib/core/*.c \
+		selftests/support/{pattern,process,reference}.c -lm -o "$tmp/kernels"
+	gives 0 "pass:5 fail:0 xfail:0 xpass:0 skip:0" qemu-aarch64 "$tmp/kernels"
+}
+
+# One host has both attention ranks, and the other both FFN ranks.
+test_moe_on_two_hosts() {
+	need ip
+	unshare --net --mount ip link add trial type veth 2>/dev/null ||
+		skip "it cannot make network namespaces with veth here"
+	# shellcheck disable=SC2016
+	BERTH_JOB_KEY="a key for tests, and no secret" BERTH_CACHE_FILE=$tmp/cache \
+		timeout 120 unshare --net --mount "$BUILD/hosts/network.sh" 2 bash -ec 'for host in 1 0; do
+		ip netns exec host$host berth run -n 2 --hosts 2 --host-index $host --address host0 -- "$0" 6 2 &
+	done; wait -n; wait -n' "$BUILD/examples/moe" >"$tmp/output"
+	same 2 "$(grep -c 'tokens/s.*of the f64 reference' "$tmp/output")"
+}
+
+run_tests
