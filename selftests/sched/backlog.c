@@ -67,7 +67,7 @@ static void resume(RANK)
 
 TEST(a_dispatch_that_timed_out_goes_on_and_is_sent_once)
 {
-	use_network();
+	use_loopback_tcp();
 	run_job(_metadata, 2, resume, -1);
 }
 
@@ -92,7 +92,7 @@ static void stop(RANK)
 
 TEST(a_stop_ends_a_dispatch_that_waits_for_the_network)
 {
-	use_network();
+	use_loopback_tcp();
 	run_job(_metadata, 2, stop, 1);
 }
 

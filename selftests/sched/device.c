@@ -144,7 +144,7 @@ TEST_GPU(rows_go_from_device_to_device)
 
 TEST_GPU(rows_go_between_devices_over_the_network)
 {
-	use_network();
+	use_loopback_tcp();
 	run_gpu_job(_metadata, 4, play_all_on_devices, -1);
 }
 

@@ -85,7 +85,7 @@ static inline char state_of(pid_t pid)
 }
 
 /* Puts every pair of the jobs that follow on loopback TCP. */
-static inline void use_network(void)
+static inline void use_loopback_tcp(void)
 {
 	setenv("BERTH_SHM_DISABLE", "1", 1);
 	setenv("BERTH_JOB_KEY", "the key of a schedule test", 1);
@@ -99,7 +99,7 @@ static inline void use_network(void)
 	}                                                          \
 	TEST(name##_over_the_network)                              \
 	{                                                          \
-		use_network();                                     \
+		use_loopback_tcp();                                \
 		run_job(_metadata, ranks, rank_of_##name, victim); \
 	}                                                          \
 	static void rank_of_##name(RANK)
