@@ -27,7 +27,8 @@ struct berth_wiring;
  * true order of the GPUs. It is implied once berth has loaded the driver anyway.
  */
 #define BERTH_WIRING_ASK_DRIVER (1U << 1)
-/* Keep the live GPUs that this process cannot use, as another rank may. Numbers are then not ordinals. */
+/* Keep the live GPUs that this process cannot use, as another rank may. Numbers are then not
+ * ordinals. */
 #define BERTH_WIRING_ALL_GPUS (1U << 2)
 
 /* Both lists end in NULL. All that they hold is merged by bus id, and the first value wins. */

@@ -150,7 +150,7 @@ TEST_RULE(an_allocation_in_any_thread_invalidates_a_capture)
 TEST_RULE(a_query_invalidates_a_capture)
 {
 	struct gpu *gpu = gpu_at(_metadata, 0);
-	struct gpu_event *event;
+	struct gpu_event *event = NULL;
 
 	stream = new_stream(_metadata, 0);
 	OK(gpu_call(gpu, event_create, &event));
@@ -168,7 +168,7 @@ TEST_RULE(a_stream_that_is_drawn_into_a_capture_must_be_joined_again)
 	char *memory = new_device_memory(_metadata, 0, BYTES);
 	struct gpu *gpu = gpu_at(_metadata, 0);
 	void *side = new_stream(_metadata, 0);
-	struct gpu_event *event;
+	struct gpu_event *event = NULL;
 	struct graph *graph;
 
 	stream = new_stream(_metadata, 0);
@@ -195,7 +195,7 @@ TEST_RULE(a_capture_cannot_wait_for_work_outside_it)
 	struct gate gate = new_gate(_metadata, 0);
 	struct gpu *gpu = gpu_at(_metadata, 0);
 	void *side = new_stream(_metadata, 0);
-	struct gpu_event *event;
+	struct gpu_event *event = NULL;
 
 	stream = new_stream(_metadata, 0);
 	OK(gpu_call(gpu, event_create, &event));

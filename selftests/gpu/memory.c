@@ -112,7 +112,7 @@ static void share_by_ipc(TESTER, int index)
 	int ordinal = gpu_survey()->peers ? index : 0;
 	struct gpu *gpu = gpu_at(_metadata, ordinal);
 	char *memory;
-	void *base;
+	void *base = NULL;
 
 	if (!index) {
 		memory = new_device_memory(_metadata, 0, BYTES);
@@ -220,7 +220,7 @@ TEST_ON(an_fd_keeps_mapped_memory_after_its_exporter_has_gone, ON_CUDA | REAL_TO
 {
 	int ordinal = gpu_survey()->peers, fd = -1;
 	struct gpu *gpu;
-	void *base;
+	void *base = NULL;
 
 	NEED_FEATURES(GPU_HAS_FD_MEMORY);
 	CHECK(!socketpair(AF_UNIX, SOCK_DGRAM, 0, sockets));
@@ -239,7 +239,7 @@ TEST_ON(an_export_or_import_that_fails_leaves_nothing_behind, ON_CUDA)
 	char *memory = new_mapped_memory(_metadata, 0, 1, true);
 	struct gpu *gpu = gpu_at(_metadata, 0);
 	int fds = count_fds(), fd = -1;
-	void *base;
+	void *base = NULL;
 
 	set_knob(FAIL_FD_EXPORT, CODE_UNSUPPORTED);
 	FAILS(EOPNOTSUPP, "cuMemExportToShareableHandle", gpu_call(gpu, fd_export, memory, &fd));

@@ -58,7 +58,7 @@ TEST_GPU(a_wait_ends_on_its_deadline_or_a_signal_and_leaves_the_work_running)
 
 TEST_GPU(an_event_orders_two_streams)
 {
-	struct gpu_event *event;
+	struct gpu_event *event = NULL;
 	void *first, *second;
 	struct gate gate;
 	struct gpu *gpu;

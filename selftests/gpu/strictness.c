@@ -49,7 +49,7 @@ TEST_STAND_IN(a_copy_may_not_leave_its_allocation)
 TEST_ON(cuda_needs_a_context_and_an_event_of_the_streams_gpu, ON_CUDA)
 {
 	struct gpu *gpu = gpu_at(_metadata, 0);
-	struct gpu_event *event;
+	struct gpu_event *event = NULL;
 	CUdeviceptr address;
 
 	CHECK(berth_cuda.cuMemAlloc(&address, BYTES) == CODE_BAD_CONTEXT);
@@ -162,7 +162,7 @@ static void use_after_free(TESTER, int index)
 	struct gpu_ipc_handle *handle = (struct gpu_ipc_handle *)shared->text;
 	char *memory = new_device_memory(_metadata, 0, BYTES);
 	struct gpu *gpu = gpu_at(_metadata, 0);
-	void *first, *second;
+	void *first = NULL, *second = NULL;
 
 	if (!index) {
 		OK(gpu_call(gpu, ipc_export, memory, handle));
