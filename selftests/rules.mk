@@ -57,10 +57,10 @@ check-sanitize:
 
 MPIS := $(foreach mpi,openmpi mpich,$(if $(shell command -v mpicc.$(mpi)),$(mpi)))
 
-$(O)/bench/shm-berth: $(addprefix $(O)/obj/selftests/bench/,shm.o peer_berth.o) $(O)/lib/libberth.so
+$(O)/bench/shm-berth: $(addprefix $(O)/obj/selftests/bench/,ranks.o peer_berth.o) $(O)/lib/libberth.so
 	$(call say,LD) $(LINK) $(filter %.o,$^) $(USE_SHARED) -o $@
 
-$(O)/bench/shm-%: $(O)/obj/selftests/bench/shm.o selftests/bench/peer_mpi.c
+$(O)/bench/shm-%: $(O)/obj/selftests/bench/ranks.o selftests/bench/peer_mpi.c
 	$(call say,MPICC) mpicc.$* $(CFLAGS) $^ -o $@
 
 $(O)/bench/faults: $(O)/obj/selftests/bench/faults.o $(O)/lib/libberth.so
@@ -73,7 +73,7 @@ include $(wildcard selftests/*/rules.mk)
 
 B ?= shm
 bench:
-	@test -f selftests/bench/$(B).c || { echo "there is no group $(B); try B=shm, B=faults, B=pool or B=cache" >&2; exit 2; }
+	@test -x selftests/bench/$(B).sh || { echo "there is no group $(B); try shm, net, hosts, sched, faults, pool or cache" >&2; exit 2; }
 	@$(MAKE) $(JOBS) benches >&2
 	@selftests/bench/$(B).sh $(O) $(CASES)
 

@@ -53,6 +53,7 @@ struct berth_request {
 	int peer; /* that it was matched with */
 	bool sending, whole, in_place;
 	bool queued, bound, ended;
+	bool blocking; /* its caller waits until it has ended or is taken back */
 	int result;
 	char *sentence; /* of a failure, kept until it is collected */
 	struct op *op; /* the operation on a stream that it serves or, if not queued, stands for */

@@ -119,6 +119,7 @@ int berth_request_finish(struct berth_request *request, int64_t timeout_ns)
 {
 	int ret;
 
+	request->blocking = true;
 	berth_request_enqueue(request);
 	ret = await(request, timeout_ns);
 	if (!request->ended)

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * The little that the shm cases need of a message library. berth and MPI each
+ * The little that the shm and net cases need of a message library. berth and MPI each
  * implement it, so both run the same producer, consumer and clock. An error ends
  * the program.
  */

@@ -29,12 +29,13 @@ double peer_greatest(double value)
 	return greatest;
 }
 
-void peer_send(int to, const void *buffer, size_t bytes)
+/* peer_ucx.c has its own. */
+__attribute__((weak)) void peer_send(int to, const void *buffer, size_t bytes)
 {
 	MPI_Send(buffer, (int)bytes, MPI_BYTE, to, 0, MPI_COMM_WORLD);
 }
 
-void peer_recv(int from, void *buffer, size_t bytes)
+__attribute__((weak)) void peer_recv(int from, void *buffer, size_t bytes)
 {
 	MPI_Recv(buffer, (int)bytes, MPI_BYTE, from, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
 }

@@ -115,7 +115,7 @@ static void brief(struct net *net, int host)
 		briefing->told[rank / 8] |= 1 << rank % 8;
 		frame.op = load_acquire(&job->seats[rank].fate) == FATE_CLOSED;
 		frame.index = load_relaxed(&job->boards[rank].rounds);
-		berth_connection_send(&net->connections[herald], frame, NULL, false);
+		berth_connection_send(&net->connections[herald], frame, NULL, SEND_NOW);
 	}
 }
 
@@ -174,7 +174,7 @@ static size_t undelivered(struct connection *connection)
 			connection,
 			(struct frame){ .kind = FRAME_BYE,
 					.index = connection->net->comm->collective.round },
-			NULL, false);
+			NULL, SEND_NOW);
 	connection->told_bye = true;
 	return connection->backlog + (connection->ucx ? berth_ucx_undelivered(connection) + 1
 						      : berth_sock_undelivered(&connection->sock));

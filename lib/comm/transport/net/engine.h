@@ -65,6 +65,11 @@ struct connection {
 	uint64_t spent, credited; /* on messages */
 	bool unfenced; /* there were puts since the last fence */
 	uint32_t fences; /* unanswered */
+	enum {
+		PAGES_BACK,
+		PAGES_OUT,
+		PAGES_FENCED
+	} pages; /* of the message that is being sent */
 	char *reservation;
 	size_t reservation_bytes;
 
@@ -128,6 +133,8 @@ struct net {
 	uint32_t ferried; /* rounds */
 	LIST_HEAD(, berth_window) windows;
 
+	int pipe[2];
+	bool cannot_splice;
 	char *scratch; /* for each transfer */
 	struct card *cards;
 	struct seat *seats; /* as links see them */
@@ -188,12 +195,15 @@ void berth_dial_try(struct connection *connection);
 
 /* send.c */
 
-/*
- * Sends a frame, and keeps a copy of what the socket does not take. With @hold a
- * short one waits for the next.
- */
+enum sending {
+	SEND_NOW,
+	SEND_LATER, /* if it is short, it waits for the next */
+	SEND_PAGES, /* the payload must stay as it is until the peer has read it */
+};
+
+/* Sends a frame, and keeps a copy of what the socket does not take. */
 void berth_connection_send(struct connection *connection, struct frame frame, const void *payload,
-			   bool hold);
+			   enum sending how);
 /* Whether a frame of @bytes can go without being copied, or is too short to matter. */
 bool berth_connection_has_room(struct connection *connection, size_t bytes);
 /* Offers each backlog to its socket, and returns whether any shrank. */
@@ -201,6 +211,13 @@ bool berth_connections_flush(struct connection **connections, int count);
 /* For when the caller may not come back to the backlog. */
 void berth_connection_hand_over(struct connection *connection);
 void berth_connection_drop_backlog(struct connection *connection);
+
+/* splice.c */
+
+bool berth_splice_is_possible(struct net *net);
+/* Returns how many bytes of the two the socket took, or a negative errno. */
+ssize_t berth_splice(struct connection *connection, const struct frame *frame, const char *payload);
+void berth_splice_close(struct net *net);
 
 /* receive.c */
 

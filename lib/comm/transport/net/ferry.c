@@ -42,7 +42,8 @@ static void send_parcels(struct net *net, int rank, uint32_t round)
 
 		if (host < (uint32_t)job->hosts.count && (int)host != job->hosts.own &&
 		    range_fits(from, frame.bytes, STAGE_BYTES))
-			berth_connection_send(leader_of(net, (int)host), frame, stage + from, true);
+			berth_connection_send(leader_of(net, (int)host), frame, stage + from,
+					      SEND_LATER);
 	}
 }
 
@@ -61,7 +62,7 @@ static void send_posts(struct net *net, struct connection *connection, uint32_t 
 			.value = load_relaxed(&post->count),
 		};
 
-		berth_connection_send(connection, frame, post->data, true);
+		berth_connection_send(connection, frame, post->data, SEND_LATER);
 	}
 	connection->held = false;
 }

@@ -131,7 +131,7 @@ void berth_connection_credit(struct connection *connection, size_t cost)
 	connection->consumed += cost;
 	if (connection->consumed - connection->reported < connection->net->credit / 2)
 		return;
-	berth_connection_send(connection, (struct frame){ .kind = FRAME_CREDIT }, NULL, false);
+	berth_connection_send(connection, (struct frame){ .kind = FRAME_CREDIT }, NULL, SEND_NOW);
 	berth_connection_hand_over(connection);
 }
 
@@ -231,14 +231,17 @@ void berth_frame_end(struct connection *connection)
 	case FRAME_PUT:
 		end_put(connection);
 		break;
+	case FRAME_MESSAGE:
 	case FRAME_FENCE:
+		if (frame->kind == FRAME_MESSAGE && !frame->op)
+			break;
 		berth_connection_send(connection, (struct frame){ .kind = FRAME_FENCED }, NULL,
-				      false);
+				      SEND_NOW);
 		berth_connection_hand_over(connection);
 		break;
 	case FRAME_FENCED:
 		connection->fences--;
-		net->news = true;
+		net->news |= net->unfenced;
 		break;
 	case FRAME_POST:
 		end_post(connection);

@@ -45,7 +45,7 @@ static bool send_part(struct connection *connection, struct putting *putting)
 	}
 	connection->unfenced = true;
 	store_relaxed(&connection->net->unfenced, true);
-	berth_connection_send(connection, frame, payload, !frame.op);
+	berth_connection_send(connection, frame, payload, frame.op ? SEND_NOW : SEND_LATER);
 	if (putting->sent == put->bytes)
 		berth_connection_hand_over(connection);
 	return putting->sent == put->bytes;
@@ -105,7 +105,7 @@ static int look_at_fences(void *arg)
 			connection->unfenced = false;
 			connection->fences++;
 			berth_connection_send(connection, (struct frame){ .kind = FRAME_FENCE },
-					      NULL, false);
+					      NULL, SEND_NOW);
 			berth_connection_hand_over(connection);
 		}
 		if (connection->fences && connection->state != CONNECTION_ENDED)

@@ -124,7 +124,8 @@ bool berth_connections_flush(struct connection **connections, int count)
 	return moved;
 }
 
-static void send_now(struct connection *connection, const struct frame *frame, const char *payload)
+static void send_now(struct connection *connection, const struct frame *frame, const char *payload,
+		     enum sending how)
 {
 	char tiny[sizeof(*frame) + TINY_BYTES];
 	struct transfer transfer;
@@ -141,7 +142,9 @@ static void send_now(struct connection *connection, const struct frame *frame, c
 		transfer.count = 1;
 		transfer.vectors[0] = (struct iovec){ tiny, sizeof(*frame) + frame->bytes };
 	}
-	if (connection->ucx)
+	if (how == SEND_PAGES)
+		transfer.result = berth_splice(connection, frame, payload);
+	else if (connection->ucx)
 		transfer.result = berth_ucx_send(connection, transfer.vectors, transfer.count);
 	else
 		berth_poller_transfer(connection->net->poller, &transfer, 1, true);
@@ -155,8 +158,9 @@ static void send_now(struct connection *connection, const struct frame *frame, c
 }
 
 void berth_connection_send(struct connection *connection, struct frame frame, const void *payload,
-			   bool hold)
+			   enum sending how)
 {
+	bool hold = how == SEND_LATER;
 	bool is_short = frame.bytes <= SHORT_BYTES;
 	bool may_hold = connection->held || !connection->backlog;
 
@@ -167,7 +171,7 @@ void berth_connection_send(struct connection *connection, struct frame frame, co
 		berth_connections_flush(&connection, 1);
 	if (connection->state == CONNECTION_OPEN && !connection->backlog && !connection->mute &&
 	    !(hold && is_short)) {
-		send_now(connection, &frame, payload);
+		send_now(connection, &frame, payload, how);
 		return;
 	}
 	keep(connection, &frame, sizeof(frame));

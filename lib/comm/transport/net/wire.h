@@ -74,7 +74,7 @@ struct card {
 };
 
 enum frame_kind {
-	FRAME_MESSAGE = 1, /* the next part of a message of @value bytes */
+	FRAME_MESSAGE = 1, /* the next part of a message of @value bytes; with @op, also a fence */
 	FRAME_WITHDRAWN, /* forget the unfinished message */
 	FRAME_CREDIT, /* for its @consumed alone */
 	FRAME_PUT, /* to @offset in @window; then any @op with @value on signal @index */

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT
 /*
- * The shm cases, as one job of one library. It takes turns with the other
+ * The shm and net cases, as one job of one library. It takes turns with the other
  * libraries' jobs, as turns.h describes.
  */
 #include <sched.h>
@@ -106,6 +106,8 @@ static const struct kind {
 	{ "shm.allreduce.", reduce_in_heap, 1 },
 	{ "shm.allreduce_window.", reduce_in_best_memory, 1 },
 	{ "shm.oversubscribed.", reduce_in_heap, 1 },
+	{ "net.send.", send_there_and_back, 2 },
+	{ "net.allreduce.", reduce_in_heap, 1 },
 };
 
 /* In nanoseconds, on the slowest rank. */
