@@ -8,7 +8,7 @@ build=(gcc libc6-dev make libnuma-dev libsodium-dev libjansson-dev libexpat1-dev
 linters=(clang clang-format clang-tidy shellcheck pyflakes3 sparse perl)
 peers=(openmpi-bin libopenmpi-dev mpich libmpich-dev libomp-dev libpthreadpool-dev libtbb-dev
 	liblmdb-dev)
-guests=(qemu-system-x86 busybox-static cpio libelf1)
+guests=(qemu-system-x86 busybox-static cpio libelf1 ibverbs-providers)
 tests=(g++ libclang-rt-dev jq graphviz locales xz-utils procps util-linux hwloc-nox libhwloc-dev
 	libseccomp-dev iproute2 libamdhip64-dev "${linters[@]}" "${peers[@]}")
 kernel=(flex bison bc libelf-dev libssl-dev)

@@ -42,7 +42,7 @@ BUILD_TESTS := $(sort $(wildcard selftests/build/*.sh))
 check:
 	@$(MAKE) $(JOBS) tests
 	@$(MAKE) $(JOBS) $(VM_RESULTS)
-	@HARNESS=$(HARNESS) selftests/run.sh $(TEST_PROGRAMS) $(addprefix $(O):,$(TOOL_TESTS) $(BUILD_TESTS)) \
+	@HARNESS=$(HARNESS) selftests/run.sh $(TEST_PROGRAMS) $(NET_RUNS) $(addprefix $(O):,$(TOOL_TESTS) $(BUILD_TESTS)) \
 		$(VM_RESULTS)
 
 SANITIZE := -fno-sanitize-recover=all -fno-omit-frame-pointer
@@ -50,7 +50,7 @@ SANITIZE := -fno-sanitize-recover=all -fno-omit-frame-pointer
 check-sanitize:
 	@$(MAKE) $(JOBS) tests O=$(O)/asan EXTRA='-fsanitize=address,undefined $(SANITIZE)' CFLAGS='-O1 -g'
 	@$(MAKE) $(JOBS) tests O=$(O)/tsan EXTRA='-fsanitize=thread $(SANITIZE)' CFLAGS='-O1 -g'
-	@selftests/run.sh $(foreach kind,asan tsan,$(TEST_PROGRAMS:$(O)/%=$(O)/$(kind)/%)) \
+	@selftests/run.sh $(foreach kind,asan tsan,$(TEST_PROGRAMS:$(O)/%=$(O)/$(kind)/%) $(subst @$(O)/,@$(O)/$(kind)/,$(SANITIZED_NET_RUNS))) \
 		$(addprefix $(O)/asan:,$(TOOL_TESTS))
 
 # Benchmarks. A peer that is not installed is left out.

@@ -1,9 +1,10 @@
 #!/bin/bash
 # SPDX-License-Identifier: MIT
 # Runs tests that speak TAP, and adds them up. An argument is a program,
-# BUILD:SCRIPT, or a guest's FILE.tap. Only failures and skips are shown in full.
+# TRANSPORT@PROGRAM, BUILD:SCRIPT, or a guest's FILE.tap. Only failures and skips are shown in full.
 set -u
-for variable in "${!BERTH_@}" "${!NCCL_@}" "${!RCCL_@}" {CUDA,HIP,ROCR}_VISIBLE_DEVICES; do
+for variable in "${!BERTH_@}" "${!NCCL_@}" "${!RCCL_@}" "${!UCX_@}" "${!SLURM_@}" {CUDA,HIP,ROCR}_VISIBLE_DEVICES \
+	RANK WORLD_SIZE MASTER_ADDR MASTER_PORT; do
 	[[ $variable == BERTH_TEST_* ]] || unset "$variable"
 done
 log=$(mktemp)
@@ -13,6 +14,7 @@ passed=0 failed=0 skipped=0
 for test; do
 	command=("$test")
 	[[ $test != *:* ]] || command=(env "BUILD=${test%%:*}" "${test#*:}")
+	[[ $test != *@* ]] || command=(env "BERTH_NET=${test%%@*}" BERTH_TEST_HOSTS=3 UCX_NET_DEVICES=lo "${test#*@}")
 	[[ $test != *.tap ]] || command=(cat "$test")
 	start=$SECONDS
 	timeout 900 "${command[@]}" </dev/null >"$log" 2>&1

@@ -288,6 +288,27 @@ static int start_ranks(int ranks, int argc, char **argv)
 	return status == EXIT_DONE || status == EXIT_USAGE ? status : EXIT_FAILED;
 }
 
+/* This process's number, on its host if that is told; or NULL if no launcher started it. */
+static const char *find_launched_rank(void)
+{
+	/* The first of each two shows berth run, torchrun, Open MPI, MPICH or srun. */
+	static const char *const names[][2] = {
+		{ "BERTH_RANK", "BERTH_LOCAL_RANK" },
+		{ "RANK", "LOCAL_RANK" },
+		{ "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK" },
+		{ "MPI_LOCALRANKID", "MPI_LOCALRANKID" },
+		{ "SLURM_STEP_ID", "SLURM_LOCALID" },
+	};
+
+	for (size_t i = 0; i < ARRAY_SIZE(names); i++) {
+		const char *mark = getenv(names[i][0]);
+
+		if (mark && *mark)
+			return getenv(names[i][1]) ?: mark;
+	}
+	return NULL;
+}
+
 int command_bench(int argc, char **argv)
 {
 	static const struct option options[] = {
@@ -308,7 +329,7 @@ int command_bench(int argc, char **argv)
 			       .min_bytes = 8,
 			       .max_bytes = 16 << 20,
 			       .factor = 2 };
-	const char *rank = getenv("BERTH_RANK");
+	const char *rank = find_launched_rank();
 	int option, kind, gpus = 0;
 	long ranks = 0;
 
@@ -330,7 +351,7 @@ int command_bench(int argc, char **argv)
 	bench.kind = kind;
 	if (kind == BENCH_P2P && p2p_count_gpus(&gpus))
 		return EXIT_FAILED;
-	if (rank && *rank)
+	if (rank)
 		return be_a_rank(&bench, ranks, gpus, rank);
 	return start_ranks(ranks ? (int)ranks : gpus > 2 ? gpus : 2, argc, argv);
 }

@@ -69,12 +69,26 @@ static bool is_set(const char *name)
 	return value && *value;
 }
 
-static bool name_job(int ranks)
+bool job_has_key(void)
 {
-	return set_number("BERTH_RANKS", ranks) && set_random("BERTH_JOB", "run-", 1) &&
-	       blame_listen(getenv("BERTH_JOB")) &&
-	       (is_set("BERTH_JOB_KEY") || is_set("BERTH_JOB_KEY_FILE") ||
-		set_random("BERTH_JOB_KEY", "", 2));
+	return is_set("BERTH_JOB_KEY") || is_set("BERTH_JOB_KEY_FILE");
+}
+
+static int first_rank(const struct launch *job)
+{
+	return job->host * job->ranks;
+}
+
+static bool name_job(const struct launch *job)
+{
+	if (!set_number("BERTH_RANKS", job->ranks * (job->hosts ? job->hosts : 1)) ||
+	    !set_number("BERTH_LOCAL_RANKS", job->ranks) || !set_random("BERTH_JOB", "run-", 1) ||
+	    !blame_listen(getenv("BERTH_JOB")))
+		return false;
+	if (job->hosts)
+		return !setenv("BERTH_JOB", job->name ? job->name : "run", 1) &&
+		       !setenv("BERTH_ADDRESS", job->address, 1);
+	return job_has_key() || set_random("BERTH_JOB_KEY", "", 2);
 }
 
 /* Returns an exit status if it cannot become the rank. */
@@ -93,7 +107,8 @@ static int become_rank(const struct supervisor *supervisor, pid_t parent, int ra
 		if (nothing > STDIN_FILENO && dup2(nothing, STDIN_FILENO) >= 0)
 			close(nothing);
 	}
-	if (!set_number("BERTH_RANK", rank))
+	if (!set_number("BERTH_RANK", first_rank(supervisor->job) + rank) ||
+	    !set_number("BERTH_LOCAL_RANK", rank))
 		return complain(EXIT_FAILED, "out of memory");
 	sigprocmask(SIG_SETMASK, &supervisor->old_mask, NULL);
 	execvp(supervisor->job->program, supervisor->job->argv);
@@ -146,11 +161,12 @@ static void note_end(struct supervisor *supervisor, int rank, int status)
 	supervisor->running--;
 	if (!status || supervisor->found_cause)
 		return;
-	is_cause = !is_our_doing(supervisor, status) && !blame_is_elsewhere(rank);
+	is_cause = !is_our_doing(supervisor, status) &&
+		   !blame_is_elsewhere(first_rank(supervisor->job) + rank);
 	if (supervisor->failed_status && !is_cause)
 		return;
 
-	supervisor->failed_rank = rank;
+	supervisor->failed_rank = first_rank(supervisor->job) + rank;
 	supervisor->failed_status = status;
 	supervisor->found_cause = is_cause;
 	/* The rank that went first may still be on its way out, with the status that matters. */
@@ -236,7 +252,7 @@ int launch(const struct launch *job)
 	if (ret)
 		return ret;
 	tell_places(job, places);
-	if (!name_job(job->ranks))
+	if (!name_job(job))
 		ret = complain(EXIT_FAILED, "cannot name the job: %s", strerror(errno));
 	/* If it were ignored, as it may be by inheritance, there would be no status to reap. */
 	signal(SIGCHLD, SIG_DFL);

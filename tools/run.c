@@ -9,11 +9,20 @@ static const char usage[] =
 	"usage: berth run -n N [OPTION]... [--] COMMAND [ARGUMENT]...\n"
 	"\n"
 	"Starts N copies of COMMAND on this host, each on its own cores near its GPU and with\n"
-	"BERTH_JOB, BERTH_JOB_KEY, BERTH_RANK and BERTH_RANKS set. Rank 0 gets the standard\n"
-	"input. Signals are passed on. When a rank fails the rest are stopped, and its status\n"
-	"is returned: 128 plus the number, for a signal.\n"
+	"BERTH_JOB, BERTH_JOB_KEY, BERTH_RANK, BERTH_RANKS, BERTH_LOCAL_RANK and\n"
+	"BERTH_LOCAL_RANKS set. The first gets the standard input. Signals are passed on. When\n"
+	"a rank fails the rest are stopped, and its status is returned: 128 plus the number,\n"
+	"for a signal.\n"
 	"\n"
-	"  -n, --ranks N        how many\n"
+	"For a job on several hosts, run it on each, with the same BERTH_JOB_KEY or\n"
+	"BERTH_JOB_KEY_FILE.\n"
+	"\n"
+	"  -n, --ranks N        how many, on each host\n"
+	"      --hosts H        the number of hosts\n"
+	"      --host-index I   this one, from 0; its ranks begin at I times N\n"
+	"      --address HOST[:PORT]\n"
+	"                       that of host 0; default BERTH_ADDRESS\n"
+	"      --job NAME       tells jobs at one address apart\n"
 	"      --host-policy NAME,numa-node=N\n"
 	"      --host-policy NAME,cpu-cores=LIST\n"
 	"                       define a policy; a rank takes gpu_N for its GPU, or else cpu\n"
@@ -26,7 +35,7 @@ static const char usage[] =
 
 struct request {
 	struct launch job;
-	bool dry, json;
+	bool dry, json, indexed;
 };
 
 static bool take_option(struct request *request, int option)
@@ -38,6 +47,18 @@ static bool take_option(struct request *request, int option)
 	case 'n':
 		return parse_count("-n", optarg, 1, BERTH_MAX_RANKS, &ranks) &&
 		       (job->ranks = (int)ranks);
+	case 'N':
+		return parse_count("--hosts", optarg, 1, BERTH_MAX_RANKS, &ranks) &&
+		       (job->hosts = (int)ranks);
+	case 'I':
+		request->indexed =
+			parse_count("--host-index", optarg, 0, BERTH_MAX_RANKS - 1, &ranks);
+		job->host = request->indexed ? (int)ranks : 0;
+		return request->indexed;
+	case 'A':
+		return (job->address = optarg);
+	case 'j':
+		return (job->name = optarg);
 	case 'H':
 		return (job->settings[job->setting_count++] = optarg);
 	case 'P':
@@ -68,10 +89,41 @@ static int rehearse(const struct launch *job, bool json)
 	return status;
 }
 
+static int check_hosts(struct request *request)
+{
+	struct launch *job = &request->job;
+
+	if (!job->hosts)
+		return request->indexed || job->address || job->name
+			       ? complain(EXIT_USAGE,
+					  "--host-index, --address and --job take --hosts")
+			       : EXIT_DONE;
+	if (!job->address)
+		job->address = getenv("BERTH_ADDRESS");
+	if (!request->indexed || !job->address || !*job->address)
+		return complain(EXIT_USAGE, "--hosts takes %s",
+				request->indexed ? "--address, that of host 0" : "--host-index");
+	if (job->host >= job->hosts)
+		return complain(EXIT_USAGE, "there is no host %d; the hosts are 0 to %d", job->host,
+				job->hosts - 1);
+	if (job->hosts * job->ranks > BERTH_MAX_RANKS)
+		return complain(EXIT_USAGE, "a job has at most %d ranks, not %d", BERTH_MAX_RANKS,
+				job->hosts * job->ranks);
+	if (!request->dry && !job_has_key())
+		return complain(
+			EXIT_USAGE,
+			"a job on several hosts takes a key; give each the same BERTH_JOB_KEY or BERTH_JOB_KEY_FILE (\"openssl rand -hex 16\" makes one)");
+	return EXIT_DONE;
+}
+
 static int run(struct request *request, int argc, char **argv)
 {
 	static const struct option options[] = {
 		{ "ranks", required_argument, NULL, 'n' },
+		{ "hosts", required_argument, NULL, 'N' },
+		{ "host-index", required_argument, NULL, 'I' },
+		{ "address", required_argument, NULL, 'A' },
+		{ "job", required_argument, NULL, 'j' },
 		{ "host-policy", required_argument, NULL, 'H' },
 		{ "policy", required_argument, NULL, 'P' },
 		{ "strict", no_argument, NULL, 'S' },
@@ -98,6 +150,8 @@ static int run(struct request *request, int argc, char **argv)
 			"--no-bind places no rank, so it takes no policy, --strict or --dry-run");
 	if (request->json && !request->dry)
 		return complain(EXIT_USAGE, "--json is for --dry-run");
+	if (check_hosts(request))
+		return EXIT_USAGE;
 	job->argv = argv + optind;
 	job->program = argv[optind];
 	return request->dry ? rehearse(job, request->json) : launch(job);

@@ -59,7 +59,9 @@ const char *escaped(const char *text);
 /* launch.c */
 
 struct launch {
-	int ranks;
+	int ranks; /* on this host */
+	int hosts, host; /* how many there are, or 0 for this one alone; and which this is */
+	const char *address, *name; /* of a job on several */
 	bool keep_going;
 	bool unbound;
 	bool verbose; /* print each rank's place */
@@ -73,6 +75,7 @@ struct launch {
 
 /* Runs the ranks to their end, and returns the job's exit status. */
 int launch(const struct launch *job);
+bool job_has_key(void);
 
 /* blame.c */
 

@@ -83,7 +83,9 @@ TEST_JOB(a_timeout_names_the_missing_and_the_call_can_be_repeated, 3)
 	int32_t sum = rank;
 
 	if (!rank) {
-		FAILS(ETIMEDOUT, "ranks 1-2 in all-reduce (sum of 1 i32)",
+		/* With two hosts, it gets no further than waiting for its neighbour. */
+		FAILS(ETIMEDOUT,
+		      test_hosts() == 2 ? "rank 2 in" : "ranks 1-2 in all-reduce (sum of 1 i32)",
 		      berth_allreduce(comm, &sum, &sum, 1, BERTH_I32, BERTH_SUM, NULL, BRIEFLY));
 		FAILS(EBUSY, "repeat that call", berth_barrier(comm, NULL, 0));
 		SEND(1, 10, 0);
@@ -120,7 +122,7 @@ TEST_JOB(a_timeout_covers_all_rounds, 2)
 	OK(berth_broadcast(comm, slow_buffer, 64 * PIECE, 0, NULL, PATIENCE));
 }
 
-TEST_JOB(window_memory_needs_no_staging, 4)
+TEST_JOB_ON_ONE_HOST(window_memory_needs_no_staging, 4)
 {
 	size_t bytes = 64 * KIB, before;
 	char *send, *recv;

@@ -80,7 +80,7 @@ static void try_reduce(TESTER, const struct trial *trial, uint64_t random)
 			      trial->seed + (uint64_t)own * MAX_RANKS + rank);
 		sources[rank] = trial->inputs + rank * bytes;
 	}
-	reference_reduce(type, op, trial->expected, sources, trial->ranks, count);
+	reference_reduce(type, op, trial->expected, sources, trial->ranks, test_hosts(), count);
 	trial->expected[bytes] = recv[bytes];
 	FINISH((scatter ? berth_reduce_scatter : berth_allreduce)(
 		trial->comm, trial->send, recv, count, type, op, NULL, trial->timeout_ns));
@@ -147,6 +147,8 @@ static void play(RANK)
 static void play_with(TESTER, int ranks, int count, size_t bytes)
 {
 	rounds = SLOWED ? count / (in_guest() ? 16 : 8) : count;
+	if (test_hosts() > 1)
+		rounds /= 2;
 	/* Emulated floating point is a hundred times slower. */
 	max_bytes = in_guest() ? bytes / 4 : bytes;
 	run_job(_metadata, ranks, play, -1);

@@ -131,12 +131,17 @@ TEST(so_is_one_that_closes)
 
 TEST_JOB_WITH_VICTIM(what_it_finished_sending_still_arrives, 2, 1)
 {
-	char *buffer = new_pattern(_metadata, LONG, 2);
+	char *buffer = new_pattern(_metadata, LONG, 2), *own;
 	struct berth_request *request;
 
 	if (rank) {
 		SEND(0, 1000, 1);
 		OK(berth_send(comm, 0, buffer, LONG, NULL, 0));
+	}
+	/* A death loses what has yet to cross a network, so a put's fence sees it over. */
+	OK(berth_window_put(new_window(_metadata, comm, 1, &own), !rank, 0, "", 1, NULL, PATIENCE));
+	BARRIER();
+	if (rank) {
 		OK(berth_isend(comm, 0, buffer, LONG, NULL, &request));
 		raise(SIGKILL);
 	}
@@ -278,7 +283,7 @@ TEST(a_hundred_kills_at_random_points_leave_nothing)
 {
 	uint64_t random = test_seed(), before = shmem_kib();
 
-	for (int round = 0; round < (SLOWED ? 15 : 100); round++) {
+	for (int round = 0; round < (SLOWED || test_hosts() > 1 ? 15 : 100); round++) {
 		int victim = round % 3;
 		pid_t pids[3];
 

@@ -41,7 +41,7 @@ static void check_reduction(TESTER, enum berth_type type, enum berth_reduce_op o
 	struct reduction reduction = { targets, sources, target_count, source_count };
 	size_t bytes = count * berth_type_size(type);
 
-	reference_reduce(type, op, expected, sources, source_count, count);
+	reference_reduce(type, op, expected, sources, source_count, 1, count);
 	expected[bytes] = outputs[0][3 + bytes] = outputs[1][bytes] = 'x';
 	sources[source_count - 1] = memcpy(targets[0], sources[source_count - 1], bytes);
 	berth_reduce(kernels, type, op, &reduction, count);

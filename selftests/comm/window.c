@@ -22,7 +22,8 @@ TEST_JOB(each_rank_sizes_its_part_and_all_can_reach_it, 4)
 	BARRIER();
 	for (int peer = 0; peer < ranks; peer++) {
 		OK(berth_window_part(window, peer, (void **)&theirs, &bytes));
-		CHECK(bytes == part_size(peer) && has_pattern(theirs, bytes, peer));
+		CHECK(bytes == part_size(peer) && !theirs == !!((peer - rank) % test_hosts()));
+		CHECK(!theirs || has_pattern(theirs, bytes, peer));
 	}
 	FAILS(ETIMEDOUT, "signal 0 to reach 1; it is 0",
 	      berth_window_wait(window, BERTH_ANY_PEER, 0, 1, NULL, NULL, 0));
@@ -86,7 +87,7 @@ TEST_JOB(a_put_stays_in_its_part_and_may_overlap, 1)
 	CHECK(has_pattern(own + 200, 1000, 1));
 }
 
-TEST_JOB(the_last_to_close_frees_it, 2)
+TEST_JOB_ON_ONE_HOST(the_last_to_close_frees_it, 2)
 {
 	size_t before = comm_info(_metadata, comm).shared_bytes;
 

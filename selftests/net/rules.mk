@@ -5,3 +5,20 @@ $(O)/bench/net-ucx: $(O)/obj/selftests/bench/ranks.o selftests/bench/peer_mpi.c 
 	$(call say,MPICC) mpicc.openmpi $(CFLAGS) $^ -lucp -lucs -o $@
 
 benches: $(if $(filter openmpi,$(MPIS)),$(O)/bench/net-ucx)
+
+$(O)/bench/hosts: $(O)/obj/selftests/bench/hosts.o $(O)/lib/libberth.so
+	$(call say,LD) $(LINK) $< $(USE_SHARED) -o $@
+
+benches: $(O)/bench/hosts
+
+# TRANSPORT@PROGRAM runs it on three hosts. The long random collectives do not depend on which.
+ANY_TRANSPORT := $(addprefix $(O)/tests/,$(addprefix comm/,message message_model window collective death event_loop) net/progress)
+NET_RUNS := $(addprefix tcp@,$(filter-out %/progress,$(ANY_TRANSPORT)) $(O)/tests/comm/collective_model) \
+	$(addprefix epoll@,$(ANY_TRANSPORT)) $(addprefix ucx@,$(ANY_TRANSPORT))
+SANITIZED_NET_RUNS := $(filter tcp@%,$(NET_RUNS))
+BUILD_TESTS += selftests/net/launchers.sh
+
+$(O)/hosts/network.sh: selftests/net/network.sh $(O)/hosts/made
+	$(call say,CP) cp $< $@
+
+tests: $(O)/hosts/network.sh

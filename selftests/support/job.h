@@ -45,13 +45,6 @@ static inline struct berth_comm_opts job_opts(int rank, int ranks)
 	};
 }
 
-/* For a test of what only shared memory does. */
-#define NEEDS_ONE_HOST(reason)                \
-	do {                                  \
-		if (test_hosts() > 1)         \
-			SKIP(return, reason); \
-	} while (0)
-
 static inline struct berth_comm *join_with(TESTER, struct berth_comm_opts opts)
 {
 	struct berth_comm *comm = NULL;
@@ -115,6 +108,17 @@ static inline void run_job_in_threads(TESTER, int ranks, void (*body)(RANK))
 	static void rank_of_##name(RANK)
 
 #define TEST_JOB(name, ranks) TEST_JOB_WITH_VICTIM(name, ranks, -1)
+
+/* For what only shared memory does. */
+#define TEST_JOB_ON_ONE_HOST(name, ranks)                          \
+	static void rank_of_##name(RANK);                          \
+	TEST(name)                                                 \
+	{                                                          \
+		if (test_hosts() > 1)                              \
+			SKIP(return, "it is about shared memory"); \
+		run_job(_metadata, ranks, rank_of_##name, -1);     \
+	}                                                          \
+	static void rank_of_##name(RANK)
 
 static inline char *new_pattern(TESTER, size_t bytes, uint64_t seed)
 {

@@ -86,18 +86,25 @@ static uint64_t element(enum berth_type type, const void *buffer, size_t index)
 	return bits;
 }
 
-static uint64_t reduce_floats(enum berth_type type, enum berth_reduce_op op,
-			      const void *const *sources, int count, size_t index)
+static double combine(enum berth_type type, enum berth_reduce_op op, double total, double next)
 {
-	double total = decode(type, element(type, sources[0], index));
+	if (op == BERTH_SUM || op == BERTH_AVG)
+		return type == BERTH_F64 ? total + next : (float)total + (float)next;
+	return isnan(next) || (op == BERTH_MIN ? next < total : next > total) ? next : total;
+}
 
-	for (int i = 1; i < count; i++) {
-		double next = decode(type, element(type, sources[i], index));
+static uint64_t reduce_floats(enum berth_type type, enum berth_reduce_op op,
+			      const void *const *sources, int count, int hosts, size_t index)
+{
+	double total = 0;
 
-		if (op == BERTH_SUM || op == BERTH_AVG)
-			total = type == BERTH_F64 ? total + next : (float)total + (float)next;
-		else if (isnan(next) || (op == BERTH_MIN ? next < total : next > total))
-			total = next;
+	for (int host = 0; host < hosts && host < count; host++) {
+		double part = decode(type, element(type, sources[host], index));
+
+		for (int i = host + hosts; i < count; i += hosts)
+			part = combine(type, op, part,
+				       decode(type, element(type, sources[i], index)));
+		total = host ? combine(type, op, total, part) : part;
 	}
 	if (op == BERTH_AVG)
 		total = type == BERTH_F64 ? total / count : (float)total / (float)count;
@@ -124,12 +131,12 @@ static uint64_t reduce_integers(enum berth_type type, enum berth_reduce_op op,
 }
 
 void reference_reduce(enum berth_type type, enum berth_reduce_op op, void *target,
-		      const void *const *sources, int source_count, size_t count)
+		      const void *const *sources, int source_count, int hosts, size_t count)
 {
 	for (size_t i = 0; i < count; i++) {
 		uint64_t bits = type == BERTH_I32 || type == BERTH_I64
 					? reduce_integers(type, op, sources, source_count, i)
-					: reduce_floats(type, op, sources, source_count, i);
+					: reduce_floats(type, op, sources, source_count, hosts, i);
 
 		memcpy((char *)target + i * size_of(type), &bits, size_of(type));
 	}

@@ -71,7 +71,8 @@ bool has_pattern(const void *buffer, size_t bytes, uint64_t seed);
 
 /* Any bits at all, with infinities, NaNs, denormals and zeros among them. */
 void fill_elements(enum berth_type type, void *buffer, size_t count, uint64_t seed);
+/* The sources are dealt out to @hosts, each of which combines its own first. */
 void reference_reduce(enum berth_type type, enum berth_reduce_op op, void *target,
-		      const void *const *sources, int source_count, size_t count);
+		      const void *const *sources, int source_count, int hosts, size_t count);
 
 #endif

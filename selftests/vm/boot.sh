@@ -9,6 +9,7 @@ trap 'rm -f "$initrd"' EXIT
 {
 	cat "$3"
 	basename "$module" | cpio --quiet -o -H newc -R 0:0 -D "$(dirname "$module")"
+	[[ ! -d ${kernel%/*}/drivers ]] || (cd "${kernel%/*}" && find drivers | cpio --quiet -o -H newc -R 0:0)
 } >"$initrd"
 
 # Nodes 0 and 1 have two CPUs each, and node 2 has only memory.

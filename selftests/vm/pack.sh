@@ -11,7 +11,10 @@ chmod 755 "$root"
 # Files keep their paths, since tests know where the build is.
 mapfile -t files < <(realpath -s "$@" "$build"/examples/* "$build/bin/berth" "$build/lib/libberth.so.0" \
 	selftests/vm/guest-*.sh selftests/support/tap.sh)
-mapfile -t programs < <(type -P bash jq setpriv unshare)
+# What guest-rdma.sh runs, and what that loads.
+files+=("$build/tests/net/choice" /etc/libibverbs.d/rxe.driver
+	/usr/lib/x86_64-linux-gnu/{libucp.so.0,ucx/libuct_ib.so.0,libibverbs/librxe-rdmav*.so})
+mapfile -t programs < <(type -P bash jq setpriv unshare rdma)
 mapfile -t libraries < <(ldd "${files[@]}" "${programs[@]}" 2>/dev/null |
 	awk '/\(0x/ && !/libberth/ { path = $2 == "=>" ? $3 : $1; if (path ~ /^\//) print path }' | sort -u)
 mkdir -p "$root"/{bin,dev,mnt,proc,sys,tmp}

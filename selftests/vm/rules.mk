@@ -29,6 +29,11 @@ $(KERNELS)/debug/vmlinuz: selftests/vm/debug.config
 $(KERNELS)/%/vmlinuz:
 	@selftests/vm/fetch-kernel.sh $* $(@D)
 
+$(KERNELS)/%/drivers: | $(KERNELS)/%/vmlinuz
+	@selftests/vm/fetch-drivers.sh $(@D)
+
+$(O)/vm/6.12.tap: | $(KERNELS)/6.12/drivers
+
 # BTF would need pahole and the kernel's own.
 module_for = $(MAKE) module KDIR=$(KERNELS)/$1/build MODULE_DIR=$(O)/vm/$2 \
 	KFLAGS='CONFIG_DEBUG_INFO_BTF_MODULES= KCFLAGS=-Werror $3'
@@ -36,7 +41,7 @@ module_for = $(MAKE) module KDIR=$(KERNELS)/$1/build MODULE_DIR=$(O)/vm/$2 \
 $(O)/vm/%/berth.ko: $(KERNELS)/%/vmlinuz Kbuild $(wildcard kmod/*) include/uapi/linux/berth.h
 	+$(call say,KMOD) $(call module_for,$*,$*)
 
-$(O)/vm/root.cpio: $(O)/bin/berth $(GUEST_PROGRAMS) $(EXAMPLES) $(O)/hosts/made $(wildcard selftests/vm/*.sh)
+$(O)/vm/root.cpio: $(O)/tests/net/choice $(O)/bin/berth $(GUEST_PROGRAMS) $(EXAMPLES) $(O)/hosts/made $(wildcard selftests/vm/*.sh)
 	$(call say,CPIO) selftests/vm/pack.sh $@ $(O) $(GUEST_PROGRAMS)
 
 $(O)/vm/%.tap: $(O)/vm/%/berth.ko $(O)/vm/root.cpio FORCE

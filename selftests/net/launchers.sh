@@ -1,0 +1,97 @@
+#!/bin/bash
+# SPDX-License-Identifier: MIT
+# The same program under real launchers, on one host and on two.
+# shellcheck source=selftests/support/tap.sh
+source "$(dirname "$0")/../support/tap.sh"
+
+program=$BUILD/examples/allreduce
+key="a key for tests, and no secret"
+sums=$(printf 'rank %d: 4 8 12 16\n' 0 1 2 3)
+
+# in_network COMMAND...: runs it on the switch of two test hosts.
+in_network() {
+	need ip
+	unshare --net --mount ip link add trial type veth 2>/dev/null ||
+		skip "it cannot make network namespaces with veth here"
+timeout 90 unshare --net --mount "$BUILD/hosts/network.sh" 2 "$@" >"$tmp/out"
+}
+
+all_have_summed() { same "$sums" "$(grep ^rank "$tmp/out" | sort)"; }
+
+# A stand-in for ssh, which takes options and then the host and a command.
+write_remote_shell() {
+	cat >"$tmp/remote" <<-'END'
+		#!/bin/sh
+		while [ "${1#-}" != "$1" ]; do shift; done
+		exec ip netns exec "$1" unshare --uts sh -c 'hostname "$1"; shift; eval "$@"' - "$@"
+	END
+	chmod +x "$tmp/remote"
+}
+
+on_host0=(ip netns exec host0 unshare --uts sh -c 'hostname host0; exec "$@"' -)
+open_mpi=(mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none)
+
+test_berth_run_on_two_hosts() {
+	# shellcheck disable=SC2016
+	BERTH_JOB_KEY=$key in_network bash -ec 'for host in 1 0; do
+		ip netns exec host$host berth run -n 2 --hosts 2 --host-index $host --address host0 -- "$0" &
+	done; wait -n; wait -n' "$program"
+	all_have_summed
+}
+
+test_berth_run_says_what_a_job_on_several_hosts_lacks() {
+	gives 2 "takes --host-index" berth run -n 1 --hosts 2 --address a -- true
+	gives 2 "takes --address" berth run -n 1 --hosts 2 --host-index 0 -- true
+	gives 2 "take --hosts" berth run -n 1 --address a -- true
+	gives 2 "no host 2" berth run -n 1 --hosts 2 --host-index 2 --address a -- true
+	gives 2 "at most 256" berth run -n 8 --hosts 33 --host-index 2 --address a -- true
+	gives 2 "BERTH_JOB_KEY" berth run -n 1 --hosts 2 --host-index 0 --address a -- true
+	# shellcheck disable=SC2016
+	BERTH_JOB_KEY=$key gives 3 "rank 5 exited" berth run -n 2 --hosts 3 --host-index 2 --address a -- \
+		sh -c '[ "$BERTH_RANKS $BERTH_LOCAL_RANK" != "6 1" ] || exit 3'
+}
+
+test_open_mpi_on_one_host_needs_no_key() {
+	need mpirun.openmpi
+	in_network "${on_host0[@]}" "${open_mpi[@]}" -n 4 "$program"
+	all_have_summed
+}
+
+test_open_mpi_on_two_hosts_needs_only_the_key() {
+	need mpirun.openmpi
+	write_remote_shell
+	BERTH_JOB_KEY=$key in_network "${on_host0[@]}" "${open_mpi[@]}" --mca plm_rsh_agent "$tmp/remote" \
+		--mca oob_tcp_if_include eth0 --mca rtc ^hwloc -H host0:2,host1:2 -x BERTH_JOB_KEY "$program"
+	all_have_summed
+}
+
+test_mpich_on_one_host_and_the_benchmark_as_its_ranks() {
+	need mpirun.mpich
+	# shellcheck disable=SC2016
+	in_network "${on_host0[@]}" mpirun.mpich -n 4 sh -c '"$0"; exit' "$program"
+	all_have_summed
+	in_network "${on_host0[@]}" mpirun.mpich -n 3 berth bench allreduce --max 8 --json
+	same 3 "$(jq '.ranks | length' "$tmp/out")"
+}
+
+test_mpich_on_two_hosts() {
+	need mpirun.mpich
+	write_remote_shell
+	BERTH_JOB_KEY=$key BERTH_ADDRESS=host0 in_network "${on_host0[@]}" mpirun.mpich -launcher ssh \
+		-launcher-exec "$tmp/remote" -hosts host0:2,host1:2 -n 4 "$program"
+	all_have_summed
+}
+
+test_torchrun_on_one_host_and_on_two() {
+	need torchrun
+	in_network "${on_host0[@]}" torchrun --standalone --nproc-per-node 4 --no-python "$program"
+	all_have_summed
+	# shellcheck disable=SC2016
+	BERTH_JOB_KEY=$key in_network bash -ec 'for host in 1 0; do
+		ip netns exec host$host torchrun --nnodes 2 --node-rank $host --nproc-per-node 2 \
+			--master-addr host0 --no-python "$0" &
+	done; wait -n; wait -n' "$program"
+	all_have_summed
+}
+
+run_tests

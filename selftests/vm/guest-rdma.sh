@@ -1,0 +1,35 @@
+#!/bin/bash
+# SPDX-License-Identifier: MIT
+# UCX on Soft-RoCE, chosen because the device is there.
+# shellcheck source=selftests/support/tap.sh
+source "$(dirname "$0")/../support/tap.sh"
+
+# passes PROGRAM TEST...
+passes() {
+	local program=$1 name
+	shift
+	for name; do
+		gives 0 "pass:1 fail:0 xfail:0 xpass:0 skip:0" "$BUILD/tests/$program" -t "$name"
+	done
+}
+
+test_ucx_carries_a_job_over_soft_roce() {
+	[[ -d /drivers ]] || skip "its drivers are fetched for 6.12 only"
+	for driver in /drivers/*.ko; do
+		insmod "$driver"
+	done
+	ip link set lo up
+	ip address add 10.88.0.1/24 dev dummy0 2>/dev/null ||
+		{ ip link add dummy0 type dummy && ip address add 10.88.0.1/24 dev dummy0; }
+	ip link set dummy0 up
+	rdma link add rxe0 type rxe netdev dummy0
+	eventually grep -q ACTIVE /sys/class/infiniband/rxe0/ports/1/state
+	# Without it, UCX 1.13 drops what Soft-RoCE delivers.
+	export UCX_UD_VERBS_ETH_DGID_CHECK=n
+
+	passes net/choice on_an_rdma_device_ucx_carries_every_kind_of_operation
+	BERTH_TEST_HOSTS=2 passes comm/death what_it_finished_sending_still_arrives
+	rdma link delete rxe0
+}
+
+run_tests
