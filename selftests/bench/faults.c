@@ -51,12 +51,6 @@ static void be_victim(int job, int delay_us, volatile double *died_at)
 	raise(SIGKILL);
 }
 
-static int compare(const void *a, const void *b)
-{
-	return (*(const double *)a > *(const double *)b) -
-	       (*(const double *)a < *(const double *)b);
-}
-
 static void measure_deaths(void)
 {
 	volatile double *died_at = mmap(NULL, sizeof(double), PROT_READ | PROT_WRITE,
@@ -75,9 +69,8 @@ static void measure_deaths(void)
 		berth_comm_close(comm);
 		wait(NULL);
 	}
-	qsort(delays, KILLS, sizeof(*delays), compare);
-	printf("faults.death.median\t%.1f\tms\nfaults.death.worst\t%.1f\tms\n", delays[KILLS / 2],
-	       delays[KILLS - 1]);
+	printf("faults.death.median\t%.1f\tms\n", turns_median(delays, KILLS));
+	printf("faults.death.worst\t%.1f\tms\n", delays[KILLS - 1]);
 }
 
 static double cpu_seconds(void)

@@ -27,6 +27,19 @@ static inline double turns_now_ns(void)
 	return (double)now.tv_sec * 1e9 + (double)now.tv_nsec;
 }
 
+static inline int turns_compare(const void *a, const void *b)
+{
+	return (*(const double *)a > *(const double *)b) -
+	       (*(const double *)a < *(const double *)b);
+}
+
+/* Sorts them. */
+static inline double turns_median(double *values, size_t count)
+{
+	qsort(values, count, sizeof(*values), turns_compare);
+	return values[count / 2];
+}
+
 /* A negative time is a wrong result. */
 static inline void turns_answer(double ns)
 {

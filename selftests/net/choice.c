@@ -4,7 +4,6 @@
 
 #include "support.h"
 
-
 #include "support/internals.h"
 
 #include "lib/comm/transport/net/engine.h"
@@ -173,7 +172,7 @@ TEST(an_rdma_device_brings_in_ucx_with_the_planners_nic)
 		  HOSTS "/gpus", (char *)scratch_folder()));
 	setenv("BERTH_SYSROOT", scratch_folder(), 1);
 	choose_nic(_metadata, 0, "mlx5_0:1");
-choose_nic(_metadata, 8, "mlx5_1:1");
+	choose_nic(_metadata, 8, "mlx5_1:1");
 	/* UCX itself finds no such device. */
 	use_hosts(2);
 	strcpy(shared->text, "no UCX: ucp_init on mlx5_");

@@ -35,7 +35,8 @@ test_berth_run_on_two_hosts() {
 	# shellcheck disable=SC2016
 	BERTH_JOB_KEY=$key in_network bash -ec 'for host in 1 0; do
 		ip netns exec host$host berth run -n 2 --hosts 2 --host-index $host --address host0 -- "$0" &
-	done; wait -n; wait -n' "$program"
+		pids+=($!)
+	done; wait ${pids[0]}; wait ${pids[1]}' "$program"
 	all_have_summed
 }
 
@@ -90,7 +91,8 @@ test_torchrun_on_one_host_and_on_two() {
 	BERTH_JOB_KEY=$key in_network bash -ec 'for host in 1 0; do
 		ip netns exec host$host torchrun --nnodes 2 --node-rank $host --nproc-per-node 2 \
 			--master-addr host0 --no-python "$0" &
-	done; wait -n; wait -n' "$program"
+		pids+=($!)
+	done; wait ${pids[0]}; wait ${pids[1]}' "$program"
 	all_have_summed
 }
 

@@ -53,8 +53,10 @@ void berth_connection_end(struct connection *connection, enum fate fate, const c
 	berth_dial_close(connection, false);
 	berth_sock_close(&connection->sock);
 
-	berth_net_note_gone(net, connection->peer, fate,
-			    load_relaxed(&job->boards[connection->peer].rounds));
+	/* One who has had our goodbye hangs up, and is not gone for that. */
+	if (!connection->told_bye)
+		berth_net_note_gone(net, connection->peer, fate,
+				    load_relaxed(&job->boards[connection->peer].rounds));
 	if (fate == FATE_UNREACHABLE)
 		host_for_each(rank, &job->hosts, job->hosts.of[connection->peer])
 			berth_net_note_gone(net, rank, fate, 0);

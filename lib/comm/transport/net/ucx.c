@@ -87,6 +87,11 @@ static int open_context(struct ucx *ucx, bool rdma, const char *nic)
 		ucx->call.ucp_config_modify(config, "NET_DEVICES", nic);
 	if (!berth_setting_text(SETTING_UCX_TLS))
 		ucx->call.ucp_config_modify(config, "TLS", rdma ? "ib" : "tcp");
+	/* Or its TCP would wait minutes for a dead end. The name depends on the release. */
+	if (!rdma) {
+		ucx->call.ucp_config_modify(config, "CONN_NB", "y");
+		ucx->call.ucp_config_modify(config, "TCP_CONN_NB", "y");
+	}
 	ret = check(ucx, "ucp_init",
 		    ucx->call.ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &params, config,
 					       &ucx->context));

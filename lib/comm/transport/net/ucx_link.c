@@ -11,6 +11,7 @@
 #include "ucx.h"
 
 #define TRIAL_NS (3 * BERTH_SEC)
+#define SOCKETS_WORD_NS BERTH_SEC
 #define CLOSE_NS (100 * BERTH_MSEC)
 
 /* UCX cannot take a send back, so it is given a copy. */
@@ -27,6 +28,7 @@ enum trial_step {
 struct ucx_link {
 	ucp_ep_h endpoint;
 	ucs_status_t error;
+	int64_t failed_at;
 
 	enum trial_step step;
 	int64_t deadline;
@@ -102,9 +104,13 @@ ssize_t berth_ucx_receive(struct connection *connection, void **data)
 	*data = calls_of(connection)->ucp_stream_recv_data_nb(link->endpoint, &bytes);
 	if (*data && !UCS_PTR_IS_ERR(*data))
 		return (ssize_t)bytes;
-	if (link->error == UCS_ERR_ENDPOINT_TIMEOUT || link->error == UCS_ERR_UNREACHABLE)
-		return -EHOSTUNREACH;
-	return *data || link->error ? -ECONNRESET : -EAGAIN;
+	if (!*data && !link->error)
+		return -EAGAIN;
+	/* UCX fails alike for a death and for a fault of the fabric. The socket tells them apart.
+	 */
+	if (!link->failed_at)
+		link->failed_at = berth_now_ns();
+	return berth_now_ns() - link->failed_at < SOCKETS_WORD_NS ? -EAGAIN : -EHOSTUNREACH;
 }
 
 void berth_ucx_release(struct connection *connection, void *data)
