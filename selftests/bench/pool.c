@@ -163,12 +163,6 @@ static double measure_uneven(void)
 	return fill_turn(loop);
 }
 
-static int compare_times(const void *a, const void *b)
-{
-	return (*(const double *)a > *(const double *)b) -
-	       (*(const double *)a < *(const double *)b);
-}
-
 static double measure_wake(void)
 {
 	double times[WAKES];
@@ -179,8 +173,7 @@ static double measure_wake(void)
 		usleep(20000);
 		times[i] = time_runs(launch, 1);
 	}
-	qsort(times, WAKES, sizeof(*times), compare_times);
-	return times[WAKES / 2];
+	return turns_median(times, WAKES);
 }
 
 /* All keep launching from before a common window until after it. Returns those within it. */
