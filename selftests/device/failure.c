@@ -159,6 +159,7 @@ static void close_while_held(TESTER, int rank)
 		berth_comm_close(comm);
 		announce(0);
 		AWAIT(1);
+		free_gate(&gate);
 		return;
 	}
 	/* Its stream comes to berth's operations only when the communicator is long gone. */
@@ -169,6 +170,7 @@ static void close_while_held(TESTER, int rank)
 	open_gate(&gate);
 	OK(berth_gpu_stream_wait(gpu, stream, PATIENCE));
 	announce(1);
+	free_gate(&gate);
 }
 
 TEST_GPU(closing_lets_the_streams_go_and_waits_for_none)

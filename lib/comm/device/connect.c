@@ -31,19 +31,21 @@ enum verdict {
 	VERDICT_FAILED,
 };
 
-/* One end's. @sent is written in one phase and @checked in the next. */
 struct finding {
 	uint32_t verdict;
 	char reason[sizeof(((struct lane *)0)->reason) - 64];
 };
 
+/* A rank's end of a pair. It writes @sent in one phase and @checked in the next. */
+struct end {
+	struct lane_state state;
+	struct finding sent, checked;
+};
+
 struct card {
 	struct descriptor vault;
 	uint64_t seed;
-	struct {
-		struct lane_state state;
-		struct finding sent, checked;
-	} from[];
+	struct end from[];
 };
 
 struct connection {
@@ -224,13 +226,13 @@ static int check_trial(struct connection *connection, struct lane *lane)
 static struct finding decide(const struct connection *connection, const struct lane *lane)
 {
 	int rank = connection->comm->rank, peer = lane->link->peer;
-	const struct finding *findings[4], *worst;
+	const struct end *own = &connection->card->from[connection->place[peer]];
+	const struct end *other = &card_of(lane)->from[connection->place[rank]];
+	const struct end *low = rank < peer ? own : other, *high = rank < peer ? other : own;
+	const struct finding *findings[] = { &low->sent, &high->sent, &low->checked,
+					     &high->checked };
+	const struct finding *worst = findings[0];
 
-	findings[rank > peer] = &connection->card->from[connection->place[peer]].sent;
-	findings[rank < peer] = &card_of(lane)->from[connection->place[rank]].sent;
-	findings[2 + (rank > peer)] = &connection->card->from[connection->place[peer]].checked;
-	findings[2 + (rank < peer)] = &card_of(lane)->from[connection->place[rank]].checked;
-	worst = findings[0];
 	for (size_t i = 1; i < ARRAY_SIZE(findings); i++)
 		if (findings[i]->verdict > worst->verdict)
 			worst = findings[i];

@@ -2,6 +2,7 @@
 /* The device's thread, and the lock by which it shares the communicator. */
 #include <sched.h>
 #include <stdio.h>
+#include <sys/prctl.h>
 
 #include "engine.h"
 
@@ -13,6 +14,14 @@
 #define NAP_DIVISOR 8
 #define MIN_NAP_NS 20000
 #define MAX_NAP_NS BERTH_MSEC
+#define TIMER_SLACK_NS 1000
+
+/*
+ * The rank's thread may share our CPU, and spin in the driver until we open a gate. A
+ * yield then costs a whole time slice, whereas a sleeper is woken ahead of it.
+ */
+#define SLOW_YIELD_NS (BERTH_MSEC / 2)
+#define NO_YIELD_NS (100 * BERTH_MSEC)
 
 #define OP_EVENTS (EVENT_MESSAGE | EVENT_SPACE | EVENT_SIGNAL | EVENT_EVEN_ROUND | EVENT_ODD_ROUND)
 
@@ -158,14 +167,16 @@ static void *serve(void *arg)
 	struct rank_device *device = arg;
 	struct doorbell *doorbell = device->comm->endpoint.doorbell;
 	int64_t spin_ns = choose_spin(&device->comm->endpoint.waiter), moved_at = 0;
+	int64_t no_yield_until = 0;
 
+	prctl(PR_SET_TIMERSLACK, TIMER_SLACK_NS);
 	for (;;) {
 		int64_t now = berth_now_ns(), nap_ns = (now - moved_at) / NAP_DIVISOR;
 		bool spinning, moved, polling;
 		uint32_t word = 0;
 
 		berth_device_lock(device);
-		spinning = is_polling(device) && now - moved_at < spin_ns;
+		spinning = is_polling(device) && now - moved_at < spin_ns && now >= no_yield_until;
 		if (!spinning)
 			word = bell_listen(&doorbell->thread, events_wanted(device));
 		if (device->halted)
@@ -185,7 +196,10 @@ static void *serve(void *arg)
 			doorbell_ring(doorbell, OP_EVENTS);
 			moved_at = now;
 		} else if (spinning) {
+			now = berth_now_ns();
 			sched_yield();
+			if (berth_now_ns() - now > SLOW_YIELD_NS)
+				no_yield_until = now + NO_YIELD_NS;
 		} else if (!polling) {
 			berth_futex_wait(&doorbell->thread.word, word, BERTH_FOREVER);
 			moved_at = berth_now_ns();

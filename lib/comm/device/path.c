@@ -59,15 +59,13 @@ void berth_survey_close(struct survey *survey)
 }
 
 /* A sandbox may hide the PCI devices, and *_VISIBLE_DEVICES a peer's GPU. */
-static bool allows_unplanned(const struct survey *survey, const struct gpu_id *hidden, bool same,
-			     const char *failure, char *reason, size_t capacity)
+static bool allows_unplanned(const struct gpu_id *hidden, bool same, const char *failure,
+			     char *reason, size_t capacity)
 {
 	bool limited = !same && berth_setting_text(SETTING_P2P_LEVEL);
 
 	if (failure)
 		snprintf(reason, capacity, "%s", failure);
-	else if (survey->disabled)
-		snprintf(reason, capacity, "%s is 1", berth_setting_name(SETTING_P2P_DISABLE));
 	else if (limited)
 		snprintf(reason, capacity, "%s is set, and no route to GPU %.*s is known",
 			 berth_setting_name(SETTING_P2P_LEVEL), (int)sizeof(hidden->bus_id),
@@ -76,7 +74,7 @@ static bool allows_unplanned(const struct survey *survey, const struct gpu_id *h
 		snprintf(reason, capacity,
 			 "no route to GPU %.*s is known, so only a trial can tell",
 			 (int)sizeof(hidden->bus_id), hidden->bus_id);
-	return !failure && !survey->disabled && !limited;
+	return !failure && !limited;
 }
 
 bool berth_survey_allows(const struct survey *survey, const struct descriptor *from,
@@ -87,6 +85,11 @@ bool berth_survey_allows(const struct survey *survey, const struct descriptor *f
 	struct berth_connection_info info = { .size = sizeof(info) };
 	struct berth_plan_end ends[2];
 
+	/* NCCL's rules would still allow it within one GPU, where it runs no two ranks. */
+	if (survey->disabled && !failure) {
+		snprintf(reason, capacity, "%s is 1", berth_setting_name(SETTING_P2P_DISABLE));
+		return false;
+	}
 	for (int i = 0; i < 2; i++) {
 		const struct descriptor *end = i ? to : from;
 
@@ -94,7 +97,7 @@ bool berth_survey_allows(const struct survey *survey, const struct descriptor *f
 						   .part = find_gpu(survey, &end->gpu, NULL),
 						   .process = end->process };
 		if (ends[i].part == BERTH_NO_PART)
-			return allows_unplanned(survey, &end->gpu,
+			return allows_unplanned(&end->gpu,
 						!memcmp(&from->gpu, &to->gpu, sizeof(to->gpu)),
 						failure, reason, capacity);
 	}

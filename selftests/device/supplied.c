@@ -1,0 +1,148 @@
+// SPDX-License-Identifier: MIT
+/* Windows over the caller's own memory. */
+#include "windows.h"
+
+TEST_JOB(a_window_lies_in_the_ranks_regions, 3)
+{
+	char *own, *source = new_pattern(_metadata, 5000, rank), *start;
+	int next = (rank + 1) % ranks, previous = (rank + ranks - 1) % ranks;
+	int fds = count_fds(), threads = count_threads();
+	struct berth_region *region = NULL;
+	struct berth_window *window;
+
+	OK(berth_region_create(NULL, MIB, NULL, &region));
+	start = berth_region_data(region);
+	fill_pattern(start, MIB, 99);
+	window = rank == 2 ? WINDOW(5000, &own)
+			   : WINDOW(5000, &own, .region = region, .memory = start + 100);
+	CHECK(rank == 2 || (own == start + 100 && has_pattern(start, MIB, 99)));
+	BARRIER();
+	OK(berth_window_put_signal(window, next, 0, source, 5000, 0, BERTH_SIGNAL_SET, 1, NULL, 0));
+	OK(berth_window_wait(window, previous, 0, 1, NULL, NULL, PATIENCE));
+	CHECK(has_pattern(own, 5000, previous));
+	CHECK(has_pattern(part_of(_metadata, window, next), 5000, rank));
+	berth_window_close(window);
+	berth_region_close(region);
+	free(source);
+	EVENTUALLY(count_fds() <= fds && count_threads() <= threads);
+	CHECK(!berth_gpu_is_loaded());
+	BARRIER();
+}
+
+TEST_JOB(other_memory_is_refused_on_all_ranks, 2)
+{
+	struct berth_window_opts opts = { .size = sizeof(opts) };
+	struct berth_window *window;
+	char memory[64];
+
+	opts.memory = rank ? memory : NULL;
+	FAILS(EMEDIUMTYPE, rank ? "not in a region" : "rank 1",
+	      berth_window_create(comm, sizeof(memory), &opts, PATIENCE, &window));
+	opts.memory = NULL;
+	opts.flags = rank ? BERTH_WINDOW_DEVICE_MEMORY : 0;
+	FAILS(EINVAL, rank ? "BERTH_COMM_GPU" : "rank 1",
+	      berth_window_create(comm, 64, &opts, PATIENCE, &window));
+	opts.flags = 0;
+	OK(berth_region_create(NULL, 4096, NULL, &opts.region));
+	FAILS(EINVAL, "do not lie in the region",
+	      berth_window_create(comm, MIB, &opts, PATIENCE, &window));
+	berth_region_close(opts.region);
+	BARRIER();
+}
+
+static void use_supplied_memory(RANK)
+{
+	char *pool = BUFFER(4 * PART_BYTES, 3), *first, *second, *own;
+	int64_t opens = on_stand_in() ? get_knob(IPC_OPENS) : 0;
+	struct berth_window *one = WINDOW(PART_BYTES, &first, .memory = pool + 512);
+	struct berth_window *two = WINDOW(PART_BYTES, &second, .memory = pool + 2 * PART_BYTES);
+	struct berth_window_opts opts = { .size = sizeof(opts) };
+	struct berth_window *window;
+
+	CHECK(first == pool + 512 && second == pool + 2 * PART_BYTES);
+	HOLDS(pool, 4 * PART_BYTES, 3);
+	if (on_stand_in())
+		ASSERT_EQ(opens + 1, get_knob(IPC_OPENS));
+	BARRIER();
+	pass_round(_metadata, comm, rank, ranks, one, first, 10);
+	berth_window_close(one);
+	pass_round(_metadata, comm, rank, ranks, two, second, 20);
+	berth_window_close(two);
+
+	OK(berth_region_create(NULL, PART_BYTES, NULL, &opts.region));
+	window = WINDOW(PART_BYTES, &own, .region = opts.region);
+	OK(berth_window_put_signal(window, !rank, 0, second + 8, PART_BYTES - 8, 0,
+				   BERTH_SIGNAL_SET, 1, &on_stream, PATIENCE));
+	OK(berth_window_wait(window, !rank, 0, 1, NULL, NULL, PATIENCE));
+	CHECK(has_pattern(own, PART_BYTES - 8, 20 + rank));
+	FINISH();
+	berth_window_close(window);
+	berth_region_close(opts.region);
+
+	opts = (struct berth_window_opts){ .size = sizeof(opts) };
+	opts.memory = rank ? pool : new_managed_memory(_metadata, gpu, 4096);
+	FAILS(EMEDIUMTYPE, NULL, berth_window_create(comm, 4096, &opts, PATIENCE, &window));
+	if (!rank)
+		berth_gpu_free(gpu, opts.memory);
+}
+
+TEST_GPU(windows_lie_inside_the_callers_allocation_or_region)
+{
+	run_gpu_job(_metadata, 2, use_supplied_memory, -1);
+}
+
+/* The drivers are apt to hand the same address out again. */
+static void free_and_allocate_again(RANK)
+{
+	for (int round = 1; round <= 3; round++) {
+		char *memory = new_device_memory(_metadata, gpu, 2 * MIB), *own;
+		struct berth_window *window = WINDOW(PART_BYTES, &own, .memory = memory);
+
+		pass_round(_metadata, comm, rank, ranks, window, own, 10 * round);
+		berth_window_close(window);
+		BARRIER();
+		berth_gpu_free(gpu, memory);
+	}
+}
+
+TEST_GPU(a_reused_address_is_mapped_afresh)
+{
+	run_gpu_job(_metadata, 2, free_and_allocate_again, -1);
+}
+
+static void use_mapped_memory(RANK)
+{
+	char *memory = new_mapped_memory(_metadata, gpu, 2, true), *own;
+	struct berth_window_opts opts = { .size = sizeof(opts) };
+	struct berth_window_info info = { .size = sizeof(info) };
+	struct berth_window *window =
+		WINDOW(PART_BYTES, &own, .memory = memory + MAPPED_PIECE + 256);
+	bool direct = is_p2p(_metadata, comm, !rank);
+
+	ASSERT_EQ(direct, !!part_of(_metadata, window, !rank));
+	if (on_stand_in())
+		ASSERT_EQ(2 + 1, get_knob(FD_MAPPINGS));
+	pass_round(_metadata, comm, rank, ranks, window, own, 10);
+	berth_window_close(window);
+	if (on_stand_in())
+		ASSERT_EQ(2, get_knob(FD_MAPPINGS));
+
+	window = WINDOW(PART_BYTES, &own, .memory = memory + MAPPED_PIECE - 256);
+	OK(berth_window_info(window, &info));
+	CHECK(!direct || strstr(info.fallbacks, "do not lie in one allocation"));
+	pass_round(_metadata, comm, rank, ranks, window, own, 20);
+	berth_window_close(window);
+	free_mapped_memory(_metadata, gpu, memory, 2);
+
+	opts.memory = new_mapped_memory(_metadata, gpu, 1, false);
+	FAILS(EMEDIUMTYPE, "exported", berth_window_create(comm, 4096, &opts, PATIENCE, &window));
+	free_mapped_memory(_metadata, gpu, opts.memory, 1);
+}
+
+TEST_ON(mapped_memory_is_passed_as_an_fd, ON_CUDA | REAL_TOO)
+{
+	NEED_FEATURES(GPU_HAS_FD_MEMORY);
+	run_gpu_job(_metadata, 2, use_mapped_memory, -1);
+}
+
+TEST_HARNESS_MAIN
