@@ -75,10 +75,22 @@ static void see_only_one_gpu(TESTER, int rank)
 	setenv("CUDA_VISIBLE_DEVICES", rank ? "1" : "0", 1);
 }
 
-TEST_STAND_IN(a_gpu_that_is_hidden_from_its_peer_is_tried_all_the_same)
+TEST_STAND_IN(the_route_to_a_gpu_that_only_its_own_rank_sees_is_planned)
 {
 	before_joining = see_only_one_gpu;
-	expect("p2p", false, "a trial copy went both ways", NULL, NULL);
+	expect("p2p", false, "PIX is within", NULL, NULL);
+	CHECK_PATH();
+}
+
+static void hide_pci(TESTER, int rank)
+{
+	setenv("BERTH_SYSROOT", HOSTS "/lopsided", 1);
+}
+
+TEST_ON(where_no_route_is_known_the_trial_decides_unless_a_limit_is_set, ON_CUDA)
+{
+	before_joining = hide_pci;
+	expect("p2p", false, "only a trial can tell", NULL, NULL);
 	CHECK_PATH();
 	setenv("BERTH_P2P_LEVEL", "LOC", 1);
 	expect("shm", false, "BERTH_P2P_LEVEL", NULL, NULL);

@@ -31,6 +31,7 @@ static int find_gpu(const struct survey *survey, const struct gpu_id *id, int *n
 int berth_survey_open(struct rank_device *device, struct survey *survey)
 {
 	struct berth_plan_opts opts = { .size = sizeof(opts), .flags = BERTH_PLAN_NATIVE };
+	struct berth_wiring_opts all = { .size = sizeof(all), .flags = BERTH_WIRING_ALL_GPUS };
 	int64_t trial_ms = DEFAULT_TRIAL_MS, disabled = 0;
 	struct berth_topo *topo = NULL;
 	int ret = berth_setting_number(SETTING_P2P_TIMEOUT_MS, &trial_ms);
@@ -39,7 +40,7 @@ int berth_survey_open(struct rank_device *device, struct survey *survey)
 	*survey = (struct survey){ .trial_ns = trial_ms * BERTH_MSEC, .disabled = disabled == 1 };
 	ret = ret ?: berth_random_bytes(&survey->seed, sizeof(survey->seed));
 	ret = ret ?: berth_topo_open(NULL, &topo);
-	ret = ret ?: berth_wiring_open(topo, NULL, &survey->wiring);
+	ret = ret ?: berth_wiring_open(topo, &all, &survey->wiring);
 	ret = ret ?: berth_plan_create(survey->wiring, &opts, &survey->plan);
 	if (!ret)
 		find_gpu(survey, &device->gpu->id, &device->node);
@@ -58,7 +59,7 @@ void berth_survey_close(struct survey *survey)
 	berth_wiring_close(survey->wiring);
 }
 
-/* A sandbox may hide the PCI devices, and *_VISIBLE_DEVICES a peer's GPU. */
+/* A sandbox may hide the PCI devices. */
 static bool allows_unplanned(const struct gpu_id *hidden, bool same, const char *failure,
 			     char *reason, size_t capacity)
 {
