@@ -184,6 +184,9 @@ BERTH_API int berth_sched_attention(struct berth_sched *sched, int64_t timeout_n
 /*
  * Wakes the scheduler, after you have set flags. With a communicator, change this
  * signal of its window instead. Left alone, a sleeping one looks every 25 ms.
+ *
+ * Set a flag with one atomic store. A put is not one, so where flags come by puts,
+ * wait for the signal that follows them before you call the scheduler.
  */
 BERTH_API int berth_sched_notify(struct berth_sched *sched);
 #define BERTH_SCHED_SIGNAL 0

@@ -1,5 +1,7 @@
 // SPDX-License-Identifier: MIT
 /* The exchange against the plain reference, in each of its forms. */
+#include "net/support.h"
+
 #include "model.h"
 
 #define ROUNDS (SLOWED ? 12 : 60)
@@ -38,6 +40,13 @@ TEST_SHM_AND_NET(more_ffn_ranks_than_rows, 6, -1)
 	PLAY(.sessions = 2, .micro_batches = 4, .batch = 1, .top_k = 1, .routed = 4, .hidden = 1,
 	     .type = BERTH_F16, .flags = BERTH_EXCHANGE_EVERY_SLOT, .group_size = 1,
 	     .rounds = 5 * ROUNDS);
+}
+
+/* A rank then has peers that it writes directly, and peers that it does not. */
+TEST_HOSTS(on_two_hosts, 2, 6)
+{
+	PLAY(.sessions = 2, .micro_batches = 2, .batch = 6, .top_k = 3, .routed = 12, .hidden = 64,
+	     .type = BERTH_BF16, .rounds = ROUNDS);
 }
 
 TEST_JOB(only_shared_experts_and_the_most_micro_batches, 2)

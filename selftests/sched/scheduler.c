@@ -226,11 +226,29 @@ TEST(a_signal_interrupts_a_wait)
 	berth_sched_close(sched);
 }
 
-static void put_flags(TESTER, int peer, size_t offset, const int32_t *words, size_t count)
+/* By atomic stores where there is a direct pointer, and else by a put. */
+static void write_words(TESTER, int peer, const int32_t *words, size_t count)
 {
-	OK(berth_window_put_signal(info_of(_metadata, sched).window, peer, offset, words,
-				   count * sizeof(*words), BERTH_SCHED_SIGNAL, BERTH_SIGNAL_ADD, 1,
-				   NULL, PATIENCE));
+	struct berth_window *shared_window = info_of(_metadata, sched).window;
+	int32_t *direct = NULL;
+
+	OK(berth_window_part(shared_window, peer, (void **)&direct, NULL));
+	for (size_t i = count; direct && i--;)
+		__atomic_store_n(&direct[i], words[i], __ATOMIC_RELEASE);
+	OK(berth_window_put_signal(shared_window, peer, 0, words,
+				   direct ? 0 : count * sizeof(*words), BERTH_SCHED_SIGNAL,
+				   BERTH_SIGNAL_ADD, 1, NULL, PATIENCE));
+}
+
+static void await_put(TESTER, int peer)
+{
+	struct berth_window *shared_window = info_of(_metadata, sched).window;
+	void *direct = NULL;
+
+	OK(berth_window_part(shared_window, peer, &direct, NULL));
+	if (!direct)
+		OK(berth_window_wait(shared_window, peer, BERTH_SCHED_SIGNAL, 1, NULL, NULL,
+				     PATIENCE));
 }
 
 TEST_SHM_AND_NET(peers_write_flags_through_the_window_until_one_dies, 2, 0)
@@ -238,16 +256,17 @@ TEST_SHM_AND_NET(peers_write_flags_through_the_window_until_one_dies, 2, 0)
 	open_context(_metadata, rank ? FFN : ATTENTION, SHAPE(1, 2, 1, 2, 8, ROW, ROW),
 		     OPTS(.comm = comm));
 	if (!rank) {
-		put_flags(_metadata, 1, 4, (int32_t[]){ 17, 5, 6 }, 3);
-		put_flags(_metadata, 1, 0, (int32_t[]){ 1 }, 1);
+		write_words(_metadata, 1, (int32_t[]){ 1, 17, 5, 6 }, 4);
+		await_put(_metadata, 1);
 		OK(berth_sched_attention(sched, PATIENCE));
 		ASSERT_EQ(0, context->attention.micro_batch_id);
 		raise(SIGKILL);
 	}
+	await_put(_metadata, 0);
 	OK(berth_sched_ffn(sched, 0, PATIENCE));
 	HAS(array_at(context->ffn.layer_ids_buf), 17);
 	HAS(array_at(context->ffn.expert_ids_buf), 5, 6);
-	put_flags(_metadata, 0, 0, (int32_t[]){ 1, 1 }, 2);
+	write_words(_metadata, 0, (int32_t[]){ 1, 1 }, 2);
 	FAILS(ECONNRESET, "rank 0", berth_sched_ffn(sched, 0, PATIENCE));
 	berth_sched_close(sched);
 }
