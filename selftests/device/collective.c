@@ -112,7 +112,7 @@ static void reduce(RANK)
 
 		for (int peer = 0; peer < ranks; peer++)
 			fill_elements(type, inputs[peer], 3 * COUNT, peer);
-		reference_reduce(type, BERTH_SUM, expected, sources, ranks, 3 * COUNT);
+		reference_reduce(type, BERTH_SUM, expected, sources, ranks, 1, 3 * COUNT);
 		if (on_gpu)
 			copy_now(_metadata, gpu, send, inputs[rank], 3 * bytes);
 		OK(berth_reduce_scatter(comm, send, recv, COUNT, type, BERTH_SUM, opts, PATIENCE));
