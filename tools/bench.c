@@ -63,6 +63,8 @@ static void print_place(int rank, const struct berth_peer_info *peer, const stru
 	if (peer->node != BERTH_NO_NODE)
 		printf(", node %d", peer->node);
 	printf(", transport %s\n", peer->transport);
+	if (peer->host)
+		printf("#     on host %d: %s\n", peer->host, peer->reason);
 	for (const char *line = place->fallbacks; *line;) {
 		int length = (int)strcspn(line, "\n");
 
@@ -97,12 +99,14 @@ static int introduce(const struct bench *bench, const struct berth_window *windo
 			print_place(rank, &peer, &places[rank]);
 		else
 			json_array_append_new(json_object_get(report, "ranks"),
-					      json_pack("{si si ss so ss so}", "rank", rank, "pid",
-							peer.pid, "cpus", places[rank].cpus, "node",
+					      json_pack("{si si si ss so ss so so}", "rank", rank,
+							"host", peer.host, "pid", peer.pid, "cpus",
+							places[rank].cpus, "node",
 							peer.node == BERTH_NO_NODE
 								? json_null()
 								: json_integer(peer.node),
-							"transport", peer.transport, "fallbacks",
+							"transport", peer.transport, "reason",
+							json_text(peer.reason), "fallbacks",
 							json_text(places[rank].fallbacks)));
 	}
 	if (!report)

@@ -10,7 +10,7 @@
  * another collective gives -EBUSY.
  *
  * Buffers must not overlap, except in the in-place forms named below. Where
- * every rank's buffers lie in the same window, data moves without staging; a
+ * all ranks' buffers lie in one window on one host, data moves without staging; a
  * failure then waits for any peer that is at work in this rank's buffers.
  *
  * With device memory a collective is ordered on a stream. If every rank has a GPU,
@@ -37,7 +37,8 @@ enum berth_type {
 
 /*
  * Values combine in rank order, half types in f32 with one rounding at the end,
- * so every rank gets the same bits on every run and instruction set. A NaN
+ * so every rank gets the same bits on every run and instruction set. In a job on
+ * several hosts each host's values combine first, and then the hosts'. A NaN
  * anywhere gives the default quiet NaN. Integer sums wrap, and integer averages
  * are exact, rounded towards zero.
  */

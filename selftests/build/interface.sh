@@ -43,8 +43,8 @@ test_parts_use_only_those_below_them() {
 }
 
 test_every_setting_is_documented() {
-	diff <(grep -oP 'name = "\K[A-Z0-9_]+' lib/core/settings.c | sort) \
-		<(grep -oP '^\| .\K[A-Z0-9_]+(?=. \|)' docs/settings.md | sort)
+	diff <(grep -oP 'name = "\K\w+' lib/core/settings.c | sort) \
+		<(grep -oP '^\| .\K[A-Z]\w+(?=. \|)' docs/settings.md | sort)
 }
 
 test_neon_kernels_under_emulation() {

@@ -24,10 +24,13 @@ test_ucx_carries_a_job_over_soft_roce() {
 	ip link set dummy0 up
 	rdma link add rxe0 type rxe netdev dummy0
 	eventually grep -q ACTIVE /sys/class/infiniband/rxe0/ports/1/state
-	# Without it, UCX 1.13 drops what Soft-RoCE delivers.
+	# Without that setting UCX 1.13 drops what Soft-RoCE delivers, and the trial finds it out.
+	gives 0 "no UCX: a trial" env BERTH_SHM_DISABLE=1 berth run -n 2 -- berth bench sendrecv --max 8 --json
 	export UCX_UD_VERBS_ETH_DGID_CHECK=n
 
+
 	passes net/choice on_an_rdma_device_ucx_carries_every_kind_of_operation
+	UCX_TLS=rc passes net/choice on_an_rdma_device_ucx_carries_every_kind_of_operation
 	BERTH_TEST_HOSTS=2 passes comm/death what_it_finished_sending_still_arrives
 	rdma link delete rxe0
 }

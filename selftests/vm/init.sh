@@ -41,10 +41,11 @@ is_empty() {
 }
 
 # Messages at the level of a warning or above, which takes in every splat. Those left out come
-# of emulation, of tests' deliberate calls, and of a module that is not signed.
+# of emulation, of tests' deliberate calls, of a module that is not signed, and of Soft-RoCE.
 complaints() {
 	dmesg -rc | grep '^<[0-4]>' | grep -vF -e 'hrtimer: interrupt took' -e 'replenish lagged' \
-		-e 'deprecated remap_file_pages' -e '__vm_enough_memory: pid' -e 'taints kernel'
+		-e 'deprecated remap_file_pages' -e '__vm_enough_memory: pid' -e 'taints kernel' \
+		-e 'speed is unknown'
 }
 
 await_empty() {

@@ -253,8 +253,10 @@ void berth_net_ferry_locked(struct net *net);
 
 /* nic.c */
 
-/* False without an RDMA port. Otherwise @text names the planner's choice, or is "". */
-bool berth_nic_choose(const struct berth_comm *comm, const struct berth_comm_opts *opts, char *text,
+/* UCX's name for those of the host's RDMA ports, or NULL if none is up. */
+const char *berth_nic_transports(void);
+/* Names the planner's choice in @text, or leaves that empty. */
+void berth_nic_choose(const struct berth_comm *comm, const struct berth_comm_opts *opts, char *text,
 		      size_t capacity);
 
 /* ucx.c and ucx_link.c */

@@ -72,17 +72,24 @@ static bool ask_planner(const struct berth_wiring *wiring, int part, int channel
 	return found;
 }
 
-bool berth_nic_choose(const struct berth_comm *comm, const struct berth_comm_opts *opts, char *text,
+/* Soft-RoCE repeats the event for a queue pair's last request, at which UCX's RC aborts. */
+const char *berth_nic_transports(void)
+{
+	char port[80];
+
+	if (!find_port("*", port, sizeof(port)))
+		return NULL;
+	return find_port("rxe*", port, sizeof(port)) ? "ud" : "ib";
+}
+
+void berth_nic_choose(const struct berth_comm *comm, const struct berth_comm_opts *opts, char *text,
 		      size_t capacity)
 {
 	struct berth_gpu_info gpu = { .size = sizeof(gpu) };
 	struct berth_wiring *wiring = NULL;
 	struct berth_topo *topo = NULL;
-	bool has_gpu;
+	bool has_gpu = (opts->flags & BERTH_COMM_GPU) && !berth_gpu_info(opts->gpu, &gpu);
 
-	if (!find_port("*", text, capacity))
-		return false;
-	has_gpu = (opts->flags & BERTH_COMM_GPU) && !berth_gpu_info(opts->gpu, &gpu);
 	/* Ranks without a GPU take turns at their node's NICs, as channels do. */
 	if (berth_topo_open(NULL, &topo) || berth_wiring_open(topo, NULL, &wiring) ||
 	    !ask_planner(wiring,
@@ -92,5 +99,4 @@ bool berth_nic_choose(const struct berth_comm *comm, const struct berth_comm_opt
 		*text = '\0';
 	berth_wiring_close(wiring);
 	berth_topo_close(topo);
-	return true;
 }

@@ -68,7 +68,7 @@ static int check(const struct ucx *ucx, const char *call, ucs_status_t status)
 }
 
 /* UCX's own variables outrank our choices. */
-static int open_context(struct ucx *ucx, bool rdma, const char *nic)
+static int open_context(struct ucx *ucx, const char *rdma, const char *nic)
 {
 	const char *theirs = berth_setting_text(SETTING_UCX_NET_DEVICES);
 	ucp_params_t params = { .field_mask = UCP_PARAM_FIELD_FEATURES,
@@ -86,7 +86,7 @@ static int open_context(struct ucx *ucx, bool rdma, const char *nic)
 	if (!theirs && *nic)
 		ucx->call.ucp_config_modify(config, "NET_DEVICES", nic);
 	if (!berth_setting_text(SETTING_UCX_TLS))
-		ucx->call.ucp_config_modify(config, "TLS", rdma ? "ib" : "tcp");
+		ucx->call.ucp_config_modify(config, "TLS", rdma ? rdma : "tcp");
 	/* Or its TCP would wait minutes for a dead end. The name depends on the release. */
 	if (!rdma) {
 		ucx->call.ucp_config_modify(config, "CONN_NB", "y");
@@ -123,12 +123,14 @@ static int open_worker(struct ucx *ucx)
 
 int berth_ucx_open(struct net *net, const struct berth_comm_opts *opts, bool required)
 {
+	const char *rdma = berth_nic_transports();
 	char nic[80] = "";
-	bool rdma = berth_nic_choose(net->comm, opts, nic, sizeof(nic));
 	int ret;
 
 	if (!rdma && !required)
 		return 0;
+	if (rdma)
+		berth_nic_choose(net->comm, opts, nic, sizeof(nic));
 	net->ucx = calloc(1, sizeof(*net->ucx));
 	if (!net->ucx)
 		return fail_no_memory();
