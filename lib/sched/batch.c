@@ -4,7 +4,7 @@
 
 static struct peer *session_of(const struct berth_sched *sched, size_t entry)
 {
-	return &sched->peers[sched->results.sessions[entry]];
+	return &sched->peers[sched->results.entries[entry]];
 }
 
 static size_t slots_in(const struct berth_sched *sched, size_t entry)
@@ -12,19 +12,19 @@ static size_t slots_in(const struct berth_sched *sched, size_t entry)
 	return (size_t)session_of(sched, entry)->ticket.tokens * sched->layout.shape.slots;
 }
 
-/* Gives each slot its key, and counts them. The ids are our copy, so they stay as checked. */
+/* Gives each slot its key, and counts them. Each id is read once, so it stays as checked. */
 static void count_entry(struct berth_sched *sched, size_t entry)
 {
 	const struct berth_exchange_opts *opts = &sched->exchange->opts;
 	struct sorter *sorter = &sched->exchange->sorter;
 	const struct results *results = &sched->results;
 	size_t start = entry * sched->layout.slots, end = start + slots_in(sched, entry), bad = 0;
-	uint32_t layer = opts->layers ? results->layers[entry] : 0;
+	uint32_t layer = opts->layers ? load_relaxed(&results->layers[entry]) : 0;
 	uint32_t experts = !opts->layers || layer < opts->layers ? opts->local_experts : 0;
 	struct peer *peer = session_of(sched, entry);
 
 	for (size_t at = start; at < end; at++) {
-		int32_t id = results->ids[at];
+		int32_t id = load_relaxed(&results->ids[at]);
 		uint32_t key = layer * experts + id;
 
 		if ((uint32_t)id >= experts) {
@@ -81,8 +81,8 @@ static void place_entry(struct berth_sched *sched, size_t entry)
 {
 	const struct berth_sched_shape *shape = &sched->layout.shape;
 	struct sorter *sorter = &sched->exchange->sorter;
-	int32_t session = sched->results.sessions[entry], layer = sched->results.layers[entry];
-	int32_t micro_batch = sched->results.micro_batches[entry];
+	int32_t session = sched->results.entries[entry], layer = sched->results.layers[entry];
+	int32_t micro_batch = session_of(sched, entry)->picked;
 	int32_t *row_of_slot = sorter->row_of_slot + entry * sched->layout.slots;
 	union ticket ticket = session_of(sched, entry)->ticket;
 	bool every_slot = sched->exchange->every_slot;
@@ -245,7 +245,7 @@ static void plan_return(struct berth_sched *sched, size_t entry, const char *pac
 	const struct sorter *sorter = &exchange->sorter;
 	const int32_t *row_of_slot = sorter->row_of_slot + entry * sched->layout.slots;
 	struct peer *peer = session_of(sched, entry);
-	size_t micro_batch = sched->results.micro_batches[entry];
+	size_t micro_batch = peer->picked;
 	size_t first = (size_t)peer->ticket.first * sched->layout.shape.slots;
 
 	if (peer->dropped)

@@ -152,9 +152,12 @@ static int create_control(struct berth_sched *sched, const char *name)
 	if (sched->on_device)
 		sched->info = base + extra;
 	sched->peers = calloc(peers + 1, sizeof(*sched->peers));
+	sched->results.entries = calloc(sessions, sizeof(uint32_t));
 	if (sched->comm)
 		sched->greetings = calloc(sched->comm->ranks + 1, sizeof(*sched->greetings));
-	return sched->peers && (sched->greetings || !sched->comm) ? 0 : fail_no_memory();
+	if (!sched->peers || !sched->results.entries || (sched->comm && !sched->greetings))
+		return fail_no_memory();
+	return 0;
 }
 
 /* Having one makes a sleeper look now and then, for flags that were set with no notice. */
@@ -255,6 +258,7 @@ void berth_sched_free(struct berth_sched *sched)
 	berth_region_close(sched->copier.staging);
 	berth_region_close(sched->region);
 	free(sched->greetings);
+	free(sched->results.entries);
 	free(sched->peers);
 	free(sched);
 }

@@ -80,9 +80,13 @@ static int put(struct berth_sched *sched, const struct move *move,
 static int put_patiently(struct berth_sched *sched, const struct move *move,
 			 const struct operation *operation, int64_t *deadline)
 {
-	int64_t left = *deadline ? berth_time_left(*deadline) : operation->timeout_ns;
-
+	/* A direct one never waits, and is spared the clock. */
+	if (move->peer->direct && !operation->has_stream)
+		return put(sched, move, operation, operation->timeout_ns);
+	if (!*deadline)
+		*deadline = berth_deadline(operation->timeout_ns);
 	for (;;) {
+		int64_t left = berth_time_left(*deadline);
 		bool last = left >= 0 && left <= PUT_SLICE_NS;
 		int ret = put(sched, move, operation, last ? left : PUT_SLICE_NS);
 
@@ -90,9 +94,6 @@ static int put_patiently(struct berth_sched *sched, const struct move *move,
 			return ret;
 		if (is_stopped(sched))
 			return berth_sched_explain_stop(sched);
-		if (!*deadline)
-			*deadline = berth_deadline(left < 0 ? left : left - PUT_SLICE_NS);
-		left = berth_time_left(*deadline);
 	}
 }
 

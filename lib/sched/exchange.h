@@ -16,7 +16,7 @@
 
 #include "internal.h"
 
-/* A put, and then perhaps a signal. */
+/* Bytes to put, or a signal to set. */
 struct move {
 	struct peer *peer;
 	const char *from;

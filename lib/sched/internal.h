@@ -146,6 +146,7 @@ struct greeting {
 struct results {
 	int32_t *layers, *sessions, *micro_batches, *ids;
 	uint32_t count;
+	uint32_t *entries; /* the sessions again, where no other process can write */
 };
 
 /* What it takes to copy to and from a GPU's memory. It is set up when first needed. */

@@ -163,7 +163,7 @@ static int consume(struct berth_sched *sched, struct peer *peer, int32_t filler)
 	if (ret)
 		return ret;
 	results->layers[results->count] = descriptor->layer;
-	results->sessions[results->count] = peer - sched->peers;
+	results->sessions[results->count] = results->entries[results->count] = peer - sched->peers;
 	results->micro_batches[results->count] = peer->picked;
 	memcpy(results->ids + results->count++ * sched->layout.slots, descriptor->ids,
 	       slots * sizeof(int32_t));
