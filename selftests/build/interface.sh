@@ -35,6 +35,7 @@ test_parts_use_only_those_below_them() {
 	local below="" part used
 	for part in core dev gpu topo policy region pool cache comm sched; do
 		while read -r used; do
+			[[ $used == */internal.h || ! -f lib/$part/$used ]] || continue
 			[[ " $below " == *" ${used%%/*} "* && $used == */internal.h ]] || fail "lib/$part includes $used"
 		done < <(grep -rhoP '#include "(\.\./)+\K[a-z]+/[^"]+' "lib/$part")
 		below+=" $part"

@@ -31,7 +31,7 @@ static struct shape shape_of(const struct berth_comm *comm)
 		.place = comm->job.hosts.place[comm->rank],
 	};
 
-	shape.wide_bytes = type_size(shape.wide.type) * shape.wide.lanes;
+	shape.wide_bytes = berth_type_size(shape.wide.type) * shape.wide.lanes;
 	shape.chunk = CHUNK_BYTES / shape.wide_bytes;
 	return shape;
 }

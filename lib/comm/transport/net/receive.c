@@ -108,12 +108,15 @@ static bool read_ucx(struct connection *connection)
 
 bool berth_connections_read(struct connection **connections, int count)
 {
-	struct net *net = count ? connections[0]->net : NULL;
 	struct connection *readers[MAX_TRANSFERS];
 	struct transfer transfers[MAX_TRANSFERS];
 	bool moved = false;
+	struct net *net;
 
-	if (net && net->ucx)
+	if (count <= 0)
+		return false;
+	net = connections[0]->net;
+	if (net->ucx)
 		berth_ucx_progress(net);
 	for (int next = 0; next < count;) {
 		int batch = 0;
