@@ -17,21 +17,33 @@ open_mpi=(mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none -n 2
 	--mca btl "self,vader" --mca mpi_yield_when_idle 0 --mca btl_vader_single_copy_mechanism)
 mpich=(mpirun.mpich -n 2 -genv UCX_TLS)
 
-# enter_mpi NAME KIND COMMAND...: once for each way of sending the results back.
+# enter_mpi PIECE NAME KIND COMMAND...: results come back in messages of PIECE tokens.
 enter_mpi() {
-	local name=$1 program=$build/bench/sched-$2 piece
-	shift 2
-	[[ -x $program ]] || { say "skipped $name, which is not installed" && return; }
-	for piece in 1 4 128; do
-		enter "$name, by $piece" 2 env PIECE_TOKENS=$piece "$@" "$program" {} "${cpus[@]}"
-	done
+	local piece=$1 name=$2 program=$build/bench/sched-$3
+	shift 3
+	if [[ -x $program ]]; then
+		enter "$name, by $piece" 2 env PIECE_TOKENS="$piece" "$@" "$program" {} "${cpus[@]}"
+	else
+		say "skipped $name, which is not installed"
+	fi
 }
 
-enter_mpi "Open MPI" openmpi "${open_mpi[@]}" none
-enter_mpi "Open MPI (single copy)" openmpi "${open_mpi[@]}" cma
-enter_mpi MPICH mpich "${mpich[@]}" self,posix,sysv
-enter_mpi "MPICH (single copy)" mpich "${mpich[@]}" self,posix,sysv,cma
+enter_all() {
+	enter_mpi "$1" "Open MPI" openmpi "${open_mpi[@]}" none
+	enter_mpi "$1" "Open MPI (single copy)" openmpi "${open_mpi[@]}" cma
+	enter_mpi "$1" MPICH mpich "${mpich[@]}" self,posix,sysv
+	enter_mpi "$1" "MPICH (single copy)" mpich "${mpich[@]}" self,posix,sysv,cma
+}
 
-compete "${BENCH_ROUNDS:-15}" "${cases[@]}"
+# With one token, every size of piece is the same program.
+enter_all 1
+for name in "${cases[@]}"; do
+	[[ $name != *.1 ]] || compete "${BENCH_ROUNDS:-31}" "$name"
+done
+enter_all 4
+enter_all 128
+for name in "${cases[@]}"; do
+	[[ $name == *.1 ]] || compete "${BENCH_ROUNDS:-15}" "$name"
+done
 dismiss
 report

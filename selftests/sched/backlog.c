@@ -73,8 +73,13 @@ TEST(a_dispatch_that_timed_out_goes_on_and_is_sent_once)
 
 static void dispatch_or_stop(TESTER, int index)
 {
+	int ret;
+
 	if (!index) {
-		FAILS(ECANCELED, "stopped", dispatch(BERTH_FOREVER));
+		/* The kernel may yet grow its buffers, but not by all the rounds. */
+		while (!(ret = dispatch(BERTH_FOREVER)))
+			continue;
+		FAILS(ECANCELED, "stopped", ret);
 		return;
 	}
 	/* Either order passes, but this makes it likely that the dispatch is waiting. */
