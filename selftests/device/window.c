@@ -183,7 +183,8 @@ static void close_in_turn(RANK)
 {
 	char *own, *source = BUFFER(4096, 1);
 	int64_t before = get_knob(ALLOCATIONS), drains;
-	struct berth_window *first = DEVICE_WINDOW(4096, &own), *second = WINDOW(0, &own);
+	struct berth_window *first = DEVICE_WINDOW(4096, &own), *second = DEVICE_WINDOW(4096, &own);
+	struct berth_window *third = WINDOW(0, &own);
 
 	if (rank) {
 		/* Its owner has closed, but must not have freed it. */
@@ -191,18 +192,21 @@ static void close_in_turn(RANK)
 		OK(berth_window_put(first, 0, 0, source, 4096, &on_stream, PATIENCE));
 		FINISH();
 		berth_window_close(first);
-		OK(berth_window_put_signal(second, 0, 0, NULL, 0, 0, BERTH_SIGNAL_SET, 1, NULL, 0));
+		berth_window_close(second);
+		OK(berth_window_put_signal(third, 0, 0, NULL, 0, 0, BERTH_SIGNAL_SET, 1, NULL, 0));
 	} else {
-		OK(berth_window_wait(second, 1, 0, 1, NULL, &on_stream, PATIENCE));
-		drains = get_knob(DRAINS);
 		berth_window_close(first);
+		OK(berth_window_wait(third, 1, 0, 1, NULL, &on_stream, PATIENCE));
+		drains = get_knob(DRAINS);
+		berth_window_close(second);
 		ASSERT_EQ(drains, get_knob(DRAINS));
 		announce(0);
 		FINISH();
-		berth_window_close(second);
+		berth_window_close(third);
 	}
 	BARRIER();
-	berth_window_close(rank ? second : NULL);
+	if (rank)
+		berth_window_close(third);
 	ASSERT_EQ(before, get_knob(ALLOCATIONS));
 }
 
