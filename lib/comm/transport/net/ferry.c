@@ -85,15 +85,12 @@ void berth_net_ferry_locked(struct net *net)
 	berth_connections_flush(leaders, count);
 	for (int i = 0; i < count; i++)
 		berth_connection_hand_over(leaders[i]);
-	store_relaxed(&net->ferried, round + 1);
+	net->ferried++;
 }
 
+/* Others take the lock too, so that a race detector sees the puts that a collective orders. */
 void berth_net_ferry(struct net *net)
 {
-	const struct job *job = &net->comm->job;
-
-	if (job->hosts.place[net->comm->rank] || !all_have_posted(job, load_relaxed(&net->ferried)))
-		return;
 	net_lock(net);
 	berth_net_ferry_locked(net);
 	net_unlock(net);
