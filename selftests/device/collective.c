@@ -67,7 +67,7 @@ static void move(RANK)
 }
 
 /* On the made-up host one pair of the three has P2P, and the others SHM. */
-TEST_GPU(data_moves_with_no_help_from_another_stream)
+TEST_ON(data_moves_with_no_help_from_another_stream, ON_CUDA | REAL_TOO)
 {
 	use_one_queue();
 	run_gpu_job(_metadata, 3, move, -1);

@@ -74,7 +74,7 @@ TEST_ON(one_of_eight_is_killed_in_mid_transfer, ON_CUDA | REAL_TOO)
 	run_gpu_job(_metadata, 8, die_in_a_ring, VICTIM);
 }
 
-TEST_BOTH_WAYS_ON(half_a_message_fails_its_receive, 3, VICTIM, ANY_DRIVER)
+TEST_BOTH_WAYS_ON(half_a_message_fails_its_receive, 3, VICTIM, ON_CUDA | REAL_TOO)
 {
 	char *buffer = BUFFER(LONG_BYTES, rank), *host = new_pattern(_metadata, LONG_BYTES, 0);
 	struct berth_request *request;

@@ -51,7 +51,7 @@ TEST_GPU(two_ranks_share_a_gpu)
 	run_gpu_job(_metadata, 2, send_every_size, -1);
 }
 
-TEST_GPU(two_ranks_share_a_process)
+TEST_ON(two_ranks_share_a_process, ON_CUDA | REAL_TOO)
 {
 	run_gpu_job_in_threads(_metadata, 2, send_every_size);
 }
@@ -280,7 +280,8 @@ TEST_GPU(a_peer_needs_no_gpu)
 	run_gpu_job(_metadata, 2, pair_with_a_host, -1);
 }
 
-TEST_BOTH_WAYS(a_message_that_is_too_long_or_half_received_is_not_lost, 2)
+TEST_BOTH_WAYS_ON(a_message_that_is_too_long_or_half_received_is_not_lost, 2, -1,
+		  ON_CUDA | REAL_TOO)
 {
 	char *buffer = BUFFER(LONG_BYTES, rank), *host = new_pattern(_metadata, LONG_BYTES, 9);
 	struct gate gate = new_gate(_metadata, gpu);

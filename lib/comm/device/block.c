@@ -35,7 +35,7 @@ static int zero(struct gpu *gpu, void *data, size_t bytes)
 	return ret == -ETIMEDOUT ? -EIO : ret;
 }
 
-int berth_block_allocate(struct gpu *gpu, size_t bytes, struct block **out)
+int berth_block_allocate(struct gpu *gpu, size_t bytes, bool zeroed, struct block **out)
 {
 	struct block *block = calloc(1, sizeof(*block));
 	int ret;
@@ -47,7 +47,7 @@ int berth_block_allocate(struct gpu *gpu, size_t bytes, struct block **out)
 	block->gpu = gpu;
 	block->data = block->allocated;
 	block->bytes = bytes;
-	return finish(block, ret ?: zero(gpu, block->data, bytes), out);
+	return finish(block, ret || !zeroed ? ret : zero(gpu, block->data, bytes), out);
 }
 
 int berth_block_register(struct block *block, struct gpu *gpu)

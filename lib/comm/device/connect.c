@@ -156,7 +156,7 @@ static int offer(struct connection *connection)
 		      ?: berth_block_map(&comm->endpoint.arena, *depot, connection->card_bytes,
 					 &device->depot);
 	ret = ret ?: populate(device, &device->depot->extent);
-	ret = ret ?: berth_block_allocate(device->gpu, bytes, &device->vault);
+	ret = ret ?: berth_block_allocate(device->gpu, bytes, false, &device->vault);
 	if (ret)
 		return ret;
 	connection->card = (struct card *)device->depot->data;

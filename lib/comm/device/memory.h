@@ -72,8 +72,7 @@ struct block {
 	struct block *next;
 };
 
-/* Zeroed memory on @gpu. */
-int berth_block_allocate(struct gpu *gpu, size_t bytes, struct block **block);
+int berth_block_allocate(struct gpu *gpu, size_t bytes, bool zeroed, struct block **block);
 /* A registered region, on @node if it is known. */
 int berth_block_pin(struct gpu *gpu, size_t bytes, int node, struct block **block);
 /* A range of the arena, mapped anew; not yet registered. */

@@ -52,7 +52,7 @@ static int allocate(struct berth_window *window, size_t bytes)
 	if (!comm->device)
 		return fail_without_gpu();
 	berth_blocks_sweep(0);
-	ret = berth_block_allocate(comm->device->gpu, max_size(bytes, 1), block);
+	ret = berth_block_allocate(comm->device->gpu, max_size(bytes, 1), true, block);
 	if (!ret)
 		window->outside->own = (*block)->data;
 	return ret;
