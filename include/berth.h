@@ -9,6 +9,7 @@
 #include <berth/collective.h>
 #include <berth/comm.h>
 #include <berth/core.h>
+#include <berth/exchange.h>
 #include <berth/gpu.h>
 #include <berth/message.h>
 #include <berth/module.h>
@@ -17,6 +18,7 @@
 #include <berth/pool.h>
 #include <berth/profile.h>
 #include <berth/region.h>
+#include <berth/sched.h>
 #include <berth/set.h>
 #include <berth/topo.h>
 #include <berth/tuner.h>
