@@ -3,7 +3,7 @@
 #include "engine.h"
 
 /* Below this, the fence costs more than the copy that is saved. */
-#define MIN_SPLICED_MESSAGE (512 * KIB)
+#define MIN_SPLICED_MESSAGE (768 * KIB)
 #define TAIL_BYTES (128 * KIB)
 #define MIN_SPLICE_BYTES (64 * KIB)
 #define LAST_BYTES KIB

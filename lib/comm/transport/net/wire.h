@@ -99,6 +99,6 @@ struct frame {
 
 /* What a message's frame costs beside its bytes, so that empty ones are bounded too. */
 #define FRAME_COST 64
-#define MAX_FRAME_BYTES (256 * KIB)
+#define MAX_FRAME_BYTES (512 * KIB)
 
 #endif
