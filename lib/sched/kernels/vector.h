@@ -38,6 +38,7 @@ HELPER vf32 multiply_add(vf32 value, float weight, vf32 total);
 #define UNROLL 8
 #define UNROLLED(i, step) _Pragma("GCC unroll 8") for (size_t i = 0; i < UNROLL; i += step)
 #define BLOCK_BYTES (UNROLL * LANES * HALF_BYTES)
+#define WRITE_AHEAD_BYTES KIB
 
 /* Two vectors' worth. A bf16 widens where it lies, so even and odd values part company. */
 HELPER void load_pair(enum berth_type type, const char *at, vf32 *pair)
@@ -99,8 +100,12 @@ HELPER void combine_as(enum berth_type type, char *output, const struct mix *giv
 	size_t tail = hidden * HALF_BYTES % BLOCK_BYTES, end = hidden * HALF_BYTES - tail;
 	char padded[MAX_SLOTS][BLOCK_BYTES];
 
-	for (size_t at = 0; at < end; at += BLOCK_BYTES)
+	for (size_t at = 0; at < end; at += BLOCK_BYTES) {
+		/* The hardware reads the rows ahead, but falls behind on the output among them. */
+		for (size_t line = 0; line < BLOCK_BYTES; line += CACHE_LINE)
+			prefetch_for_write(output + at + WRITE_AHEAD_BYTES + line);
 		combine_block(type, output + at, mix.rows + at, mix.stride, &mix);
+	}
 	if (!tail)
 		return;
 	memset(padded, 0, mix.count * BLOCK_BYTES);
