@@ -59,6 +59,14 @@ struct berth_exchange_opts {
 BERTH_API int berth_exchange_init(struct berth_sched *sched, const struct berth_exchange_opts *opts,
 				  int64_t timeout_ns);
 
+/*
+ * Optional: where to write the next dispatch's @count tokens, so that FFN ranks on this
+ * host read them where they lie. Leave them alone until that round is combined. It never
+ * waits, and gives -EBUSY as a dispatch does. It is host memory, and saves no copy with
+ * int8, a device window, or a supplied one with no room for a row more than each token's.
+ */
+BERTH_API int berth_exchange_reserve(struct berth_sched *sched, uint32_t count, void **tokens);
+
 struct berth_dispatch {
 	uint32_t size;
 	uint32_t flags;

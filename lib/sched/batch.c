@@ -90,6 +90,14 @@ static void place_entry(struct berth_sched *sched, size_t entry)
 	const char *inputs = sched->data + ffn_row_at(&sched->layout, session, micro_batch,
 						      every_slot ? first : ticket.first);
 	char *outputs = outputs_of(sched, session, micro_batch);
+	size_t stride = shape->to_ffn_bytes;
+
+	if (ticket.in_place) {
+		inputs = session_of(sched, entry)->direct +
+			 tokens_at(sched, micro_batch, ticket.first);
+		stride = sched->exchange->half_bytes;
+		every_slot = false;
+	}
 
 	for (size_t token = 0, at = 0; token < ticket.tokens; token++) {
 		for (size_t slot = 0; slot < shape->slots; slot++, at++) {
@@ -99,8 +107,7 @@ static void place_entry(struct berth_sched *sched, size_t entry)
 				continue;
 			row = sorter->counts[row_of_slot[at]]++;
 			row_of_slot[at] = row;
-			sorter->inputs[row] =
-				inputs + (every_slot ? at : token) * shape->to_ffn_bytes;
+			sorter->inputs[row] = inputs + (every_slot ? at : token) * stride;
 			sorter->outputs[row] =
 				outputs ? outputs + (first + at) * shape->to_attention_bytes : NULL;
 			sorter->sessions[row] = session;

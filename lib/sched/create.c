@@ -222,7 +222,10 @@ static int create_window(struct berth_sched *sched, struct berth_region *region,
 		.region = region,
 	};
 	struct berth_window_info info = { .size = sizeof(info) };
-	int ret = berth_window_create(sched->comm, sched->bytes, &opts, timeout_ns, &sched->window);
+	size_t bytes = sched->mode == BERTH_SCHED_ATTENTION && !sched->data && !sched->on_device
+			       ? token_space_at(&sched->layout, sched->layout.shape.micro_batches)
+			       : sched->bytes;
+	int ret = berth_window_create(sched->comm, bytes, &opts, timeout_ns, &sched->window);
 
 	if (ret == -EINVAL)
 		berth_error_append("; each rank needs a valid context, with equal micro_batches");

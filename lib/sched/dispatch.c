@@ -10,28 +10,37 @@ struct sending {
 	size_t stride;
 };
 
+static int check_room(const struct berth_sched *sched, uint32_t count)
+{
+	const struct sender *sender = &sched->exchange->sender;
+
+	if (!sched->comm)
+		return fail(-ENOTCONN, "a context with no communicator has nowhere to dispatch to");
+	if (count > sched->layout.shape.batch)
+		return fail(-EINVAL, "count is %u, which is more than the batch of %u", count,
+			    sched->layout.shape.batch);
+	if (sender->dispatched - sender->combined == sched->layout.shape.micro_batches)
+		return fail(-EBUSY, "all %u micro-batches are in flight; combine one first",
+			    sched->layout.shape.micro_batches);
+	return 0;
+}
+
 static int read_args(struct sending *sending, const struct berth_dispatch *user)
 {
 	const struct berth_sched *sched = sending->sched;
 	const struct exchange *exchange = sched->exchange;
 	const struct berth_dispatch *args = &sending->args;
+	int ret = check_room(sched, args->count);
 
-	if (!sched->comm)
-		return fail(-ENOTCONN, "a context with no communicator has nowhere to dispatch to");
+	if (ret)
+		return ret;
 	if (!user || (args->count && (!args->tokens || (exchange->top_k && !args->experts))))
 		return fail(-EINVAL, "the dispatch, its tokens or its experts are NULL");
-	if (args->count > sched->layout.shape.batch)
-		return fail(-EINVAL, "count is %u, which is more than the batch of %u", args->count,
-			    sched->layout.shape.batch);
 	if (!args->placement != !args->replicas)
 		return fail(-EINVAL, "placement and replicas go together");
 	if (args->smoothing && !(exchange->int8 && exchange->every_slot))
 		return fail(-EINVAL,
 			    "smoothing needs BERTH_EXCHANGE_INT8 and BERTH_EXCHANGE_EVERY_SLOT");
-	if (exchange->sender.dispatched - exchange->sender.combined ==
-	    sched->layout.shape.micro_batches)
-		return fail(-EBUSY, "all %u micro-batches are in flight; combine one first",
-			    sched->layout.shape.micro_batches);
 	return check_reserved(args->reserved);
 }
 
@@ -175,6 +184,9 @@ static void plan_for(const struct sending *sending, struct peer *peer)
 	struct descriptor *descriptor =
 		(struct descriptor *)(sender->descriptors + index * layout->descriptor_bytes);
 
+	ticket.in_place =
+		peer->has_token_space &&
+		sending->rows == sched->data + tokens_at(sched, micro_batch, ticket.first);
 	peer->has_rows &= ~(UINT64_C(1) << micro_batch);
 	for (size_t token = 0; token < sending->args.count; token++) {
 		bool sent = false;
@@ -183,7 +195,8 @@ static void plan_for(const struct sending *sending, struct peer *peer)
 			bool ours = sender->routes[at].peer == index;
 
 			descriptor->ids[at] = ours ? sender->routes[at].local : EMPTY_ID;
-			if (!ours || (sent && !exchange->every_slot))
+			sent |= ours && ticket.in_place;
+			if (!ours || ticket.in_place || (sent && !exchange->every_slot))
 				continue;
 			berth_deliver_rows(&exchange->delivery, peer,
 					   ffn_row_at(layout, sched->session, micro_batch,
@@ -203,13 +216,13 @@ static void plan_for(const struct sending *sending, struct peer *peer)
 	berth_places_expect(sched, peer, sender->dispatched + 1, ticket);
 }
 
-static void issue_ticket(struct berth_sched *sched, uint32_t tokens)
+static union ticket next_ticket(const struct berth_sched *sched, uint32_t tokens)
 {
-	struct sender *sender = &sched->exchange->sender;
+	const struct sender *sender = &sched->exchange->sender;
 	uint32_t count = sched->layout.shape.micro_batches;
 	union ticket previous = sender->tickets[(sender->dispatched + count - 1) % count];
 
-	sender->tickets[sender->dispatched % count] = (union ticket){
+	return (union ticket){
 		.number = sender->dispatched + 1,
 		.first = berth_place_of(sched, sender->dispatched, previous, tokens),
 		.tokens = tokens,
@@ -232,11 +245,46 @@ static int plan(struct sending *sending)
 		ret = quantise(sending);
 	if (ret)
 		return ret;
-	issue_ticket(sched, sending->args.count);
+	sender->tickets[sender->dispatched % micro_batches] =
+		next_ticket(sched, sending->args.count);
 	/* Sessions start at different ranks, so that they do not all queue at the first. */
 	for (uint32_t i = 0; i < sched->peer_count; i++)
 		plan_for(sending, &sched->peers[(sched->session + i) % sched->peer_count]);
 	return 0;
+}
+
+static int reserve(struct berth_sched *sched, uint32_t count, void **tokens)
+{
+	const struct berth_sched_shape *shape = &sched->layout.shape;
+	struct sender *sender = &sched->exchange->sender;
+	size_t at = tokens_at(sched, sender->dispatched % shape->micro_batches,
+			      next_ticket(sched, count).first);
+	size_t start = token_space_at(&sched->layout, 0);
+
+	for (const struct peer *peer = sched->peers; peer < peers_end(sched); peer++) {
+		if (peer->has_token_space) {
+			*tokens = sched->data + at;
+			return 0;
+		}
+	}
+	if (!sender->reserved)
+		sender->reserved = aligned_alloc(
+			CACHE_LINE, token_space_at(&sched->layout, shape->micro_batches) - start);
+	if (!sender->reserved)
+		return fail_no_memory();
+	*tokens = sender->reserved + (at - start);
+	return 0;
+}
+
+int berth_exchange_reserve(struct berth_sched *sched, uint32_t count, void **tokens)
+{
+	struct operation operation = { 0 };
+	int ret = tokens ? berth_exchange_enter(sched, BERTH_SCHED_ATTENTION, __func__, NULL, NULL,
+						&operation)
+			 : fail_null();
+
+	return ret ? ret
+		   : sched_leave(sched, check_room(sched, count) ?: reserve(sched, count, tokens));
 }
 
 int berth_exchange_dispatch(struct berth_sched *sched, const struct berth_dispatch *dispatch,

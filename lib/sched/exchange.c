@@ -221,6 +221,7 @@ void berth_exchange_free(struct berth_sched *sched)
 		return;
 	if (sched->on_device && is_creator(sched))
 		berth_gpu_free(sched->copier.gpu->ordinal, exchange->sorter.spare);
+	free(exchange->sender.reserved);
 	free(exchange->memory);
 	free(exchange);
 	sched->exchange = NULL;

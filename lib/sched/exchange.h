@@ -7,7 +7,8 @@
  *
  * Token T of a round has the place of token first + T in both windows, but its ids
  * come T-th in the descriptor. Unless it goes for every slot, it is sent once, to the
- * row that has the number of its place.
+ * row that has the number of its place. One that was written in reserved space is not
+ * sent to ranks that can read it there.
  */
 #ifndef BERTH_SCHED_EXCHANGE_H
 #define BERTH_SCHED_EXCHANGE_H
@@ -48,6 +49,7 @@ struct sender {
 	int32_t *peer_of_rank; /* or -1 */
 	char *descriptors; /* one for each FFN rank */
 	char *quantised;
+	char *reserved; /* for tokens, where the window has no room */
 };
 
 struct sorter {
@@ -92,6 +94,12 @@ struct operation {
 static inline uint32_t count_ffn_ranks(const struct berth_sched *sched)
 {
 	return sched->comm ? sched->comm->ranks - sched->layout.shape.sessions : 1;
+}
+
+/* Where a round's tokens lie in a session's window, if they are in place. */
+static inline size_t tokens_at(const struct berth_sched *sched, size_t micro_batch, size_t first)
+{
+	return token_space_at(&sched->layout, micro_batch) + first * sched->exchange->half_bytes;
 }
 
 /* exchange.c */

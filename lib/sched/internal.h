@@ -66,6 +66,13 @@ static inline size_t attention_row_at(const struct layout *layout, size_t micro_
 	       (micro_batch * layout->slots + row) * layout->shape.to_attention_bytes;
 }
 
+/* An attention window may have room for its own tokens, after the compatible bytes. */
+static inline size_t token_space_at(const struct layout *layout, size_t micro_batch)
+{
+	return layout->sides[BERTH_SCHED_ATTENTION].window_bytes +
+	       micro_batch * layout->shape.batch * layout->shape.to_attention_bytes;
+}
+
 /*
  * A context's own region:
  *
@@ -104,7 +111,8 @@ union ticket {
 	uint64_t value;
 	struct {
 		uint32_t number; /* from 1, and it wraps */
-		uint16_t first; /* the place in the micro-batch of the first token's rows */
+		uint16_t first : 15; /* the place in the micro-batch of the first token's rows */
+		uint16_t in_place : 1; /* the tokens lie in the session's own window */
 		uint16_t tokens : 15;
 		uint16_t lacks_rows : 1; /* in an answer */
 	};
@@ -118,6 +126,7 @@ struct peer {
 	bool failed_a_call, dropped;
 	bool told; /* that we have left */
 	char *direct; /* its window, if that and ours are host memory and we map it */
+	bool has_token_space; /* the attention rank of the two has, and they are direct */
 	const char *claim; /* there, to fetch while we wait */
 	size_t claim_bytes;
 	uint64_t rounds; /* taken from it */

@@ -48,12 +48,19 @@ static int check_greetings(const struct berth_sched *sched)
 static void add_peer(struct berth_sched *sched, int rank)
 {
 	struct peer *peer = &sched->peers[sched->peer_count];
+	size_t bytes = 0;
 
 	peer->record = &sched->control->peers[sched->peer_count++];
 	peer->rank = peer->record->rank = rank;
 	peer->ticket.tokens = sched->layout.shape.batch;
 	if (rank >= 0 && !sched->on_device && !sched->greetings[rank].on_device)
 		berth_window_part(sched->window, rank, (void **)&peer->direct, NULL);
+	if (peer->direct)
+		berth_window_part(sched->window,
+				  sched->mode == BERTH_SCHED_FFN ? rank : sched->comm->rank, NULL,
+				  &bytes);
+	peer->has_token_space =
+		bytes >= token_space_at(&sched->layout, sched->layout.shape.micro_batches);
 	sched->control->peer_count = sched->peer_count;
 }
 
@@ -105,7 +112,8 @@ bool berth_peer_has(const struct berth_sched *sched, struct peer *peer, uint64_t
 	if (ahead < 0)
 		return false;
 	/* It cannot use a micro-batch again before we have answered. */
-	if (unlikely(ahead || (uint32_t)ticket.first + ticket.tokens > sched->layout.shape.batch)) {
+	if (unlikely(ahead || (uint32_t)ticket.first + ticket.tokens > sched->layout.shape.batch ||
+		     (ticket.in_place && !peer->has_token_space))) {
 		note_gone(peer, -EPROTO);
 		return false;
 	}

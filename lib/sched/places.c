@@ -40,12 +40,17 @@ void berth_places_expect(struct berth_sched *sched, struct peer *peer, uint64_t 
 	const struct layout *layout = &sched->layout;
 	size_t micro_batch = round % layout->shape.micro_batches, at, bytes;
 	size_t first = berth_place_of(sched, round, previous, previous.tokens);
+	const char *window = peer->direct;
 
 	peer->claim_bytes = 0;
 	/* Rows that do not walk may be the very ones that the peer is reading. */
 	if (!peer->direct || 2U * previous.tokens > sched->exchange->places)
 		return;
-	if (sched->mode == BERTH_SCHED_ATTENTION && !sched->exchange->every_slot) {
+	if (sched->mode == BERTH_SCHED_ATTENTION && previous.in_place) {
+		window = sched->data;
+		at = tokens_at(sched, micro_batch, first);
+		bytes = previous.tokens * sched->exchange->half_bytes;
+	} else if (sched->mode == BERTH_SCHED_ATTENTION && !sched->exchange->every_slot) {
 		at = ffn_row_at(layout, sched->session, micro_batch, first);
 		bytes = (size_t)previous.tokens * layout->shape.to_ffn_bytes;
 	} else if (sched->mode == BERTH_SCHED_FFN && count_ffn_ranks(sched) == 1) {
@@ -56,7 +61,7 @@ void berth_places_expect(struct berth_sched *sched, struct peer *peer, uint64_t 
 	} else {
 		return;
 	}
-	peer->claim = peer->direct + at;
+	peer->claim = window + at;
 	peer->claim_bytes = min_size(bytes, CLAIM_BYTES / sched->peer_count);
 }
 

@@ -15,7 +15,7 @@
 static int rank, ranks;
 static int32_t routings[ROUTINGS][MAX_TOKENS][TOP_K];
 static float weights[MAX_TOKENS][TOP_K];
-static uint16_t *tokens, *output;
+static uint16_t *output;
 static uint32_t stamp;
 static bool wrong;
 
@@ -80,11 +80,13 @@ static void consume(const uint16_t *row, size_t token, const int32_t *experts)
 static void run_round(size_t count)
 {
 	int32_t(*experts)[TOP_K] = routings[++stamp % ROUTINGS];
+	uint16_t *tokens;
 
 	if (rank) {
 		round_serve(count);
 		return;
 	}
+	tokens = round_tokens(count);
 	for (size_t token = 0; token < count; token++)
 		produce(tokens + token * HIDDEN, token);
 	round_attend(count, (int32_t *)experts, (float *)weights, output);
@@ -151,7 +153,7 @@ int main(int argc, char **argv)
 	CPU_SET(strtoul(argv[2 + rank % 2], NULL, 10), &cpus);
 	if (ranks != 2 || sched_setaffinity(0, sizeof(cpus), &cpus))
 		return 1;
-	tokens = round_prepare(rank);
+	round_prepare(rank);
 	output = big_buffer(MAX_TOKENS * ROW_BYTES);
 	make_routings();
 

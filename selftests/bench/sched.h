@@ -17,8 +17,10 @@
 #define ROW_BYTES (HIDDEN * sizeof(uint16_t))
 #define MAX_TOKENS 128
 
-/* Readies rounds of up to MAX_TOKENS, and returns where rank 0 is to produce the tokens. */
-uint16_t *round_prepare(int rank);
+/* Readies rounds of up to MAX_TOKENS. */
+void round_prepare(int rank);
+/* Where rank 0 is to produce the next round's tokens, so that they need no packing. */
+uint16_t *round_tokens(size_t count);
 /* Dispatch and combine. */
 void round_attend(size_t count, const int32_t *experts, const float *weights, uint16_t *output);
 /* Batch, run_expert() on each row in the order of their experts, and return. */

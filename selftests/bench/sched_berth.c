@@ -7,7 +7,7 @@
 #include "sched.h"
 
 static struct berth_sched *sched;
-static uint16_t *tokens;
+static void *tokens;
 
 static void check(int ret)
 {
@@ -17,7 +17,7 @@ static void check(int ret)
 	}
 }
 
-uint16_t *round_prepare(int rank)
+void round_prepare(int rank)
 {
 	struct berth_sched_opts opts = { .size = sizeof(opts) };
 	const struct berth_comm_opts group = { .size = sizeof(group), .group = "exchange" };
@@ -39,7 +39,11 @@ uint16_t *round_prepare(int rank)
 				 BERTH_FOREVER, &sched));
 	check(berth_sched_init(sched, BERTH_FOREVER));
 	check(berth_exchange_init(sched, &model, BERTH_FOREVER));
-	tokens = big_buffer(MAX_TOKENS * ROW_BYTES);
+}
+
+uint16_t *round_tokens(size_t count)
+{
+	check(berth_exchange_reserve(sched, count, &tokens));
 	return tokens;
 }
 

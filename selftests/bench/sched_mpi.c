@@ -27,7 +27,7 @@ static const struct row_kernels *best_kernels(void)
 	return &berth_row_kernels_portable;
 }
 
-uint16_t *round_prepare(int rank)
+void round_prepare(int rank)
 {
 	const char *text = getenv("PIECE_TOKENS");
 
@@ -36,6 +36,10 @@ uint16_t *round_prepare(int rank)
 	message = big_buffer(MAX_TOKENS * MESSAGE_BYTES);
 	results = big_buffer(MAX_TOKENS * RESULT_BYTES);
 	kernels = best_kernels();
+}
+
+uint16_t *round_tokens(size_t count)
+{
 	return (uint16_t *)message;
 }
 

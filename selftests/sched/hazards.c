@@ -347,6 +347,36 @@ TEST_JOB(rows_with_a_bad_id_or_layer_fail_their_round_and_no_other, 2)
 	finish(_metadata, comm);
 }
 
+TEST_JOB_ON_ONE_HOST(reserved_tokens_are_read_where_they_lie_until_their_round_is_combined, 2)
+{
+	struct berth_sched_info info = { .size = sizeof(info) };
+	void *tokens, *part;
+	size_t bytes;
+
+	open_exchange(_metadata, comm, 1, 0, 0);
+	OK(berth_sched_info(sched, &info));
+	OK(berth_window_part(info.window, 0, &part, &bytes));
+	for (int round = 0; !rank && round < IN_FLIGHT; round++) {
+		FAILS(EINVAL, "count is 2", berth_exchange_reserve(sched, 2, &tokens));
+		OK(berth_exchange_reserve(sched, 1, &tokens));
+		*(uint16_t *)tokens = to_half(BERTH_F16, (float)round + 5);
+		OK(berth_exchange_dispatch(
+			sched, DISPATCH(.tokens = tokens, .experts = &(int32_t){ 0 }, .count = 1),
+			NULL, PATIENCE));
+	}
+	FAILS(rank ? EINVAL : EBUSY, "", berth_exchange_reserve(sched, 1, &tokens));
+	for (int round = 0; round < IN_FLIGHT; round++) {
+		if (!rank) {
+			ASSERT_EQ(round + 5, get_token(PATIENCE));
+			continue;
+		}
+		OK(take(PATIENCE));
+		ASSERT_LT((uintptr_t)batch.inputs[0] - (uintptr_t)part, bytes);
+		echo(_metadata);
+	}
+	finish(_metadata, comm);
+}
+
 TEST_JOB(a_damaged_ticket_is_refused, 4)
 {
 	const union ticket tickets[] = {

@@ -105,6 +105,7 @@ static inline void make_round(TESTER, const struct player *player, struct round 
 {
 	const struct model *model = &player->model;
 	uint32_t count = number % 3 ? next_random(state) % (model->batch + 1) : model->batch;
+	void *rows = round->rows;
 
 	for (size_t i = 0; i < count * model->hidden; i++)
 		round->tokens[i] = to_half(model->type, random_float(state));
@@ -112,7 +113,10 @@ static inline void make_round(TESTER, const struct player *player, struct round 
 		round->experts[i] = next_random(state) % model->routed;
 		round->weights[i] = random_float(state);
 	}
-	player->memory.copy_rows(_metadata, round->rows, round->tokens, count * player->row_bytes);
+	if (!player->memory.on_rows && next_random(state) % 2)
+		OK(berth_exchange_reserve(player->sched, count, &rows));
+	player->memory.copy_rows(_metadata, rows, round->tokens, count * player->row_bytes);
+	round->dispatch.tokens = rows;
 	round->dispatch.count = count;
 	round->dispatch.layer = model->layers ? number % model->layers : (uint32_t)number;
 }
