@@ -18,6 +18,7 @@ struct join {
 	struct meeting meeting;
 	int64_t deadline;
 	bool old_job_in_the_way;
+	bool ignores_signals; /* all have met at an address, and could not wait for a second try */
 	struct berth_set seen; /* ranks that were there at some time */
 };
 
@@ -232,6 +233,9 @@ static int await_others(struct join *join)
 		      : 0;
 	if (!ret)
 		ret = wait_for(&waiter, EVENT_ARRIVAL, left, look_at_state, join);
+	while (ret == -EINTR && join->ignores_signals)
+		ret = wait_for(&waiter, EVENT_ARRIVAL, berth_time_left(join->deadline),
+			       look_at_state, join);
 	if (!wait_was_cut(ret))
 		return ret;
 
@@ -248,9 +252,12 @@ static int await_others(struct join *join)
 static int try_joining(struct join *join)
 {
 	struct endpoint *endpoint = &join->comm->endpoint;
-	int ret = berth_meet(&join->meeting, join->deadline, &endpoint->host,
-			     &endpoint->arena.access);
+	int ret;
 
+	do
+		ret = berth_meet(&join->meeting, join->deadline, &endpoint->host,
+				 &endpoint->arena.access);
+	while (ret == -EINTR && join->ignores_signals);
 	join->old_job_in_the_way = false;
 	if (!ret)
 		ret = endpoint->host ? host_job(join) : visit_job(join);
@@ -269,7 +276,9 @@ static int try_joining(struct join *join)
 
 static int join_job(struct berth_comm *comm, const struct berth_comm_opts *opts, int64_t timeout_ns)
 {
-	struct join join = { .comm = comm, .deadline = berth_deadline(timeout_ns) };
+	struct join join = { .comm = comm,
+			     .deadline = berth_deadline(timeout_ns),
+			     .ignores_signals = opts->address };
 	int ret = berth_meeting_init(&join.meeting, MEETING_JOB, opts->job, opts->group, opts->key,
 				     opts->socket_dir);
 	int64_t pause_ns = 0;

@@ -71,6 +71,7 @@ static void rest(void *comm)
 int berth_net_start(struct net *net)
 {
 	struct berth_comm *comm = net->comm;
+	int64_t deadline;
 	int ret;
 
 	connection_for_each(connection, net) {
@@ -94,8 +95,9 @@ int berth_net_start(struct net *net)
 	if (ret)
 		return ret;
 	/* The other hosts may take one step to meet, and the leaders another to connect. */
+	deadline = berth_deadline(2 * net->timeout_ns + BERTH_SEC);
 	do
-		ret = berth_barrier(comm, NULL, 2 * net->timeout_ns + BERTH_SEC);
+		ret = berth_barrier(comm, NULL, berth_time_left(deadline));
 	while (ret == -EINTR);
 	if (ret)
 		berth_error_append("; the job was forming");

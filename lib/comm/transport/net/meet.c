@@ -54,6 +54,7 @@ static int offer_probe(struct probe *probe)
 static int read_probe(struct probe *probe, const struct roster *roster,
 		      const struct berth_comm_opts *opts, uint64_t *host)
 {
+	int64_t deadline = berth_deadline(roster->step_ns);
 	char session[2 * NAME_BYTES + 1];
 	struct meeting meeting;
 	int ret;
@@ -61,9 +62,11 @@ static int read_probe(struct probe *probe, const struct roster *roster,
 	sodium_bin2hex(session, sizeof(session), roster->session, NAME_BYTES);
 	ret = berth_meeting_init(&meeting, MEETING_JOB, opts->job, session, opts->key,
 				 opts->socket_dir);
-	if (!ret)
-		ret = berth_meet(&meeting, berth_deadline(roster->step_ns), &probe->host,
-				 &probe->arena.access);
+	if (ret)
+		return ret;
+	do
+		ret = berth_meet(&meeting, deadline, &probe->host, &probe->arena.access);
+	while (ret == -EINTR);
 	if (!ret)
 		ret = probe->host ? offer_probe(probe)
 				  : berth_arena_map_fixed(&probe->arena, berth_page_bytes());

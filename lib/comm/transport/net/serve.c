@@ -119,9 +119,15 @@ static void welcome(struct server *server, struct guest *guest)
 {
 	struct roster *roster = server->roster;
 	uint32_t rank = guest->hello.greeting.rank, ranks = guest->hello.greeting.ranks;
-	struct sock sock = berth_gate_answer(&server->gate, guest, ANSWER_WELCOME);
 	struct address route;
+	struct sock sock;
 
+	/* It has given up on our answer, and may come again. */
+	if (!recv(guest->sock.fd, &(char){ 0 }, 1, MSG_PEEK)) {
+		berth_sock_close(&guest->sock);
+		return;
+	}
+	sock = berth_gate_answer(&server->gate, guest, ANSWER_WELCOME);
 	if (sock.fd < 0)
 		return;
 	if (ranks != (uint32_t)roster->ranks || rank >= ranks)

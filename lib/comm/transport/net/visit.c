@@ -11,12 +11,14 @@ struct search {
 	struct roster *roster;
 	char tried[768];
 	int refusal; /* by the right job, so that trying again is no use */
+	int interruption; /* that came too late in a handshake to end it */
 	struct notice absence; /* the last, if a meeting point has given up */
 };
 
 /* Once greeted, only the timeout limits it: rank 0 may be slow with so many. */
-static int shake_hands(const struct roster *roster, struct caller *caller)
+static int shake_hands(struct search *search, struct caller *caller)
 {
+	const struct roster *roster = search->roster;
 	int64_t attempt = berth_deadline(ATTEMPT_NS);
 	int64_t end = (int64_t)max_size(roster->deadline, berth_deadline(ANSWER_NS));
 	int ret;
@@ -24,9 +26,15 @@ static int shake_hands(const struct roster *roster, struct caller *caller)
 	do {
 		ret = berth_await_readable(caller->sock.fd,
 					   caller->greeted ? end : (int64_t)min_size(attempt, end));
+		/* Rank 0 may have counted us in, and would take a hang-up for a death. */
+		if (ret == -EINTR && caller->greeted) {
+			search->interruption = ret;
+			end = (int64_t)min_size(end, berth_deadline(ANSWER_NS));
+			ret = 0;
+		}
 		ret = ret ?: berth_caller_step(caller, &roster->credentials, 0);
 	} while (ret == LOOK_IDLE);
-	return ret;
+	return ret && search->interruption ? search->interruption : ret;
 }
 
 static int try_address(struct search *search, const struct address *address, bool *dead_end)
@@ -34,7 +42,7 @@ static int try_address(struct search *search, const struct address *address, boo
 	struct roster *roster = search->roster;
 	struct caller caller = { 0 };
 	char text[ADDRESS_TEXT_BYTES];
-	int ret = berth_sock_connect(&caller.sock, address) ?: shake_hands(roster, &caller);
+	int ret = berth_sock_connect(&caller.sock, address) ?: shake_hands(search, &caller);
 
 	if (!ret) {
 		roster->socks[0] = caller.sock;
@@ -98,7 +106,7 @@ static int await_start(struct search *search)
 	struct roster *roster = search->roster;
 	struct notice notice = { .kind = NOTICE_LEAVE };
 	const struct sock *sock = &roster->socks[0];
-	int cut = berth_await_readable(sock->fd, roster->deadline);
+	int cut = search->interruption ?: berth_await_readable(sock->fd, roster->deadline);
 	int64_t deadline = berth_deadline(cut ? ANSWER_NS : roster->step_ns);
 	int ret;
 
