@@ -15,6 +15,9 @@ enum net_choice {
 /* How often a wait looks at the connections that are not hot. */
 #define LOOKS_PER_SWEEP 32
 
+/* A send counts as moving until nothing of it has been on its way for this long. */
+#define LULL_NS (20 * BERTH_MSEC)
+
 static int allocate(struct net *net, int ranks)
 {
 	net->scratch = malloc(MAX_TRANSFERS * SCRATCH_BYTES);
@@ -223,11 +226,39 @@ static int look_and_sweep(void *arg)
 	return ret == LOOK_IDLE && sweep(wait->net) ? wait->look(wait->arg) : ret;
 }
 
+/* A send that times out starts all over, so one that takes longer than that would never end. */
+static __cold int outwait_send(struct net_wait *wait, uint32_t events)
+{
+	struct net *net = wait->net;
+	int ret = -ETIMEDOUT;
+	uint64_t spent = 0;
+	int64_t until = 0;
+
+	while (ret == -ETIMEDOUT) {
+		const struct connection *connection;
+
+		net_lock(net);
+		connection = net->unfinished;
+		if (connection && connection->state == CONNECTION_OPEN &&
+		    (connection->spent != spent || berth_sock_is_flowing(&connection->sock))) {
+			spent = connection->spent;
+			until = berth_deadline(LULL_NS);
+		}
+		net_unlock(net);
+		if (berth_now_ns() >= until)
+			break;
+		ret = wait_for(&net->comm->endpoint.waiter, events, LULL_NS / 4, look_and_sweep,
+			       wait);
+	}
+	return ret;
+}
+
 int berth_net_wait(struct net *net, uint32_t events, int64_t timeout_ns, look_fn look, void *arg)
 {
 	struct net_wait wait = { .net = net, .look = look, .arg = arg };
+	int ret = wait_for(&net->comm->endpoint.waiter, events, timeout_ns, look_and_sweep, &wait);
 
-	return wait_for(&net->comm->endpoint.waiter, events, timeout_ns, look_and_sweep, &wait);
+	return unlikely(ret == -ETIMEDOUT) && timeout_ns ? outwait_send(&wait, events) : ret;
 }
 
 void berth_net_rest(struct net *net)

@@ -131,6 +131,7 @@ struct net {
 	bool news;
 	bool unfenced; /* puts or fences are under way */
 	uint32_t ferried; /* rounds */
+	struct connection *unfinished; /* has the start of a blocking send */
 	LIST_HEAD(, berth_window) windows;
 
 	int pipe[2];

@@ -98,8 +98,9 @@ static int net_push(struct link *link, const char *data, size_t bytes, size_t *s
 	const struct berth_request *request = TAILQ_FIRST(&link->sends);
 	struct connection *connection = lock_link(link);
 	struct message message = { data, bytes, *sent };
+	bool blocking = !request || request->blocking;
 	/* A request's sender may be long away before it can send the end. */
-	bool may_splice = bytes >= MIN_SPLICED_MESSAGE && (!request || request->blocking);
+	bool may_splice = bytes >= MIN_SPLICED_MESSAGE && blocking;
 	int ret = LOOK_IDLE;
 
 	if (!*sent)
@@ -109,6 +110,8 @@ static int net_push(struct link *link, const char *data, size_t bytes, size_t *s
 	       send_next(connection, &message, may_splice))
 		ret = message.sent == bytes ? 0 : LOOK_MOVED;
 	*sent = message.sent;
+	if (blocking)
+		connection->net->unfinished = ret && *sent ? connection : NULL;
 	if (!ret)
 		berth_connection_hand_over(connection);
 	net_unlock(connection->net);
@@ -130,6 +133,7 @@ static void net_withdraw(struct link *link)
 {
 	struct connection *connection = lock_link(link);
 
+	connection->net->unfinished = NULL;
 	berth_connection_send(connection, (struct frame){ .kind = FRAME_WITHDRAWN }, NULL,
 			      SEND_NOW);
 	berth_connection_hand_over(connection);

@@ -43,11 +43,14 @@ static void keep(struct connection *connection, const void *data, size_t bytes)
 	connection->backlog += bytes;
 }
 
-/* Returns how much went. After a failure, the peer's last words may still be there to read. */
+/*
+ * Returns how much went. After a failure, the peer's last words may still be there to
+ * read. A bad pointer is left to fault in the copy, as it does over shared memory.
+ */
 static size_t account(struct connection *connection, ssize_t result)
 {
 	if (result < 0 && result != -EAGAIN && result != -EINTR && result != -ENOBUFS &&
-	    result != -ENOMEM) {
+	    result != -ENOMEM && result != -EFAULT) {
 		connection->mute = true;
 		berth_connection_drop_backlog(connection);
 	}
@@ -187,8 +190,12 @@ bool berth_connection_has_room(struct connection *connection, size_t bytes)
 
 	if (connection->state == CONNECTION_OPEN && bytes > SHORT_BYTES && !connection->held)
 		most = 0;
-	connection->awaited = connection->backlog > most;
-	return !connection->awaited && berth_connection_is_ready(connection);
+	/* It stays set, since a put that has timed out may be waiting too. */
+	if (connection->backlog > most) {
+		connection->awaited = true;
+		return false;
+	}
+	return berth_connection_is_ready(connection);
 }
 
 void berth_connection_hand_over(struct connection *connection)

@@ -168,13 +168,27 @@ void berth_sock_keep_alive(const struct sock *sock, int64_t timeout_ns)
 	set_option(sock->fd, IPPROTO_TCP, TCP_KEEPCNT, (int)(2 * timeout_ns / BERTH_SEC / seconds));
 }
 
-/* TCP_USER_TIMEOUT would also end a connection whose peer is only stopped, with a full buffer. */
-bool berth_sock_is_cut(const struct sock *sock, int64_t silence_ns)
+static struct tcp_info info_of(const struct sock *sock)
 {
 	struct tcp_info info = { 0 };
 	socklen_t length = sizeof(info);
 
 	getsockopt(sock->fd, IPPROTO_TCP, TCP_INFO, &info, &length);
+	return info;
+}
+
+bool berth_sock_is_flowing(const struct sock *sock)
+{
+	struct tcp_info info = info_of(sock);
+
+	return info.tcpi_unacked && info.tcpi_retransmits < 2;
+}
+
+/* TCP_USER_TIMEOUT would also end a connection whose peer is only stopped, with a full buffer. */
+bool berth_sock_is_cut(const struct sock *sock, int64_t silence_ns)
+{
+	struct tcp_info info = info_of(sock);
+
 	return (info.tcpi_probes >= 2 || info.tcpi_retransmits >= 2) &&
 	       (int64_t)min_size(info.tcpi_last_ack_recv, info.tcpi_last_data_recv) * BERTH_MSEC >=
 		       silence_ns;

@@ -75,6 +75,8 @@ int berth_sock_write(const struct sock *sock, const void *data, size_t bytes, in
 void berth_sock_keep_alive(const struct sock *sock, int64_t timeout_ns);
 /* Whether the peer's kernel has answered nothing for that long, though it was asked. */
 bool berth_sock_is_cut(const struct sock *sock, int64_t silence_ns);
+/* Whether data is on its way, and not just being sent over and over. */
+bool berth_sock_is_flowing(const struct sock *sock);
 /* Bytes that the peer's kernel has yet to acknowledge. */
 size_t berth_sock_undelivered(const struct sock *sock);
 
