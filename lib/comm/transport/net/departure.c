@@ -33,6 +33,12 @@ void berth_net_note_gone(struct net *net, int rank, enum fate fate, uint32_t rou
 		abandon(&job->seats[rank], fate);
 }
 
+static void note_unreachable(struct net *net, int host)
+{
+	host_for_each(rank, &net->comm->job.hosts, host)
+		berth_net_note_gone(net, rank, FATE_UNREACHABLE, 0);
+}
+
 void berth_connection_end(struct connection *connection, enum fate fate, const char *why)
 {
 	struct net *net = connection->net;
@@ -54,12 +60,11 @@ void berth_connection_end(struct connection *connection, enum fate fate, const c
 	berth_sock_close(&connection->sock);
 
 	/* One who has had our goodbye hangs up, and is not gone for that. */
-	if (!connection->told_bye)
+	if (!connection->told_bye && !connection->alone)
 		berth_net_note_gone(net, connection->peer, fate,
 				    load_relaxed(&job->boards[connection->peer].rounds));
-	if (fate == FATE_UNREACHABLE)
-		host_for_each(rank, &job->hosts, job->hosts.of[connection->peer])
-			berth_net_note_gone(net, rank, fate, 0);
+	if (fate == FATE_UNREACHABLE && !connection->alone)
+		note_unreachable(net, job->hosts.of[connection->peer]);
 	abandon(&net->seats[connection->peer], fate);
 	net_ring(net);
 }
@@ -105,6 +110,11 @@ static void brief(struct net *net, int host)
 
 	if (herald < 0 || net->connections[herald].told_bye)
 		return;
+	/* No word would ever come of that host's ranks. */
+	if (net->connections[herald].alone) {
+		note_unreachable(net, host);
+		return;
+	}
 	if (briefing->through != herald)
 		*briefing = (struct briefing){ .through = herald };
 	berth_connection_want(&net->connections[herald]);

@@ -12,6 +12,7 @@ struct dial {
 	struct card card; /* the addresses to try */
 	bool proven; /* its one address is known to lead to that host */
 	int next, refusals;
+	int shortage; /* the last attempt's error, if that was this rank's own */
 	struct address address;
 	int64_t due_at; /* the end of the attempt, or of the pause */
 	int64_t give_up_at;
@@ -112,18 +113,29 @@ static void connected(struct connection *connection, struct sock sock, uint32_t 
 	open_connection(connection);
 }
 
-/* Of two calls that have both got as far as the hello, the lower rank's stands. */
+static enum answer choose_answer(const struct connection *connection)
+{
+	const struct net *net = connection->net;
+
+	/* A link may come back too late for one side only. */
+	if (connection->state == CONNECTION_ENDED && !connection->told_bye &&
+	    load_relaxed(&net->seats[connection->peer].fate) != FATE_CLOSED)
+		return connection->alone ? ANSWER_RANK_GAVE_UP : ANSWER_HOST_GAVE_UP;
+	/* Of two calls that have both got as far as the hello, the lower rank's stands. */
+	if (connection->dial && connection->dial->caller.greeted &&
+	    net->comm->rank < connection->peer)
+		return ANSWER_CROSSED;
+	return connection->state <= CONNECTION_DIALING ? ANSWER_WELCOME : ANSWER_CROSSED;
+}
+
 void berth_dial_answer(struct net *net, struct guest *guest)
 {
 	const struct greeting theirs = guest->hello.greeting;
 	struct connection *connection = &net->connections[theirs.rank % net->comm->ranks];
-	bool ours_stands = connection->dial && connection->dial->caller.greeted &&
-			   net->comm->rank < connection->peer;
-	bool welcome = theirs.rank == (uint32_t)connection->peer &&
-		       !job_is_here(&net->comm->job, connection->peer) &&
-		       connection->state <= CONNECTION_DIALING && !ours_stands;
-	struct sock sock =
-		berth_gate_answer(&net->gate, guest, welcome ? ANSWER_WELCOME : ANSWER_CROSSED);
+	bool is_peer = theirs.rank == (uint32_t)connection->peer &&
+		       !job_is_here(&net->comm->job, connection->peer);
+	struct sock sock = berth_gate_answer(&net->gate, guest,
+					     is_peer ? choose_answer(connection) : ANSWER_CROSSED);
 
 	if (sock.fd >= 0)
 		connected(connection, sock, theirs.features);
@@ -155,6 +167,7 @@ static void fail_attempt(struct connection *connection, int error)
 			  berth_address_format(&dial->address, text), berth_caller_error(error));
 	dial->refusals +=
 		error == -ECONNREFUSED || (dial->proven && (error == -ESRCH || error == -EPROTO));
+	dial->shortage = error == -EMFILE || error == -ENFILE ? error : 0;
 	/* It is there, and only busy. */
 	if (error == -EALREADY || (dial->caller.greeted && error == -ECONNRESET))
 		dial->give_up_at = berth_deadline(connection->net->timeout_ns);
@@ -168,9 +181,15 @@ static void fail_attempt(struct connection *connection, int error)
 
 static void give_up(struct connection *connection, enum fate fate)
 {
-	char why[sizeof(connection->dial->tried) + 8];
+	const struct dial *dial = connection->dial;
+	char why[sizeof(dial->tried) + 8];
 
-	snprintf(why, sizeof(why), "tried %s", connection->dial->tried);
+	connection->alone = dial->shortage;
+	if (dial->shortage)
+		snprintf(why, sizeof(why), "this rank cannot open a socket: %s; raise ulimit -n",
+			 strerror(-dial->shortage));
+	else
+		snprintf(why, sizeof(why), "tried %s", dial->tried);
 	berth_connection_end(connection, fate, why);
 }
 
@@ -219,7 +238,11 @@ static void continue_attempt(struct connection *connection, bool readable, int64
 		ret = berth_caller_step(caller, &connection->net->credentials, connection->peer);
 	if (ret == LOOK_IDLE && !is_worth_waiting_for(connection, now))
 		ret = -ETIMEDOUT;
-	if (ret < 0) {
+	if (ret == -ESHUTDOWN) {
+		connection->alone = caller->verdict.answer == ANSWER_RANK_GAVE_UP;
+		berth_connection_end(connection, FATE_UNREACHABLE,
+				     "it could not reach this rank earlier, and has given up");
+	} else if (ret < 0) {
 		fail_attempt(connection, ret);
 	} else if (!ret) {
 		caller->sock = NO_SOCK;

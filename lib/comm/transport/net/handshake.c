@@ -76,7 +76,9 @@ int berth_caller_step(struct caller *caller, const struct credentials *credentia
 	      expected);
 	if (!caller->verdict.answer || crypto_verify_32(expected, caller->verdict.proof))
 		return -EACCES;
-	return caller->verdict.answer == ANSWER_WELCOME ? 0 : -EALREADY;
+	if (caller->verdict.answer == ANSWER_CROSSED)
+		return -EALREADY;
+	return caller->verdict.answer == ANSWER_WELCOME ? 0 : -ESHUTDOWN;
 }
 
 const char *berth_caller_error(int error)

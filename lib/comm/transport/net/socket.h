@@ -103,8 +103,8 @@ struct caller {
 /*
  * Goes on with the handshake when the socket is readable, and returns as a look
  * does. Errors have no sentence; beside the socket's they are -EPROTO for what is
- * not berth, -ESRCH for another job or rank, -EPROTONOSUPPORT, -EACCES and -EALREADY
- * for a crossed call.
+ * not berth, -ESRCH for another job or rank, -EPROTONOSUPPORT, -EACCES, -EALREADY
+ * for a crossed call and -ESHUTDOWN from one who has given the caller up.
  */
 int berth_caller_step(struct caller *caller, const struct credentials *credentials, int rank);
 const char *berth_caller_error(int error);

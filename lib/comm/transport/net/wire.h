@@ -37,6 +37,8 @@ enum answer {
 	ANSWER_WELCOME = 1,
 	ANSWER_OTHER_KEY, /* has no proof */
 	ANSWER_CROSSED, /* the two called each other at once, and the other call stands */
+	ANSWER_HOST_GAVE_UP, /* the whole host counts the caller as gone */
+	ANSWER_RANK_GAVE_UP, /* only the rank that is called does */
 };
 
 struct verdict {
