@@ -179,8 +179,11 @@ static size_t undelivered(struct connection *connection)
 	if (connection->state != CONNECTION_OPEN)
 		return connection->backlog ? connection->backlog + 1
 					   : connection->net->phase == PHASE_PARTING;
+	/* On a slow link the socket takes more only now and then. */
 	if (connection->net->phase == PHASE_FLUSHING)
-		return connection->backlog;
+		return connection->backlog
+			       ? connection->backlog + berth_sock_undelivered(&connection->sock)
+			       : 0;
 	if (!connection->told_bye)
 		berth_connection_send(
 			connection,
@@ -195,11 +198,15 @@ static size_t undelivered(struct connection *connection)
 static bool is_delivering(struct net *net)
 {
 	int64_t now = berth_now_ns();
+	bool calling = false;
 	size_t total = 0;
 
-	connection_for_each(connection, net)
+	connection_for_each(connection, net) {
 		total += undelivered(connection);
-	if (total != net->undelivered || !net->stalled_at)
+		/* One lost packet, or a dead end, holds a call up for longer than a stall. */
+		calling |= connection->backlog && berth_dial_is_young(connection);
+	}
+	if (calling || total != net->undelivered || !net->stalled_at)
 		net->stalled_at = now + STALL_NS;
 	net->undelivered = total;
 	return total && now < net->stalled_at;

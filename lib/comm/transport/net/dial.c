@@ -41,6 +41,15 @@ const struct sock *berth_dial_sock(const struct connection *connection)
 	return connection->dial ? &connection->dial->caller.sock : &connection->sock;
 }
 
+bool berth_dial_is_young(const struct connection *connection)
+{
+	const struct dial *dial = connection->dial;
+
+	/* Once its kernel has answered, the wait is for the peer and not for the network. */
+	return dial && !berth_sock_address(&dial->caller.sock, true, &(struct address){ 0 }) &&
+	       berth_now_ns() - connection->wanted_at < (dial->card.address_count + 1) * ATTEMPT_NS;
+}
+
 void berth_dial_close(struct connection *connection, bool inherited)
 {
 	if (connection->dial && !inherited)

@@ -189,6 +189,8 @@ void berth_connection_want(struct connection *connection);
 bool berth_connection_is_ready(const struct connection *connection);
 void berth_dial_advance(struct connection *connection, bool readable);
 const struct sock *berth_dial_sock(const struct connection *connection);
+/* Whether it has yet to give each address its time, and one of them twice. */
+bool berth_dial_is_young(const struct connection *connection);
 void berth_dial_close(struct connection *connection, bool inherited);
 /* Answers a rank that has proved the key. */
 void berth_dial_answer(struct net *net, struct guest *guest);
