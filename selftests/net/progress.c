@@ -129,6 +129,34 @@ TEST_HOSTS_WITH_VICTIM(word_of_a_departure_gets_round_when_the_leaders_have_gone
 		      berth_recv(comm, peer, NULL, 0, NULL, NULL, PATIENCE));
 }
 
+static void close_as_soon_as_one_dies(RANK)
+{
+	int victim = (int)shared->values[0];
+	char name[32];
+
+	/* Goodbyes then go straight to other hosts, and overtake the herald's word. */
+	for (int peer = 0; rank != victim && peer < ranks; peer++)
+		if (peer != victim)
+			SEND(peer, 0, 0);
+	announce(READY);
+	if (rank == victim) {
+		EVENTUALLY(announced(READY) == ranks);
+		raise(SIGKILL);
+	}
+	snprintf(name, sizeof(name), "rank %d (pid", victim);
+	FAILS(ECONNRESET, name, berth_barrier(comm, NULL, PATIENCE));
+}
+
+TEST(those_who_close_after_a_death_do_not_hide_it)
+{
+	use_hosts(3);
+	for (int victim = 0; victim < 6; victim++) {
+		shared->values[0] = victim;
+		shared->flags[READY] = 0;
+		run_job(_metadata, 6, close_as_soon_as_one_dies, victim);
+	}
+}
+
 static void leave_after_the_last_collective(TESTER, int rank)
 {
 	struct berth_comm *comm = join(rank, 6);

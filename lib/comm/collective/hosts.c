@@ -2,9 +2,10 @@
 /* What a round needs more when the job has several hosts. */
 #include "round.h"
 
-/* For posts that were on their way when a rank died, as one does that exits once it has finished.
- */
+/* For posts that were on their way when a rank died, as one does that exits once it is done. */
 #define GRACE_NS (250 * BERTH_MSEC)
+/* For word of a death, from when those who closed because of it have told of it. */
+#define WORD_NS (500 * BERTH_MSEC)
 
 void berth_parcel_send(struct berth_comm *comm, int host, size_t from, size_t to, size_t bytes)
 {
@@ -41,13 +42,40 @@ bool berth_round_neighbours_have_filled(const struct berth_comm *comm)
 	return true;
 }
 
+/* Whether this host has heard of a death or a cut that this rank has yet to see. */
+static bool loss_is_rumoured(const struct berth_comm *comm)
+{
+	uint32_t first = load_relaxed(&comm->job.header->first_dead);
+
+	for (int rank = 0; rank < comm->ranks; rank++) {
+		const struct seat *seat = &comm->job.seats[rank];
+
+		if (!comm->links[rank].error &&
+		    (first == (uint32_t)rank + 1 ||
+		     (seat_is_abandoned(seat) && seat_error(seat) != -EPIPE)))
+			return true;
+	}
+	return false;
+}
+
+/* Or a round would blame a rank that has only closed because of that. */
+static bool awaits_word(struct berth_comm *comm)
+{
+	if (!loss_is_rumoured(comm))
+		return false;
+	if (!comm->collective.doomed_at)
+		comm->collective.doomed_at = berth_deadline(WORD_NS);
+	return berth_now_ns() < comm->collective.doomed_at;
+}
+
 static int look_at_neighbours(void *arg)
 {
 	struct berth_comm *comm = arg;
 
 	if (berth_round_neighbours_have_filled(comm))
 		return 0;
-	return comm->gone ? berth_round_explain_gone(comm) : keep_requests_moving(comm);
+	return comm->gone && !awaits_word(comm) ? berth_round_explain_gone(comm)
+						: keep_requests_moving(comm);
 }
 
 int berth_round_await_neighbours(struct berth_comm *comm, int64_t timeout_ns)
@@ -88,6 +116,8 @@ bool berth_round_may_yet_end(struct berth_comm *comm)
 	struct collective *collective = &comm->collective;
 	bool any_died = false;
 
+	if (awaits_word(comm))
+		return true;
 	host_for_each(rank, &comm->job.hosts, comm->job.hosts.own)
 		if (!has_posted(comm, rank))
 			return false;

@@ -72,8 +72,10 @@ void berth_connection_end(struct connection *connection, enum fate fate, const c
 /* A rank that closes has first connected to all that it sent anything, and says goodbye there. */
 static void believe(struct connection *connection, enum fate fate, int64_t now)
 {
+	const char *why = fate == FATE_UNREACHABLE ? "a rank here has given its host up" : NULL;
+
 	if (connection->state == CONNECTION_IDLE) {
-		berth_connection_end(connection, fate, NULL);
+		berth_connection_end(connection, fate, why);
 	} else if (fate != FATE_CLOSED) {
 		if (!connection->doomed_at || connection->heard)
 			connection->doomed_at = now + LAST_WORDS_NS;
@@ -82,7 +84,7 @@ static void believe(struct connection *connection, enum fate fate, int64_t now)
 			return;
 		/* This process may have been the one that did not run. */
 		if (connection->state != CONNECTION_OPEN || !berth_connections_read(&connection, 1))
-			berth_connection_end(connection, fate, NULL);
+			berth_connection_end(connection, fate, why);
 	}
 }
 
@@ -127,6 +129,7 @@ static void brief(struct net *net, int host)
 		briefing->told[rank / 8] |= 1 << rank % 8;
 		frame.op = load_acquire(&job->seats[rank].fate) == FATE_CLOSED;
 		frame.index = load_relaxed(&job->boards[rank].rounds);
+		frame.value = load_relaxed(&job->header->first_dead);
 		berth_connection_send(&net->connections[herald], frame, NULL, SEND_NOW);
 	}
 }
@@ -171,6 +174,11 @@ void berth_net_find_cuts(struct net *net)
  */
 static size_t undelivered(struct connection *connection)
 {
+	const struct berth_comm *comm = connection->net->comm;
+	struct frame bye = { .kind = FRAME_BYE,
+			     .index = comm->collective.round,
+			     .value = load_relaxed(&comm->job.header->first_dead) };
+
 	if (connection->state == CONNECTION_IDLE || connection->state == CONNECTION_ENDED ||
 	    connection->mute)
 		return 0;
@@ -185,11 +193,7 @@ static size_t undelivered(struct connection *connection)
 			       ? connection->backlog + berth_sock_undelivered(&connection->sock)
 			       : 0;
 	if (!connection->told_bye)
-		berth_connection_send(
-			connection,
-			(struct frame){ .kind = FRAME_BYE,
-					.index = connection->net->comm->collective.round },
-			NULL, SEND_NOW);
+		berth_connection_send(connection, bye, NULL, SEND_NOW);
 	connection->told_bye = true;
 	return connection->backlog + (connection->ucx ? berth_ucx_undelivered(connection) + 1
 						      : berth_sock_undelivered(&connection->sock));

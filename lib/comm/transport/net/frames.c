@@ -218,6 +218,15 @@ static void end_post(struct connection *connection)
 		job_ring_here(job, round_event(frame->index));
 }
 
+/* Those who close because of a death may be heard from before word of it comes. */
+static void note_first_dead(const struct berth_comm *comm, uint64_t first)
+{
+	uint32_t none = 0;
+
+	if (first && first <= (uint64_t)comm->ranks && !job_is_here(&comm->job, (int)first - 1))
+		compare_exchange(&comm->job.header->first_dead, &none, (uint32_t)first);
+}
+
 void berth_frame_end(struct connection *connection)
 {
 	const struct frame *frame = &connection->frame;
@@ -247,9 +256,11 @@ void berth_frame_end(struct connection *connection)
 		end_post(connection);
 		break;
 	case FRAME_GONE:
+		note_first_dead(net->comm, frame->value);
 		berth_net_note_gone(net, (int)frame->offset, frame->op, frame->index);
 		break;
 	case FRAME_BYE:
+		note_first_dead(net->comm, frame->value);
 		berth_net_note_gone(net, connection->peer, FATE_CLOSED, frame->index);
 		berth_connection_end(connection, FATE_CLOSED, NULL);
 		break;

@@ -84,8 +84,8 @@ enum frame_kind {
 	FRAME_FENCED, /* all that came before a fence has landed */
 	FRAME_PARCEL, /* to @offset in the inbox of round @index */
 	FRAME_POST, /* of rank @offset in round @index, with signature @window and count @value */
-	FRAME_GONE, /* rank @offset, with fate @op, after @index rounds */
-	FRAME_BYE, /* after @index rounds */
+	FRAME_GONE, /* rank @offset, with fate @op, after @index rounds; @value as in a goodbye */
+	FRAME_BYE, /* after @index rounds; @value is the first rank known to have died, plus one */
 };
 
 struct frame {
