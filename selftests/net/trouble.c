@@ -141,35 +141,89 @@ TEST(a_signal_during_a_join_fails_nobody_else)
 	run_processes(_metadata, 4, join_under_signals);
 }
 
-static void run_out_of_fds(RANK)
+static bool is_stopped(pid_t pid)
+{
+	char path[32], state = 0;
+	FILE *file;
+
+	snprintf(path, sizeof(path), "/proc/%d/stat", pid);
+	file = fopen(path, "re");
+	if (file && fscanf(file, "%*d %*s %c", &state) != 1)
+		state = 0;
+	if (file)
+		fclose(file);
+	return state == 'T';
+}
+
+static void stop_rank(TESTER, int rank)
+{
+	CHECK(!kill(shared->pids[rank], SIGSTOP));
+	EVENTUALLY(is_stopped(shared->pids[rank]));
+}
+
+static void call_without_fds(TESTER, struct berth_comm *comm, int peer)
 {
 	struct rlimit usual, none;
 
-	if (rank == 2) {
-		CHECK(!getrlimit(RLIMIT_NOFILE, &usual));
-		none = (struct rlimit){ .rlim_max = usual.rlim_max };
-		CHECK(!setrlimit(RLIMIT_NOFILE, &none));
-		OK(berth_send(comm, 3, "", 0, NULL, 0));
-		FAILS(EHOSTUNREACH, "this rank cannot open a socket: Too many open files",
-		      berth_recv(comm, 3, NULL, 0, NULL, NULL, PATIENCE));
-		CHECK(!setrlimit(RLIMIT_NOFILE, &usual));
-		announce(GIVEN_UP);
+	CHECK(!getrlimit(RLIMIT_NOFILE, &usual));
+	none = (struct rlimit){ .rlim_max = usual.rlim_max };
+	CHECK(!setrlimit(RLIMIT_NOFILE, &none));
+	OK(berth_send(comm, peer, "", 0, NULL, 0));
+	FAILS(EHOSTUNREACH, "this rank cannot open a socket: Too many open files",
+	      berth_recv(comm, peer, NULL, 0, NULL, NULL, PATIENCE));
+	CHECK(!setrlimit(RLIMIT_NOFILE, &usual));
+}
+
+static void call_a_stopped_rank(TESTER, struct berth_comm *comm, int peer)
+{
+	stop_rank(_metadata, peer);
+	OK(berth_send(comm, peer, "", 0, NULL, 0));
+	FAILS(ETIMEDOUT, "", berth_recv(comm, peer, NULL, 0, NULL, NULL, 3 * BERTH_SEC));
+	CHECK(!kill(shared->pids[peer], SIGCONT));
+}
+
+/* Rank 5 offers other addresses than the one by which its host was reached. */
+static void make_calls_that_fail(TESTER, int rank)
+{
+	struct berth_comm *comm;
+
+	setenv("NCCL_SOCKET_IFNAME", rank == 5 ? "=eth0:own" : "=eth0", 1);
+	comm = join_on_two_hosts(_metadata, rank, 6);
+	announce(READY);
+	EVENTUALLY(announced(READY) == 6);
+	if (rank == 2)
+		call_without_fds(_metadata, comm, 3);
+	if (rank == 4)
+		call_a_stopped_rank(_metadata, comm, 5);
+	if (rank == 5)
+		RECV(4, 0, 0);
+	announce(GIVEN_UP);
+	EVENTUALLY(announced(GIVEN_UP) == 6);
+
+	if (rank == 3) {
+		OK(berth_send(comm, 2, "", 0, NULL, 0));
+		FAILS(EHOSTUNREACH, "has given up",
+		      berth_recv(comm, 2, NULL, 0, NULL, NULL, PATIENCE));
 	}
-	AWAIT(GIVEN_UP);
-	/* Each pair but that one, across the hosts. */
-	for (int peer = !(rank % 2); peer < ranks && rank + peer != 5; peer += 2) {
+	for (int peer = !(rank % 2); peer < 6; peer += 2) {
+		if (peer / 2 == 1 && rank / 2 == 1)
+			continue;
 		SEND(peer, 10, rank);
 		RECV(peer, 10, peer);
 	}
 	announce(DONE);
-	EVENTUALLY(announced(DONE) == ranks);
+	EVENTUALLY(announced(DONE) == 6);
+	berth_comm_close(comm);
 }
 
-TEST(a_rank_that_is_out_of_fds_does_not_blame_a_host)
+TEST(no_host_is_blamed_for_a_rank_that_is_stopped_or_out_of_fds)
 {
-	use_hosts(2);
+	MAKE_NETWORK(2);
+	CHECK(RUN(
+		"sh", "-c",
+		"for n in 8 9; do ip -n host1 address add 10.77.0.$n/24 dev eth0 label eth0:own; done"));
 	setenv("BERTH_NET_TIMEOUT_MS", "3000", 1);
-	run_job(_metadata, 4, run_out_of_fds, -1);
+	run_processes(_metadata, 6, make_calls_that_fail);
 }
 
 static void die(int signal)
@@ -189,33 +243,13 @@ TEST_HOSTS_WITH_VICTIM(a_bad_pointer_faults_as_it_does_over_shared_memory, 2, 2,
 	berth_send(comm, 1, nothing, 64 * KIB, NULL, PATIENCE);
 }
 
-static bool is_stopped(pid_t pid)
-{
-	char path[32], state = 0;
-	FILE *file;
-
-	snprintf(path, sizeof(path), "/proc/%d/stat", pid);
-	file = fopen(path, "re");
-	if (file && fscanf(file, "%*d %*s %c", &state) != 1)
-		state = 0;
-	if (file)
-		fclose(file);
-	return state == 'T';
-}
-
-static void stop_rank_1(TESTER)
-{
-	CHECK(!kill(shared->pids[1], SIGSTOP));
-	EVENTUALLY(is_stopped(shared->pids[1]));
-}
-
 /* The kernel still has the pages of the first when they are changed. */
 TEST_HOSTS(a_send_to_a_stopped_rank_times_out_and_leaves_nothing, 2, 2)
 {
 	char *buffer = new_pattern(_metadata, 32 * MIB, 1);
 
 	if (!rank) {
-		stop_rank_1(_metadata);
+		stop_rank(_metadata, 1);
 		FAILS(ETIMEDOUT, "rank 1", berth_send(comm, 1, buffer, 32 * MIB, NULL, BRIEFLY));
 		fill_pattern(buffer, MIB, 2);
 		CHECK(!kill(shared->pids[1], SIGCONT));
@@ -235,7 +269,7 @@ TEST_HOSTS(the_fd_wakes_for_a_put_though_a_message_found_room_first, 2, 2)
 	int fd = berth_comm_fd(comm);
 
 	for (int round = 0; !rank && round < 5; round++) {
-		stop_rank_1(_metadata);
+		stop_rank(_metadata, 1);
 		EVENTUALLY(!berth_comm_arm(comm) && !is_readable(fd, 0));
 		EVENTUALLY(berth_window_put(window, 1, 0, buffer, MIB, NULL, 0) == -ETIMEDOUT);
 		OK(berth_isend(comm, 1, "", 0, NULL, &request));

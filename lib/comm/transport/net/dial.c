@@ -41,12 +41,18 @@ const struct sock *berth_dial_sock(const struct connection *connection)
 	return connection->dial ? &connection->dial->caller.sock : &connection->sock;
 }
 
+/* By the kernel at that address, which it does even for a rank that is stopped. */
+static bool is_accepted(const struct dial *dial)
+{
+	return berth_sock_address(&dial->caller.sock, true, &(struct address){ 0 });
+}
+
 bool berth_dial_is_young(const struct connection *connection)
 {
 	const struct dial *dial = connection->dial;
 
 	/* Once its kernel has answered, the wait is for the peer and not for the network. */
-	return dial && !berth_sock_address(&dial->caller.sock, true, &(struct address){ 0 }) &&
+	return dial && !is_accepted(dial) &&
 	       berth_now_ns() - connection->wanted_at < (dial->card.address_count + 1) * ATTEMPT_NS;
 }
 
@@ -177,8 +183,10 @@ static void fail_attempt(struct connection *connection, int error)
 	dial->refusals +=
 		error == -ECONNREFUSED || (dial->proven && (error == -ESRCH || error == -EPROTO));
 	dial->shortage = error == -EMFILE || error == -ENFILE ? error : 0;
-	/* It is there, and only busy. */
-	if (error == -EALREADY || (dial->caller.greeted && error == -ECONNRESET))
+	/* It is there, and only busy or stopped. */
+	if (error == -EALREADY || (dial->caller.greeted && error == -ECONNRESET) ||
+	    (error == -ETIMEDOUT && !dial->caller.greeted && dial->card.address_count > 1 &&
+	     is_accepted(dial) && load_acquire(&board_of_host(connection)->has_route)))
 		dial->give_up_at = berth_deadline(connection->net->timeout_ns);
 	berth_sock_close(&dial->caller.sock);
 	dial->caller = (struct caller){ .sock = NO_SOCK };
@@ -231,8 +239,7 @@ static bool is_worth_waiting_for(const struct connection *connection, int64_t no
 	const struct dial *dial = connection->dial;
 	bool is_last = dial->next == dial->card.address_count && now >= dial->give_up_at;
 
-	if (dial->caller.greeted ||
-	    (dial->proven && berth_sock_address(&dial->caller.sock, true, &(struct address){ 0 })))
+	if (dial->caller.greeted || (dial->card.address_count == 1 && is_accepted(dial)))
 		return !berth_sock_is_cut(&dial->caller.sock, connection->net->timeout_ns);
 	return now < dial->due_at && !(is_last && now >= dial->due_at - ATTEMPT_NS + PAUSE_NS);
 }
