@@ -157,6 +157,30 @@ TEST(a_rank_that_dies_while_the_job_forms_is_named)
 	run_with_victim(_metadata, 2, die_while_forming, 1);
 }
 
+static void join_with_few_fds(TESTER, int rank)
+{
+	CHECK(limit_fds(count_fds() + 24));
+	be_one_of_three(_metadata, rank);
+}
+
+static void join_with_too_few_fds(TESTER, int rank)
+{
+	if (rank) {
+		EVENTUALLY(try_joining(opts_at(rank, 12), 25 * BRIEFLY) && announced(DONE));
+		return;
+	}
+	CHECK(limit_fds(count_fds() + 6));
+	FAILS(EMFILE, "an fd for each of the 12 ranks", try_joining(opts_at(0, 12), PATIENCE));
+	announce(DONE);
+}
+
+TEST(a_low_fd_limit_is_enough_or_is_named)
+{
+	choose_address(_metadata, NULL);
+	run_processes(_metadata, 3, join_with_few_fds);
+	run_processes(_metadata, 12, join_with_too_few_fds);
+}
+
 static void join_two_groups_at_once(TESTER, int index)
 {
 	struct berth_comm_opts opts = opts_at(index % 3, 3);

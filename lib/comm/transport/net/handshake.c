@@ -126,7 +126,7 @@ static struct guest *free_or_oldest(struct gate *gate)
 	return oldest;
 }
 
-void berth_gate_admit(struct gate *gate)
+int berth_gate_admit(struct gate *gate)
 {
 	for (int i = 0; i < GATE_GUESTS; i++) {
 		struct guest *guest = free_or_oldest(gate);
@@ -136,22 +136,24 @@ void berth_gate_admit(struct gate *gate)
 
 		if (guest->sock.fd >= 0 && now - guest->came_at < CROWDED_GUEST_NS) {
 			gate->shut_until = guest->came_at + CROWDED_GUEST_NS;
-			return;
+			return 0;
 		}
 		ret = berth_sock_accept(&gate->listener, &sock);
-		if (ret && ret != -EAGAIN && ret != -ECONNABORTED) {
+		if (ret == -EAGAIN || ret == -ECONNABORTED)
+			return 0;
+		if (ret) {
 			berth_log(BERTH_LOG_WARNING, "cannot accept a connection: %s",
 				  strerror(-ret));
 			gate->shut_until = now + 4 * CROWDED_GUEST_NS;
+			return ret;
 		}
-		if (ret)
-			return;
 		berth_sock_close(&guest->sock);
 		*guest = (struct guest){ .sock = sock, .came_at = now };
 		if (introduce(gate->credentials, &guest->ours) ||
 		    berth_sock_write(&sock, &guest->ours, sizeof(guest->ours), 0))
 			berth_sock_close(&guest->sock);
 	}
+	return 0;
 }
 
 bool berth_gate_tidy(struct gate *gate)

@@ -4,13 +4,15 @@
 
 #include "roster.h"
 
+#define MAX_POLLED (1 + GATE_GUESTS + BERTH_MAX_RANKS)
+
 struct server {
 	struct roster *roster;
 	struct gate gate;
 	struct notice notice; /* who is present, and then how it ended */
 	uint8_t seen[BERTH_MAX_RANKS / 8];
 	int present;
-	struct pollfd fds[1 + GATE_GUESTS + BERTH_MAX_RANKS];
+	struct pollfd fds[MAX_POLLED];
 };
 
 static int64_t step_deadline(const struct roster *roster)
@@ -148,6 +150,36 @@ static void welcome(struct server *server, struct guest *guest)
 	mark(server, (int)rank, true);
 }
 
+/* poll() refuses more entries than the fd limit, even if they are unused. */
+static int poll_used(struct pollfd *fds, int count, int timeout_ms)
+{
+	struct pollfd used[MAX_POLLED];
+	int used_count = 0, ret;
+
+	for (int i = 0; i < count; i++)
+		if (fds[i].fd >= 0)
+			used[used_count++] = fds[i];
+	ret = poll(used, used_count, timeout_ms);
+	for (int i = 0, next = 0; i < count; i++)
+		fds[i].revents = (short)(fds[i].fd >= 0 ? used[next++].revents : 0);
+	return ret;
+}
+
+/* Guests may yet give their fds back, but visitors keep theirs. */
+static int admit(struct server *server)
+{
+	int ret = berth_gate_admit(&server->gate);
+
+	if (ret != -EMFILE || server->present == server->roster->ranks)
+		return 0;
+	for (int i = 0; i < GATE_GUESTS; i++)
+		if (server->gate.guests[i].sock.fd >= 0)
+			return 0;
+	errno = EMFILE;
+	return fail_errno("rank 0 takes an fd for each of the %d ranks while they join",
+			  server->roster->ranks);
+}
+
 static int serve_once(struct server *server)
 {
 	struct roster *roster = server->roster;
@@ -162,8 +194,8 @@ static int serve_once(struct server *server)
 		visitors[rank].fd = roster->socks[rank].fd;
 	if (left <= 0)
 		return -ETIMEDOUT;
-	if (poll(server->fds, 1 + GATE_GUESTS + roster->ranks,
-		 (int)min_size(left / BERTH_MSEC + 1, open ? 1000 : 10)) < 0)
+	if (poll_used(server->fds, 1 + GATE_GUESTS + roster->ranks,
+		      (int)min_size(left / BERTH_MSEC + 1, open ? 1000 : 10)) < 0)
 		return errno == EINTR ? -EINTR : fail_errno("cannot poll");
 
 	for (int rank = 0; !server->notice.kind && rank < roster->ranks; rank++)
@@ -172,9 +204,7 @@ static int serve_once(struct server *server)
 	for (int i = 0; i < GATE_GUESTS; i++)
 		if (guests[i].revents && berth_gate_hear(&server->gate, &server->gate.guests[i]))
 			welcome(server, &server->gate.guests[i]);
-	if (server->fds[0].revents)
-		berth_gate_admit(&server->gate);
-	return 0;
+	return server->fds[0].revents && !server->notice.kind ? admit(server) : 0;
 }
 
 static int serve(struct server *server)

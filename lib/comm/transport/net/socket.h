@@ -129,8 +129,8 @@ struct gate {
 
 void berth_gate_init(struct gate *gate, const struct credentials *credentials);
 void berth_gate_close(struct gate *gate);
-/* Greets those who have called. */
-void berth_gate_admit(struct gate *gate);
+/* Greets those who have called. Returns the negative errno if one had to be left waiting. */
+int berth_gate_admit(struct gate *gate);
 /* Drops slow guests. Returns whether to poll the listener. */
 bool berth_gate_tidy(struct gate *gate);
 /* Reads on. True once the guest has proved the key: then answer it. */
