@@ -7,6 +7,7 @@
 #include "support/internals.h"
 
 #include "lib/comm/transport/net/engine.h"
+#include "lib/comm/transport/net/roster.h"
 
 enum {
 	READY,
@@ -155,6 +156,45 @@ TEST(a_rank_that_dies_while_the_job_forms_is_named)
 {
 	choose_address(_metadata, NULL);
 	run_with_victim(_metadata, 2, die_while_forming, 1);
+}
+
+static void fail_alone(TESTER, int rank)
+{
+	struct berth_comm_opts opts = opts_at(rank, 3);
+	char text[32];
+
+	snprintf(text, sizeof(text), "rank %d could not join", (int)shared->values[0]);
+	if (rank != (int)shared->values[0]) {
+		FAILS(EPIPE, text, try_joining(opts, PATIENCE));
+		return;
+	}
+	CHECK(deny_syscall("memfd_create", ENOSPC));
+	FAILS(ENOSPC, "", try_joining(opts, PATIENCE));
+}
+
+TEST(one_that_fails_then_is_not_taken_for_dead)
+{
+	choose_address(_metadata, NULL);
+	for (shared->values[0] = 0; shared->values[0] < 3; shared->values[0]++)
+		run_processes(_metadata, 3, fail_alone);
+}
+
+TEST(nor_is_one_that_falls_silent)
+{
+	struct sock socks[2];
+	struct card cards[2] = { 0 };
+	struct roster roster = {
+		.ranks = 2, .title = "job", .step_ns = BRIEFLY, .socks = socks, .cards = cards
+	};
+	int ends[2];
+
+	CHECK(!socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends));
+	socks[0] = berth_sock_of(ends[0]);
+	socks[1] = berth_sock_of(ends[1]);
+	FAILS(EHOSTUNREACH, "rank 1 fell silent", berth_roster_publish(&roster));
+	roster.rank = 1;
+	FAILS(EHOSTUNREACH, "rank 1 fell silent", berth_roster_fetch(&roster));
+	FAILS(EHOSTUNREACH, "rank 0 fell silent", berth_roster_fetch(&roster));
 }
 
 static void join_with_few_fds(TESTER, int rank)

@@ -9,6 +9,13 @@
 
 #define DEFAULT_TIMEOUT_MS 10000
 
+struct notice berth_notice_of_loss(int rank, int error)
+{
+	if (error == -ETIMEDOUT || error == -EHOSTUNREACH || error == -ENETUNREACH)
+		return (struct notice){ .kind = NOTICE_SILENT, .rank = rank };
+	return (struct notice){ .kind = NOTICE_FAULT, .fault = JOIN_RANK_DIED, .rank = rank };
+}
+
 int berth_roster_explain(const struct roster *roster, const struct notice *notice, int cut)
 {
 	union join_state state = { .fault = notice->fault,
@@ -20,6 +27,15 @@ int berth_roster_explain(const struct roster *roster, const struct notice *notic
 	if (notice->kind == NOTICE_FAULT && state.fault >= JOIN_RANK_DIED &&
 	    state.fault <= JOIN_OTHER_SIZE)
 		return berth_join_explain(roster->title, state, (int)notice->ranks);
+	if (notice->kind == NOTICE_SILENT)
+		return fail(-EHOSTUNREACH,
+			    "rank %u fell silent while %s was forming; is it stopped, or cut off?",
+			    notice->rank, roster->title);
+	if (notice->kind == NOTICE_FAILED) {
+		berth_launcher_note_loss();
+		return fail(-EPIPE, "rank %u could not join %s: %s", notice->rank, roster->title,
+			    strerror((int)notice->value));
+	}
 	if (notice->kind != NOTICE_ABSENT || !cut)
 		return fail(-EPROTO, "rank 0 of %s sent a notice that makes no sense",
 			    roster->title);
@@ -89,6 +105,16 @@ static int open_port(struct net *net, const struct roster *roster, struct card *
 	return 0;
 }
 
+/* Or the others would take it for dead. The sockets are empty, so this does not wait. */
+static void own_up(const struct roster *roster, int error)
+{
+	struct notice notice = { .kind = NOTICE_FAILED, .rank = roster->rank, .value = -error };
+
+	for (int rank = 0; rank < roster->ranks; rank++)
+		if (roster->socks[rank].fd >= 0)
+			berth_sock_write(&roster->socks[rank], &notice, sizeof(notice), 0);
+}
+
 static int swap_cards(struct net *net, struct roster *roster, const struct berth_comm_opts *opts,
 		      bool shm_disabled)
 {
@@ -102,7 +128,9 @@ static int swap_cards(struct net *net, struct roster *roster, const struct berth
 	card->shm_disabled = shm_disabled;
 	if (!ret)
 		ret = open_port(net, roster, card);
-	if (!ret)
+	if (ret)
+		own_up(roster, ret);
+	else
 		ret = roster->rank ? berth_roster_fetch(roster) : berth_roster_publish(roster);
 	berth_host_close(probe.host);
 	berth_arena_close(&probe.arena);

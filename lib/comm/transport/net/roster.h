@@ -26,6 +26,8 @@ struct roster {
 
 /* meet.c */
 
+/* For @rank, whose socket has failed with @error. */
+struct notice berth_notice_of_loss(int rank, int error);
 /* Sets the sentence for a notice that the job has not formed, and returns its error. */
 int berth_roster_explain(const struct roster *roster, const struct notice *notice, int cut);
 

@@ -105,10 +105,10 @@ static void hear_visitor(struct server *server, int rank)
 	struct roster *roster = server->roster;
 	struct sock *sock = &roster->socks[rank];
 	struct notice notice;
+	int ret = berth_sock_read(sock, &notice, sizeof(notice), step_deadline(roster));
 
-	if (berth_sock_read(sock, &notice, sizeof(notice), step_deadline(roster)) ||
-	    notice.kind != NOTICE_LEAVE) {
-		set_fault(&server->notice, JOIN_RANK_DIED, rank, 0);
+	if (ret || notice.kind != NOTICE_LEAVE) {
+		server->notice = berth_notice_of_loss(rank, ret);
 		return;
 	}
 	notice = absence(server);
@@ -248,17 +248,23 @@ int berth_roster_gather(struct roster *roster)
 	return ret;
 }
 
-static bool take_card(struct roster *roster, int rank, int64_t deadline)
+/* Returns what to tell all if that fails, and otherwise a notice of no kind. */
+static struct notice take_card(struct roster *roster, int rank, int64_t deadline)
 {
 	const struct sock *sock = &roster->socks[rank];
 	struct notice notice = { .kind = NOTICE_LEAVE };
+	int ret = 0;
 
 	/* One who would have left at the last moment has heard the start instead. */
-	for (int i = 0; i < 2 && notice.kind == NOTICE_LEAVE; i++)
-		if (berth_sock_read(sock, &notice, sizeof(notice), deadline))
-			return false;
-	return notice.kind == NOTICE_CARDS &&
-	       !berth_sock_read(sock, &roster->cards[rank], sizeof(struct card), deadline);
+	for (int i = 0; !ret && i < 2 && notice.kind == NOTICE_LEAVE; i++)
+		ret = berth_sock_read(sock, &notice, sizeof(notice), deadline);
+	if (!ret && notice.kind == NOTICE_FAILED)
+		return notice;
+	if (!ret && notice.kind != NOTICE_CARDS)
+		ret = -EPROTO;
+	if (!ret)
+		ret = berth_sock_read(sock, &roster->cards[rank], sizeof(struct card), deadline);
+	return ret ? berth_notice_of_loss(rank, ret) : (struct notice){ 0 };
 }
 
 int berth_roster_publish(struct roster *roster)
@@ -267,8 +273,7 @@ int berth_roster_publish(struct roster *roster)
 	struct notice notice = { 0 };
 
 	for (int rank = 1; !notice.kind && rank < roster->ranks; rank++)
-		if (!take_card(roster, rank, deadline))
-			set_fault(&notice, JOIN_RANK_DIED, rank, 0);
+		notice = take_card(roster, rank, deadline);
 	if (notice.kind) {
 		tell_all(roster, &notice);
 		return berth_roster_explain(roster, &notice, 0);

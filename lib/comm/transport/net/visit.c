@@ -94,10 +94,11 @@ static int try_all(struct search *search)
 	return search->refusal ?: -EAGAIN;
 }
 
-static int lost_meeting_point(const struct roster *roster)
+static int lost_meeting_point(const struct roster *roster, int error)
 {
-	return berth_roster_explain(
-		roster, &(struct notice){ .kind = NOTICE_FAULT, .fault = JOIN_RANK_DIED }, 0);
+	struct notice notice = berth_notice_of_loss(0, error);
+
+	return berth_roster_explain(roster, &notice, 0);
 }
 
 /* Gives -EAGAIN if the meeting point gave up first. */
@@ -117,7 +118,7 @@ static int await_start(struct search *search)
 		return berth_wait_explain(cut, "rank 0 of %s to answer; is it stopped?",
 					  roster->title);
 	if (ret)
-		return lost_meeting_point(roster);
+		return lost_meeting_point(roster, ret);
 	if (notice.kind == NOTICE_START) {
 		memcpy(roster->session, notice.session, NAME_BYTES);
 		return 0;
@@ -156,14 +157,15 @@ int berth_roster_fetch(struct roster *roster)
 	int64_t deadline = berth_deadline(2 * roster->step_ns);
 	struct notice notice = { .kind = NOTICE_CARDS };
 	const struct sock *sock = &roster->socks[0];
+	int ret;
 
 	if (!berth_sock_write(sock, &notice, sizeof(notice), deadline))
 		berth_sock_write(sock, &roster->cards[roster->rank], sizeof(struct card), deadline);
-	if (berth_sock_read(sock, &notice, sizeof(notice), deadline))
-		return lost_meeting_point(roster);
-	if (notice.kind != NOTICE_CARDS)
+	ret = berth_sock_read(sock, &notice, sizeof(notice), deadline);
+	if (!ret && notice.kind != NOTICE_CARDS)
 		return berth_roster_explain(roster, &notice, 0);
-	if (berth_sock_read(sock, roster->cards, roster->ranks * sizeof(struct card), deadline))
-		return lost_meeting_point(roster);
-	return 0;
+	if (!ret)
+		ret = berth_sock_read(sock, roster->cards, roster->ranks * sizeof(struct card),
+				      deadline);
+	return ret ? lost_meeting_point(roster, ret) : 0;
 }

@@ -53,6 +53,8 @@ enum notice_kind {
 	NOTICE_FAULT, /* @fault is an enum join_fault */
 	NOTICE_START, /* all are there, and the job is now called @session */
 	NOTICE_CARDS, /* one follows from a visitor, and all from the meeting point */
+	NOTICE_SILENT, /* @rank is stopped, or cut off */
+	NOTICE_FAILED, /* @rank has an error of its own, with errno @value */
 };
 
 struct notice {
