@@ -110,7 +110,10 @@ BERTH_API int berth_sched_init(struct berth_sched *sched, int64_t timeout_ns);
  */
 BERTH_API int berth_sched_attach(const char *name, int64_t timeout_ns, struct berth_sched **sched);
 
-/* The creator's handle is stopped first, and a call in progress on it is waited out. */
+/*
+ * The creator's handle is stopped first, which ends a call in progress on it. A
+ * collective that a stop or a close has ended is left as after a timeout.
+ */
 BERTH_API void berth_sched_close(struct berth_sched *sched);
 
 /*

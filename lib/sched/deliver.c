@@ -4,7 +4,6 @@
 
 /* Neighbouring rows join up to this: enough to share out, and to repeat after a timeout. */
 #define MAX_MOVE_BYTES (128 * KIB)
-#define PUT_SLICE_NS (4 * WATCH_TICK_NS)
 
 static bool is_direct(const struct move *move)
 {
@@ -86,9 +85,9 @@ static int put_patiently(struct berth_sched *sched, const struct move *move,
 	if (!*deadline)
 		*deadline = berth_deadline(operation->timeout_ns);
 	for (;;) {
-		int64_t left = berth_time_left(*deadline);
-		bool last = left >= 0 && left <= PUT_SLICE_NS;
-		int ret = put(sched, move, operation, last ? left : PUT_SLICE_NS);
+		int64_t slice_ns;
+		bool last = next_slice(*deadline, &slice_ns);
+		int ret = put(sched, move, operation, slice_ns);
 
 		if (likely(ret != -ETIMEDOUT) || last)
 			return ret;

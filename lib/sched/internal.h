@@ -180,6 +180,7 @@ struct berth_sched {
 	unsigned int generation;
 	bool attached, named;
 	uint32_t busy;
+	bool closing; /* ends a wait that comes before there is a run flag */
 
 	enum stage stage;
 	enum berth_sched_mode mode;
@@ -218,6 +219,20 @@ static inline bool counts_rounds(const struct berth_sched *sched)
 static inline bool is_creator(const struct berth_sched *sched)
 {
 	return !sched->attached && sched->generation == berth_fork_generation;
+}
+
+/*
+ * A wait that cannot watch for all that should end it gets its time in slices.
+ * Gives the next one's, and returns whether that is the last.
+ */
+static inline bool next_slice(int64_t deadline, int64_t *slice_ns)
+{
+	const int64_t most = 4 * WATCH_TICK_NS;
+	int64_t left = berth_time_left(deadline);
+	bool last = left >= 0 && left <= most;
+
+	*slice_ns = last ? left : most;
+	return last;
 }
 
 /* context.c */

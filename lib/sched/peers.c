@@ -12,8 +12,22 @@ enum farewell {
 
 int berth_peers_greet(struct berth_sched *sched, int64_t timeout_ns)
 {
-	return berth_allgather(sched->comm, &sched->greetings[sched->comm->ranks], sched->greetings,
-			       sizeof(struct greeting), NULL, timeout_ns);
+	int64_t deadline = berth_deadline(timeout_ns), slice_ns;
+
+	for (;;) {
+		bool last = next_slice(deadline, &slice_ns);
+		int ret =
+			berth_allgather(sched->comm, &sched->greetings[sched->comm->ranks],
+					sched->greetings, sizeof(struct greeting), NULL, slice_ns);
+
+		if (ret != -ETIMEDOUT)
+			return ret;
+		if (load_relaxed(&sched->closing) ||
+		    (sched->stage == STAGE_RUNNING && is_stopped(sched)))
+			return berth_sched_explain_stop(sched);
+		if (last)
+			return ret;
+	}
 }
 
 /* Every rank finds a fault, if any does. */

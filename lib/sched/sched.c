@@ -90,6 +90,7 @@ void berth_sched_close(struct berth_sched *sched)
 	if (!sched)
 		return;
 	if (is_creator(sched)) {
+		store_relaxed(&sched->closing, true);
 		if (load_acquire(&sched->control->initialised))
 			berth_sched_stop(sched);
 		/* Nobody wakes us: the store that ends a call is its last use of the handle. */

@@ -2,6 +2,10 @@
 /* A context's bytes, what creation refuses, and who may do what with a handle. */
 #include "support.h"
 
+#include "support/internals.h"
+
+#include "lib/sched/internal.h"
+
 #define UPSTREAM_BYTES ((size_t)209715200)
 #define SMALL SHAPE(2, 2, 2, 5, 16, ROW, ROW)
 
@@ -327,6 +331,54 @@ TEST_SHM_AND_NET(a_context_can_be_closed_after_initialising_timed_out, 2, -1)
 		RECV(1, 8, 1);
 		announce(1);
 	}
+}
+
+static struct berth_sched *waiting;
+static bool initialised;
+
+static void set_up_or_end(TESTER, int index)
+{
+	if (!index) {
+		FAILS(ECANCELED, "stopped",
+		      initialised
+			      ? berth_exchange_init(waiting, MODEL(.hidden = 8, .type = BERTH_F16),
+						    BERTH_FOREVER)
+			      : berth_sched_init(waiting, BERTH_FOREVER));
+		return;
+	}
+	EVENTUALLY(load_acquire(&waiting->busy));
+	if (initialised)
+		OK(berth_sched_stop(waiting));
+	else
+		berth_sched_close(waiting);
+}
+
+/* Rank 1 never comes to the last step. */
+static void end_setting_up(RANK)
+{
+	OK(berth_sched_create(rank, &SHAPE(1, 2, 2, 1, 8, ROW, ROW), OPTS(.comm = comm), PATIENCE,
+			      &waiting));
+	if (initialised)
+		OK(berth_sched_init(waiting, PATIENCE));
+	if (rank) {
+		AWAIT(0);
+	} else {
+		run_threads(_metadata, 2, set_up_or_end);
+		announce(0);
+	}
+	if (rank || initialised)
+		berth_sched_close(waiting);
+}
+
+TEST(closing_ends_an_init_that_waits_for_a_peer)
+{
+	run_job(_metadata, 2, end_setting_up, -1);
+}
+
+TEST(a_stop_ends_an_exchange_init_that_waits_for_a_peer)
+{
+	initialised = true;
+	run_job(_metadata, 2, end_setting_up, -1);
 }
 
 TEST_HARNESS_MAIN
