@@ -10,7 +10,8 @@
  * micro-batches. Threads, waits and fork() are as in <berth/sched.h>.
  *
  * After a timeout, repeat the call with the same arguments and the same contents
- * in its buffers. A dispatch or a return may be half sent, and then goes on.
+ * in its buffers. A dispatch or a return may be half sent, and then goes on; one with
+ * other rows gives -EBUSY meanwhile.
  *
  * The caller's rows may be in device memory, with the options and the rules for
  * streams of <berth/comm.h>, whatever the window is in. Ids, weights and tables are

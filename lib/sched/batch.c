@@ -284,7 +284,7 @@ static int return_batch(struct berth_sched *sched, const void *packed,
 		return fail(-EINVAL, "the outputs are device memory, which takes BERTH_OP_STREAM");
 	for (size_t entry = 0; !planned && entry < sched->results.count; entry++)
 		plan_return(sched, entry, packed, from_device);
-	ret = berth_deliver(sched, operation);
+	ret = berth_deliver(sched, (struct cargo){ .rows = packed }, operation);
 	exchange->sorter.open = ret;
 	return ret;
 }

@@ -106,7 +106,8 @@ static __cold int give_up(struct berth_sched *sched, int error)
 {
 	struct delivery *delivery = &sched->exchange->delivery;
 
-	if (wait_was_cut(error))
+	delivery->cut = wait_was_cut(error);
+	if (delivery->cut)
 		return error;
 	for (size_t i = 0; i < delivery->done; i++) {
 		/* Some peers have the round and others never will. One that is gone fails again. */
@@ -117,11 +118,18 @@ static __cold int give_up(struct berth_sched *sched, int error)
 	return error;
 }
 
-int berth_deliver(struct berth_sched *sched, const struct operation *operation)
+int berth_deliver(struct berth_sched *sched, struct cargo cargo, const struct operation *operation)
 {
 	struct delivery *delivery = &sched->exchange->delivery;
 	int64_t deadline = 0;
 
+	if (unlikely(delivery->cut) &&
+	    (cargo.rows != delivery->cargo.rows || cargo.count != delivery->cargo.count ||
+	     cargo.layer != delivery->cargo.layer))
+		return fail(-EBUSY, "the last %s is half sent; repeat it with the same arguments",
+			    sched->mode == BERTH_SCHED_FFN ? "return" : "dispatch");
+	delivery->cut = false;
+	delivery->cargo = cargo;
 	if (berth_exchange_uses_pool(sched->exchange, delivery->direct_bytes))
 		berth_exchange_share_out(sched->exchange, delivery->count, delivery->direct_bytes,
 					 copy_direct, sched->exchange);

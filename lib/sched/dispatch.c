@@ -302,7 +302,10 @@ int berth_exchange_dispatch(struct berth_sched *sched, const struct berth_dispat
 	if (!ret && !sched->exchange->delivery.count)
 		ret = plan(&sending);
 	if (!ret)
-		ret = berth_deliver(sched, &sending.operation);
+		ret = berth_deliver(sched,
+				    (struct cargo){ sending.args.tokens, sending.args.count,
+						    sending.args.layer },
+				    &sending.operation);
 	sched->exchange->sender.dispatched += !ret;
 	return sched_leave(sched, ret);
 }

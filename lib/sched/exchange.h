@@ -27,11 +27,20 @@ struct move {
 	uint64_t value;
 };
 
+/* What tells a call that is repeated from a new one. */
+struct cargo {
+	const void *rows;
+	uint32_t count;
+	int32_t layer;
+};
+
 /* All that a dispatch or a return sends. It is planned first, so that it can be resumed. */
 struct delivery {
 	struct move *moves;
 	size_t count, done;
 	size_t direct_bytes; /* that the pool could copy */
+	bool cut; /* it awaits a repeat of its call */
+	struct cargo cargo;
 };
 
 /* Where a slot goes. */
@@ -140,7 +149,7 @@ void berth_deliver_rows(struct delivery *delivery, struct peer *peer, size_t off
 			const char *from, size_t bytes, bool from_device);
 void berth_deliver_signal(struct berth_sched *sched, struct peer *peer, size_t micro_batch,
 			  union ticket ticket);
-/* Sends what is left. A wait that is cut leaves the rest for the next call. */
-int berth_deliver(struct berth_sched *sched, const struct operation *operation);
+/* Sends what is left. A wait that is cut leaves the rest for a call with the same @cargo. */
+int berth_deliver(struct berth_sched *sched, struct cargo cargo, const struct operation *operation);
 
 #endif

@@ -48,6 +48,10 @@ static void resume(RANK)
 	int last = back_up(_metadata, comm, rank), ret;
 
 	if (!rank) {
+		FAILS(EBUSY, "dispatch is half sent",
+		      berth_exchange_dispatch(
+			      sched, DISPATCH(.tokens = tokens, .experts = experts, .count = 1),
+			      NULL, 0));
 		shared->values[0] = last;
 		kill(shared->pids[1], SIGCONT);
 		EVENTUALLY((ret = dispatch(0)) != -ETIMEDOUT);
