@@ -89,6 +89,7 @@ static int put_patiently(struct berth_sched *sched, const struct move *move,
 		bool last = next_slice(*deadline, &slice_ns);
 		int ret = put(sched, move, operation, slice_ns);
 
+		peer_set_awaited(move->peer, ret == -ETIMEDOUT || ret == -EINTR);
 		if (likely(ret != -ETIMEDOUT) || last)
 			return ret;
 		if (is_stopped(sched))

@@ -124,7 +124,7 @@ struct peer {
 	int rank; /* -1 without a communicator */
 	int error; /* once it is known to be gone */
 	bool failed_a_call, dropped;
-	bool told; /* that we have left */
+	bool told; /* that we have left, or past telling */
 	char *direct; /* its window, if that and ours are host memory and we map it */
 	bool has_token_space; /* the attention rank of the two has, and they are direct */
 	const char *claim; /* there, to fetch while we wait */
@@ -198,6 +198,7 @@ struct berth_sched {
 	struct greeting *greetings; /* by rank, and then our own */
 	struct peer *peers;
 	uint32_t peer_count;
+	bool owes_farewell; /* to a dropped session, behind a network that was full */
 	uint32_t session; /* of an attention rank */
 	struct waiter waiter; /* without a communicator */
 
@@ -313,6 +314,8 @@ int berth_peers_meet(struct berth_sched *sched);
 void berth_peers_watch(struct berth_sched *sched);
 /* Tells them that we have left, if that takes no waiting. */
 void berth_peers_leave(struct berth_sched *sched);
+/* As that, for those that have been dropped. */
+void berth_peers_tell_dropped(struct berth_sched *sched);
 
 /* scheduler.c */
 

@@ -181,18 +181,21 @@ void berth_peer_time(struct peer *peer, bool awaited)
 		store_relaxed(&record->longest_ns, ns);
 }
 
-static void bid_farewell(struct berth_sched *sched, struct peer *peer, enum farewell farewell)
+static void bid_farewell(struct berth_sched *sched, struct peer *peer)
 {
 	char sentence[1024];
+	int ret;
 
 	peer_set_awaited(peer, false);
-	if (peer->rank < 0 || peer->told || seat_is_abandoned(sched->comm->links[peer->rank].seat))
+	peer->told |= peer->rank < 0 || seat_is_abandoned(sched->comm->links[peer->rank].seat);
+	if (peer->told)
 		return;
 	/* Closing must not replace the reason for it. */
 	snprintf(sentence, sizeof(sentence), "%s", berth_last_error());
-	peer->told = !berth_window_put_signal(sched->window, peer->rank, 0, NULL, 0,
-					      left_signal(sched, sched->comm->rank),
-					      BERTH_SIGNAL_SET, farewell, NULL, 0);
+	ret = berth_window_put_signal(sched->window, peer->rank, 0, NULL, 0,
+				      left_signal(sched, sched->comm->rank), BERTH_SIGNAL_SET,
+				      peer->dropped ? FAREWELL_DROPPED : FAREWELL_STOPPED, NULL, 0);
+	peer->told = !wait_was_cut(ret);
 	berth_error_set("%s", sentence);
 }
 
@@ -207,7 +210,18 @@ void berth_peers_watch(struct berth_sched *sched)
 void berth_peers_leave(struct berth_sched *sched)
 {
 	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++)
-		bid_farewell(sched, peer, FAREWELL_STOPPED);
+		bid_farewell(sched, peer);
+}
+
+void berth_peers_tell_dropped(struct berth_sched *sched)
+{
+	sched->owes_farewell = false;
+	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++) {
+		if (!peer->dropped)
+			continue;
+		bid_farewell(sched, peer);
+		sched->owes_farewell |= !peer->told;
+	}
 }
 
 int berth_sched_drop(struct berth_sched *sched, int rank)
@@ -222,7 +236,7 @@ int berth_sched_drop(struct berth_sched *sched, int rank)
 			continue;
 		found = peer->dropped = true;
 		fetch_or(&peer->record->flags, BERTH_SCHED_PEER_IS_DROPPED);
-		bid_farewell(sched, peer, FAREWELL_DROPPED);
 	}
+	berth_peers_tell_dropped(sched);
 	return sched_leave(sched, found ? 0 : fail(-EINVAL, "rank %d is no attention rank", rank));
 }

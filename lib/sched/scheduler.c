@@ -151,6 +151,27 @@ static int look_for_sessions(void *arg)
 	return picked ? 0 : LOOK_IDLE;
 }
 
+/* A session that was frozen when it was dropped would wait for ever, once it woke. */
+static int await_sessions(struct selection *selection, int64_t timeout_ns)
+{
+	struct berth_sched *sched = selection->sched;
+	int64_t deadline = unlikely(sched->owes_farewell) ? berth_deadline(timeout_ns) : 0;
+	bool last = !sched->owes_farewell;
+
+	for (;;) {
+		int ret;
+
+		if (unlikely(!last)) {
+			berth_peers_tell_dropped(sched);
+			last = next_slice(deadline, &timeout_ns);
+		}
+		ret = berth_sched_wait(sched, look_for_sessions, selection, timeout_ns,
+				       "a micro-batch");
+		if (likely(last) || ret != -ETIMEDOUT)
+			return ret;
+	}
+}
+
 static int consume(struct berth_sched *sched, struct peer *peer, int32_t filler)
 {
 	struct descriptor *descriptor = descriptor_of(sched, peer, peer->picked);
@@ -196,7 +217,7 @@ int berth_schedule_sessions(struct berth_sched *sched, uint32_t group_size, bool
 	/* Only a wait that lasts looks for deaths, and with others to serve none may. */
 	if (!in_lockstep(&selection))
 		berth_peers_watch(sched);
-	ret = berth_sched_wait(sched, look_for_sessions, &selection, timeout_ns, "a micro-batch");
+	ret = await_sessions(&selection, timeout_ns);
 
 	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++) {
 		uint32_t next;

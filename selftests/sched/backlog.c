@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT
-/* Dispatch over a network that is backed up, because the FFN rank is frozen. */
+/* The exchange over a network that is backed up, because a rank is frozen. */
 #include "support.h"
 
 #define HIDDEN 8192
@@ -39,6 +39,7 @@ static int back_up(TESTER, struct berth_comm *comm, int rank)
 		ret = dispatch(BRIEFLY);
 	} while (!ret && ++round);
 	FAILS(ETIMEDOUT, "rank 1", ret);
+	CHECK(is_awaited(_metadata, sched, 0));
 	return round;
 }
 
@@ -56,6 +57,7 @@ static void resume(RANK)
 		kill(shared->pids[1], SIGCONT);
 		EVENTUALLY((ret = dispatch(0)) != -ETIMEDOUT);
 		OK(ret);
+		CHECK(!is_awaited(_metadata, sched, 0));
 	}
 	for (uint64_t round = 0; rank && round <= shared->values[0]; round++) {
 		OK(berth_exchange_batch(sched, tokens, &batch, NULL, PATIENCE));
@@ -103,6 +105,56 @@ TEST(a_stop_ends_a_dispatch_that_waits_for_the_network)
 {
 	use_loopback_tcp();
 	run_job(_metadata, 2, stop, 1);
+}
+
+/* Each token goes once, and comes back as many rows. */
+#define SLOTS 16
+
+static void drop_the_frozen(RANK)
+{
+	static int32_t chosen[TOKENS * SLOTS];
+	static float weights[TOKENS * SLOTS];
+	struct berth_batch batch = { .size = sizeof(batch) };
+
+	sched = new_context(_metadata, rank < 2 ? ATTENTION : FFN,
+			    SHAPE(2, 1, TOKENS, SLOTS, SLOTS, 2 * HIDDEN, 2 * HIDDEN),
+			    OPTS(.comm = comm));
+	OK(berth_exchange_init(sched, MODEL(.hidden = HIDDEN, .type = BERTH_BF16), PATIENCE));
+	if (rank < 2)
+		OK(berth_exchange_dispatch(
+			sched,
+			DISPATCH(.tokens = tokens, .experts = chosen, .count = rank ? 1 : TOKENS),
+			NULL, PATIENCE));
+	if (rank == 0) {
+		AWAIT(0);
+		raise(SIGSTOP);
+		FAILS(EPIPE, "has dropped this rank",
+		      berth_exchange_combine(sched, weights, tokens, NULL, PATIENCE));
+		announce(1);
+	} else if (rank == 1) {
+		OK(berth_exchange_combine(sched, weights, tokens, NULL, PATIENCE));
+		kill(shared->pids[0], SIGCONT);
+		AWAIT(1);
+	} else {
+		OK(berth_exchange_batch(sched, NULL, &batch, NULL, PATIENCE));
+		announce(0);
+		EVENTUALLY(state_of(shared->pids[0]) == 'T');
+		FAILS(ETIMEDOUT, "rank 0",
+		      berth_exchange_return(sched, NULL, NULL, 300 * BERTH_MSEC));
+		CHECK(is_awaited(_metadata, sched, 0));
+		FAILS(EBUSY, "return is half sent", berth_exchange_return(sched, tokens, NULL, 0));
+		OK(berth_sched_drop(sched, 0));
+		OK(berth_exchange_return(sched, NULL, NULL, PATIENCE));
+		FAILS(EPIPE, "rank 1",
+		      berth_exchange_batch(sched, NULL, &batch, NULL, BERTH_FOREVER));
+	}
+	berth_sched_close(sched);
+}
+
+TEST(a_frozen_session_is_found_and_dropped_and_hears_so_when_it_wakes)
+{
+	use_loopback_tcp();
+	run_job(_metadata, 3, drop_the_frozen, -1);
 }
 
 TEST_HARNESS_MAIN
