@@ -222,7 +222,10 @@ BERTH_API int berth_sched_info(const struct berth_sched *sched, struct berth_sch
 #define BERTH_SCHED_PEER_IS_GONE (1U << 1) /* as far as the context's calls have found */
 #define BERTH_SCHED_PEER_IS_DROPPED (1U << 2)
 
-/* A wait counts against every peer whose part is missing, for as long as it is. */
+/*
+ * A wait counts against every peer whose part is missing, for as long as it is. So
+ * does a group's wait for one of its sessions, while other groups are served.
+ */
 struct berth_sched_peer {
 	uint32_t size;
 	uint32_t flags;

@@ -136,6 +136,7 @@ struct peer {
 	uint64_t ready; /* a bit for each micro-batch, at the last look */
 	int picked; /* the micro-batch to take, or -1 */
 	bool late;
+	bool delays_group; /* another of which has a micro-batch ready */
 	uint32_t turn; /* the micro-batch that comes first, for the group that it leads */
 
 	/* An FFN rank's place in the exchange. */

@@ -120,6 +120,7 @@ static int pick_from_group(const struct selection *selection, struct peer *group
 			micro_batch >= 0 && peer->ready >> micro_batch & 1 ? micro_batch : -1;
 		peer->late = !peer->dropped &&
 			     (!peer->ready || (micro_batch < 0 && peer->ready != in_any));
+		peer->delays_group = in_any && !selection->any;
 		picked += peer->picked >= 0;
 	}
 	return picked;
@@ -143,7 +144,7 @@ static int look_for_sessions(void *arg)
 		ret = peer->late ? berth_peer_look(sched, peer) : LOOK_IDLE;
 		if (unlikely(ret != LOOK_IDLE))
 			return ret;
-		peer_set_awaited(peer, peer->late && !picked);
+		peer_set_awaited(peer, peer->late && (!picked || peer->delays_group));
 		deserted &= peer->dropped;
 	}
 	if (unlikely(deserted))

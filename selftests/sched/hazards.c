@@ -182,6 +182,20 @@ TEST_JOB_WITH_VICTIM(a_death_is_reported_even_while_other_groups_have_work, 5, 0
 	berth_sched_close(sched);
 }
 
+TEST_JOB(a_slow_session_is_marked_even_while_other_groups_have_work, 5)
+{
+	open_exchange(_metadata, comm, 4, 0, 2);
+	if (rank && rank < 4)
+		OK(send_token(rank, 0, PATIENCE));
+	BARRIER();
+	if (rank == 4) {
+		serve(_metadata, 2);
+		for (int session = 0; session < 4; session++)
+			ASSERT_EQ(!session, is_awaited(_metadata, sched, session));
+	}
+	finish(_metadata, comm);
+}
+
 TEST_SHM_AND_NET(a_dead_ffn_rank_is_named_after_its_last_answer, 2, 1)
 {
 	open_exchange(_metadata, comm, 1, 0, 0);
