@@ -197,6 +197,7 @@ BERTH_API int berth_sched_notify(struct berth_sched *sched);
 /*
  * An FFN context stops waiting for attention rank @rank, or with BERTH_ANY_PEER
  * for each that has failed a call. With none left, its waits give -ENOTCONN.
+ * Without a communicator, @rank is the session.
  */
 BERTH_API int berth_sched_drop(struct berth_sched *sched, int rank);
 

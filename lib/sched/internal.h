@@ -212,6 +212,12 @@ static inline struct peer *peers_end(const struct berth_sched *sched)
 	return sched->peers + sched->peer_count;
 }
 
+/* As the caller knows it: by its rank, or without a communicator by its session. */
+static inline int number_of(const struct berth_sched *sched, const struct peer *peer)
+{
+	return sched->comm ? peer->rank : (int)(peer - sched->peers);
+}
+
 /* Whether readiness goes by the signals' round numbers, and not by flags. */
 static inline bool counts_rounds(const struct berth_sched *sched)
 {

@@ -232,11 +232,15 @@ int berth_sched_drop(struct berth_sched *sched, int rank)
 	if (ret)
 		return ret;
 	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++) {
-		if (rank == BERTH_ANY_PEER ? !peer->failed_a_call : rank < 0 || peer->rank != rank)
+		if (rank == BERTH_ANY_PEER ? !peer->failed_a_call : number_of(sched, peer) != rank)
 			continue;
 		found = peer->dropped = true;
 		fetch_or(&peer->record->flags, BERTH_SCHED_PEER_IS_DROPPED);
 	}
 	berth_peers_tell_dropped(sched);
-	return sched_leave(sched, found ? 0 : fail(-EINVAL, "rank %d is no attention rank", rank));
+	return sched_leave(sched, found ? 0
+					: fail(-EINVAL,
+					       sched->comm ? "rank %d is no attention rank"
+							   : "there is no session %d",
+					       rank));
 }

@@ -23,15 +23,19 @@ static __hot_inline int look_unless_stopped(void *arg)
 static __cold int explain_cut(struct berth_sched *sched, int ret, const char *what)
 {
 	struct berth_set late = { 0 };
-	char ranks[256];
+	char numbers[256];
+	int count;
 
 	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++)
-		if (peer->record->awaited_since && peer->rank >= 0)
-			berth_set_add(&late, peer->rank);
-	if (!berth_set_count(&late))
+		if (peer->record->awaited_since)
+			berth_set_add(&late, number_of(sched, peer));
+	count = berth_set_count(&late);
+	if (!count)
 		return berth_wait_explain(ret, "%s", what);
-	berth_name_ranks(&late, ranks, sizeof(ranks));
-	return berth_wait_explain(ret, "%s from %s", what, ranks);
+	berth_set_format(&late, numbers, sizeof(numbers));
+	berth_set_clear(&late);
+	return berth_wait_explain(ret, "%s from %s%s %s", what, sched->comm ? "rank" : "session",
+				  count > 1 ? "s" : "", numbers);
 }
 
 int berth_sched_wait(struct berth_sched *sched, look_fn look, void *arg, int64_t timeout_ns,
