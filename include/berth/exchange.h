@@ -43,7 +43,8 @@ extern "C" {
 struct berth_exchange_opts {
 	uint32_t size;
 	uint32_t flags;
-	struct berth_pool *pool; /* for large copies and sums; it must outlive the context */
+	/* For large copies and sums, and NULL is the default pool. It must outlive the context. */
+	struct berth_pool *pool;
 	uint32_t hidden; /* values in a row; required */
 	uint32_t type; /* of tokens and results: BERTH_F16 or BERTH_BF16; required */
 	uint32_t shared_experts; /* the last of the shape's slots, and of its experts */
@@ -88,8 +89,9 @@ struct berth_dispatch {
 };
 
 /*
- * Starts a round. It waits only for an FFN rank that is a whole ring of micro-batches
- * behind, and gives -EBUSY if they are all in flight. A refusal sends nothing.
+ * Starts a round, or gives -EBUSY if all micro-batches are in flight. It waits for an FFN
+ * rank that is a whole ring of them behind, and then as berth_window_put() does; each
+ * of the two gets the timeout. A refusal sends nothing.
  *
  * To quantise, a row is multiplied by 127 over its greatest magnitude and rounded to
  * even, and the scale is the inverse of that factor. A row of zeros has the scale 0,
@@ -114,7 +116,8 @@ struct berth_batch {
 	const struct berth_expert_group *group_list;
 	/* The rest have an entry for each row. These two point to memory of the window's kind. */
 	const void *const *inputs; /* where it lies; a token's rows may share that */
-	void *const *outputs; /* where to write its result: if possible, the session's window */
+	/* Where to write its result: the session's window if possible, or with no peers NULL. */
+	void *const *outputs;
 	const float *scales; /* NULL unless int8 */
 	const int32_t *sessions;
 	const int32_t *micro_batches;

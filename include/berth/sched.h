@@ -70,7 +70,7 @@ struct berth_sched_opts {
 	/*
 	 * Makes the window a part of a berth window, which peers can write. Each rank
 	 * of it takes a mode, and the attention ranks are the sessions, in order. It
-	 * must outlive the context.
+	 * must outlive the context: close that first.
 	 */
 	struct berth_comm *comm;
 	/* For berth_sched_attach(). With @comm, a dot and the rank are appended. */
@@ -79,7 +79,8 @@ struct berth_sched_opts {
 	 * The window, if berth is not to allocate it: memory aligned to 64 bytes that
 	 * outlives the context. With @region it lies there, and is by default all of it.
 	 * What is neither in a region nor exportable device memory makes a context for
-	 * this process only, so with @comm it gives -EMEDIUMTYPE.
+	 * this process only, so with @comm it gives -EMEDIUMTYPE. Peers may write it until
+	 * they too have closed, so reuse it only then.
 	 */
 	void *window;
 	uint64_t window_bytes;
@@ -239,8 +240,7 @@ struct berth_sched_peer {
 	uint32_t reserved;
 };
 
-/* The peers of an FFN context are its sessions, and the others' the FFN ranks; -ENOENT past the
- * last. */
+/* An FFN context's peers are its sessions, and a session's the FFN ranks. Then -ENOENT. */
 BERTH_API int berth_sched_peer(const struct berth_sched *sched, int index,
 			       struct berth_sched_peer *peer);
 
