@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include <berth/region.h>
 #include <berth/sched.h>
 
 #include "tool.h"
@@ -17,7 +18,8 @@ static const char usage[] =
 	"size  prints the layout of each side's window. A token has a slot for each of\n"
 	"      its top-k and shared experts. BYTES is a row's, a multiple of 512.\n"
 	"show  prints live contexts, and how long each has waited for each of its peers.\n"
-	"      A rank's context has the name that its program gave, a dot and the rank.\n";
+	"      NAME is the one that the program gave, for all of its ranks on this host;\n"
+	"      NAME.RANK is one of them.\n";
 
 /* The shape's come first, in its order. */
 static const struct option options[] = {
@@ -147,8 +149,10 @@ static void print_fields(json_t *fields)
 	json_t *value;
 
 	json_object_foreach(fields, name, value) {
-		if (column > 56)
-			column = !putchar('\n');
+		if (column > 56) {
+			putchar('\n');
+			column = 0;
+		}
 		column += printf("  %s=%lld", name, (long long)json_integer_value(value));
 	}
 	putchar('\n');
@@ -181,8 +185,13 @@ static void print_peers(const struct berth_sched *sched)
 		       slowest.rank < 0 ? slowest_index : slowest.rank);
 }
 
-/* Prints it, or adds it to @all. */
-static int show(const char *name, json_t *all)
+struct report {
+	json_t *json; /* or NULL, to print */
+	int shown;
+};
+
+/* Returns the library's error. */
+static int show(const char *name, struct report *report)
 {
 	struct berth_sched_info info = { .size = sizeof(info) };
 	struct berth_sched *sched = NULL;
@@ -191,52 +200,70 @@ static int show(const char *name, json_t *all)
 	json_t *fields;
 	int ret = berth_sched_attach(name, 0, &sched);
 
-	if (ret == -ETIMEDOUT)
-		return complain(
-			EXIT_FAILED,
-			"no context called %s is running for this user here; a rank's name ends in a dot and its rank",
-			escaped(name));
 	if (!ret)
 		ret = berth_sched_info(sched, &info);
 	if (!ret)
 		ret = berth_sched_describe(sched, description, sizeof(description));
 	if (ret) {
-		ret = complain_of_library(ret);
 		berth_sched_close(sched);
 		return ret;
 	}
 	fields = fields_to_json(description);
 	mode = modes[json_integer_value(json_object_get(fields, "schedule_mode")) != 0];
 	memory = info.flags & BERTH_SCHED_IS_DEVICE ? "device" : "host";
-	if (all) {
-		json_array_append_new(all, json_pack("{sosssosisssOso}", "name", json_text(name),
-						     "mode", mode, "rank", rank_to_json(info.rank),
-						     "pid", info.pid, "memory", memory, "context",
-						     fields, "peers", peers_to_json(sched)));
+	if (report->json) {
+		json_array_append_new(report->json,
+				      json_pack("{sosssosisssOso}", "name", json_text(name), "mode",
+						mode, "rank", rank_to_json(info.rank), "pid",
+						info.pid, "memory", memory, "context", fields,
+						"peers", peers_to_json(sched)));
 	} else {
-		printf("%s: %s, pid %d, in %s memory, %s\n", escaped(name), mode, info.pid, memory,
+		printf("%s%s: %s, pid %d, in %s memory, %s\n", report->shown ? "\n" : "",
+		       escaped(name), mode, info.pid, memory,
 		       json_integer_value(json_object_get(fields, "run_flag")) ? "running"
 									       : "stopped");
 		print_fields(fields);
 		print_peers(sched);
 	}
+	report->shown++;
 	json_decref(fields);
 	berth_sched_close(sched);
-	return EXIT_DONE;
+	return 0;
+}
+
+/* Ranks that are frozen or on other hosts do not answer, but their peers' tables have them. */
+static int show_with_ranks(const char *name, struct report *report)
+{
+	int before = report->shown, ret = show(name, report);
+	char text[2 * BERTH_NAME_MAX];
+
+	if (ret != -ETIMEDOUT)
+		return ret ? complain_of_library(ret) : EXIT_DONE;
+	for (int rank = 0; rank < BERTH_MAX_RANKS; rank++) {
+		snprintf(text, sizeof(text), "%s.%d", name, rank);
+		ret = show(text, report);
+		/* A name that leaves no room for a rank is no job's. */
+		if (ret && ret != -ETIMEDOUT && ret != -EINVAL)
+			return complain_of_library(ret);
+	}
+	if (report->shown > before)
+		return EXIT_DONE;
+	return complain(
+		EXIT_FAILED,
+		"no context called %s answers: this user has none here, or its process is frozen",
+		escaped(name));
 }
 
 static int show_all(char **names, bool json)
 {
-	json_t *all = json ? json_array() : NULL;
+	struct report report = { .json = json ? json_array() : NULL };
 	int worst = EXIT_DONE, status;
 
 	for (; *names; names++) {
-		status = show(*names, all);
+		status = show_with_ranks(*names, &report);
 		worst = status > worst ? status : worst;
-		if (!json && !status && names[1])
-			putchar('\n');
 	}
-	status = json ? print_json(all) : EXIT_DONE;
+	status = json ? print_json(report.json) : EXIT_DONE;
 	return worst ? worst : status;
 }
 

@@ -25,11 +25,12 @@ test_bad_input_is_named() {
 	gives 2 "usage:" berth sched show
 	gives 2 "usage:" berth sched show --batch 1 name
 	gives 0 "usage:" berth sched --help
-	gives 1 "no context called nobody-$$" berth sched show "nobody-$$"
+	gives 1 "no context called nobody-$$ answers: this user has none here, or its process is frozen" berth sched show "nobody-$$"
 }
 
 peers() { berth sched show --json "$job.2" | jq -c "[.[0].peers[] | $1]"; }
 has_served() { [[ $(peers '.rounds > 0' 2>/dev/null) == "[true,true]" ]]; }
+has_all_ranks() { [[ $(berth sched show --json "$job" | jq -c 'map(.rank)') == "[0,1,2,3]" ]]; }
 waits_for_rank_1() { [[ $(peers '[.state, .waiting_ns > 1e9]') == '[["present",false],["awaited",true]]' ]]; }
 
 # Two sessions and two FFN ranks, of which a session is then frozen.
@@ -37,6 +38,7 @@ test_show_finds_the_slow_rank() {
 	local job=show-$$ pid
 	BERTH_CACHE_FILE=$tmp/cache berth run -n 4 -- env BERTH_JOB=$job "$BUILD/examples/moe" 100000 1 &
 	eventually has_served
+	eventually has_all_ranks
 	pid=$(berth sched show --json "$job.1" | jq '.[0].pid')
 	kill -STOP "$pid"
 	eventually waits_for_rank_1
