@@ -7,17 +7,14 @@
  *
  * "berth run" derives each rank's policy. With its --no-bind, give the roles their own,
  * such as attention,cpu-cores=0-3 ffn,numa-node=1.
- * While it runs, "berth sched show JOB.RANK" tells who is waiting for whom.
  */
 #include <errno.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <time.h>
 
 #include <berth.h>
-#include <berth/exchange.h>
 
 enum {
 	HIDDEN = 1024,
@@ -26,35 +23,38 @@ enum {
 	TOP_K = 8,
 	IN_FLIGHT = 2,
 	MAX_TOKENS = 64,
-	MAX_ROWS = 16, /* that an expert works on at once */
-	/* An expert's gate and up matrices, and then its down matrix. */
-	DOWN = 2 * WIDTH * HIDDEN,
-	EXPERT_SIZE = DOWN + HIDDEN * WIDTH,
+	UP = WIDTH * HIDDEN, /* an expert's matrices: gate, up and down */
+	DOWN = 2 * UP,
+	EXPERT_SIZE = 3 * UP,
 };
 
 #define PATIENCE (300 * BERTH_SEC)
 
 typedef uint16_t bf16;
+typedef uint32_t two_bf16 __attribute__((may_alias, aligned(2)));
 
 union f32 {
 	float value;
 	uint32_t bits;
 };
 
-static int rank, ranks, rounds = 40, tokens = 8;
+static int rank, ranks, sessions, rounds = 40, tokens = 8;
 
-static int check(int ret)
+static _Noreturn void die(const char *why)
 {
-	if (ret < 0) {
-		fprintf(stderr, "rank %d: %s\n", rank, berth_last_error());
-		exit(1);
-	}
-	return ret;
+	fprintf(stderr, "rank %d: %s\n", rank, why);
+	exit(1);
 }
 
-static float widen(bf16 value)
+static void check(int ret)
 {
-	return (union f32){ .bits = (uint32_t)value << 16 }.value;
+	if (ret < 0)
+		die(berth_last_error());
+}
+
+static float widen(uint32_t low_half)
+{
+	return (union f32){ .bits = low_half << 16 }.value;
 }
 
 static bf16 narrow(float value)
@@ -80,62 +80,71 @@ static bf16 seeded(uint32_t index)
 
 /* FFN ranks */
 
-/* y = x times the transpose of w. */
-struct matmul {
-	const bf16 *w;
-	const float *x;
-	float *y;
-	size_t rows, inner, columns;
-};
-
 /* The variants differ in how many partial sums they keep, for the compiler to vectorise. */
-static inline __attribute__((always_inline)) int multiply(const struct matmul *m, size_t begin,
-							  size_t end, size_t lanes)
-{
-	for (size_t column = begin; column < end; column++) {
-		for (size_t row = 0; row < m->rows; row++) {
-			const bf16 *w = m->w + column * m->inner;
-			const float *x = m->x + row * m->inner;
-			float sums[64] = { 0 };
-
-			for (size_t k = 0; k < m->inner; k += lanes)
-				for (size_t i = 0; i < lanes; i++)
-					sums[i] += widen(w[k + i]) * x[k + i];
-			for (size_t i = 1; i < lanes; i++)
-				sums[0] += sums[i];
-			m->y[row * m->columns + column] = sums[0];
-		}
-	}
-	return 0;
-}
-
-#define VARIANT(n)                                                                            \
-	static int by_##n(void *arg, const struct berth_task *task, size_t begin, size_t end) \
-	{                                                                                     \
-		(void)task;                                                                   \
-		return multiply(arg, begin, end, n);                                          \
+#define VARIANT(lanes)                                                                    \
+	static float by##lanes(const void *left, const void *right, size_t count)         \
+	{                                                                                 \
+		const two_bf16 *w = left, *x = right;                                     \
+		float sums[lanes] = { 0 };                                                \
+                                                                                          \
+		for (size_t k = 0; k < count / 2; k += (lanes))                           \
+			for (size_t i = 0; i < (lanes); i++)                              \
+				sums[i] += widen(w[k + i]) * widen(x[k + i]) +            \
+					   widen(w[k + i] >> 16) * widen(x[k + i] >> 16); \
+		for (size_t i = 1; i < (lanes); i++)                                      \
+			sums[0] += sums[i];                                               \
+		return sums[0];                                                           \
 	}
 VARIANT(8)
 VARIANT(16)
 VARIANT(64)
 
-static berth_range_fn variants[] = { by_8, by_16, by_64 };
+static float (*const variants[])(const void *, const void *, size_t) = { by8, by16, by64 };
+static bf16 middle[BERTH_MAX_RANKS / 2 * MAX_TOKENS][WIDTH];
 static const bf16 *weights;
-static float state[MAX_ROWS][HIDDEN], gate_up[MAX_ROWS][2 * WIDTH], inner[MAX_ROWS][WIDTH];
 
-/* SwiGLU, in place. */
-static int run_expert(berth_range_fn variant, int64_t expert, size_t rows)
+/* An expert, a SwiGLU, reads rows where they arrived and writes them where they are wanted. */
+struct work {
+	size_t variant, expert, rows;
+	const void *const *inputs;
+	void *const *outputs;
+};
+
+static int go_up(void *arg, const struct berth_task *task, size_t begin, size_t end)
 {
-	const bf16 *w = weights + expert * EXPERT_SIZE;
-	struct matmul up = { w, (float *)state, (float *)gate_up, rows, HIDDEN, 2 * WIDTH };
-	struct matmul down = { w + DOWN, (float *)inner, (float *)state, rows, WIDTH, HIDDEN };
-	int ret = berth_pool_for(NULL, up.columns, 8, variant, &up, NULL);
+	const struct work *work = arg;
+	const bf16 *w = weights + work->expert * EXPERT_SIZE + begin * HIDDEN;
 
-	for (size_t row = 0; row < rows; row++)
-		for (int i = 0; i < WIDTH; i++)
-			inner[row][i] = gate_up[row][i] / (1 + expf(-gate_up[row][i])) *
-					gate_up[row][WIDTH + i];
-	return ret ? ret : berth_pool_for(NULL, down.columns, 8, variant, &down, NULL);
+	(void)task;
+	for (size_t i = begin; i < end; i++, w += HIDDEN) {
+		for (size_t row = 0; row < work->rows; row++) {
+			float gate = variants[work->variant](w, work->inputs[row], HIDDEN);
+			float up = variants[work->variant](w + UP, work->inputs[row], HIDDEN);
+
+			middle[row][i] = narrow(gate / (1 + expf(-gate)) * up);
+		}
+	}
+	return 0;
+}
+
+static int go_down(void *arg, const struct berth_task *task, size_t begin, size_t end)
+{
+	const struct work *work = arg;
+	const bf16 *w = weights + work->expert * EXPERT_SIZE + DOWN + begin * WIDTH;
+
+	(void)task;
+	for (size_t i = begin; i < end; i++, w += WIDTH)
+		for (size_t row = 0; row < work->rows; row++)
+			((bf16 *)work->outputs[row])[i] =
+				narrow(variants[work->variant](w, middle[row], WIDTH));
+	return 0;
+}
+
+static int run_expert(void *work, int64_t *ns)
+{
+	(void)ns;
+	return berth_pool_for(NULL, WIDTH, 32, go_up, work, NULL)
+		       ?: berth_pool_for(NULL, HIDDEN, 32, go_down, work, NULL);
 }
 
 static int fill_weights(void *data, const struct berth_task *task, size_t begin, size_t end)
@@ -166,65 +175,40 @@ static struct berth_region *share_weights(const char *job)
 	return region;
 }
 
-static int try_variant(void *variant, int64_t *ns)
+static size_t tune(void)
 {
-	(void)ns;
-	return run_expert(*(berth_range_fn *)variant, 0, 2);
-}
-
-static berth_range_fn tune(void)
-{
-	const struct berth_tune_candidate candidates[] = {
-		{ sizeof(*candidates), .name = "by8", .run = try_variant, .context = &variants[0] },
-		{ sizeof(*candidates), .name = "by16", .run = try_variant,
-		  .context = &variants[1] },
-		{ sizeof(*candidates), .name = "by64", .run = try_variant,
-		  .context = &variants[2] },
-	};
-	const struct berth_profile_layout layout = { sizeof(layout), .dtype = "BFloat16",
-						     .shape = (int64_t[]){ WIDTH, HIDDEN },
-						     .dimensions = 2 };
+	static bf16 row[HIDDEN];
+	const char *names[] = { "by8", "by16", "by64" };
+	const int64_t key[] = { WIDTH, HIDDEN };
+	void *rows[] = { row };
 	struct berth_tune_winner winner = { .size = sizeof(winner) };
-	char category[BERTH_CACHE_CATEGORY_MAX + 1], key[64];
+	char category[BERTH_CACHE_CATEGORY_MAX + 1];
+	struct berth_tune_candidate candidates[3];
 	struct berth_cache *cache;
-	size_t key_bytes;
+	struct work trials[3];
+	int ret;
 
+	for (size_t i = 0; i < 3; i++) {
+		trials[i] = (struct work){ i, 0, 1, (const void **)rows, rows };
+		candidates[i] =
+			(struct berth_tune_candidate){ sizeof(*candidates), .name = names[i],
+						       .run = run_expert, .context = &trials[i] };
+	}
 	check(berth_cache_default(PATIENCE, &cache));
-	check(berth_profile_category(NULL, "moe-expert-v1", category, sizeof(category)));
-	check(berth_profile_key(&layout, 1, NULL, 0, key, sizeof(key), &key_bytes));
-	check(berth_tune(cache, category, key, key_bytes, candidates, 3, NULL, PATIENCE, &winner));
+	check(berth_profile_category(NULL, "moe-swiglu-v1", category, sizeof(category)));
+	ret = berth_tune(cache, category, key, sizeof(key), candidates, 3, NULL, PATIENCE, &winner);
+	/* Where tuning is read-only, a miss leaves the first. */
+	check(ret == -ENOENT ? 0 : ret);
 	berth_cache_close(cache);
 	printf("rank %d: %s that matmul %s is fastest\n", rank,
-	       winner.flags & BERTH_TUNE_WAS_MEASURED ? "measured" : "remembered",
-	       candidates[winner.index].name);
-	return variants[winner.index];
+	       ret					? "assumed"
+	       : winner.flags & BERTH_TUNE_WAS_MEASURED ? "measured"
+							: "remembered",
+	       names[winner.index]);
+	return winner.index;
 }
 
-/* It reads rows where they arrived, and writes results where they are wanted. */
-static void run_batch(const struct berth_batch *batch, berth_range_fn variant)
-{
-	const void *const *inputs = batch->inputs;
-	void *const *outputs = batch->outputs;
-
-	for (uint32_t i = 0; i < batch->groups; i++) {
-		/* The default placement deals the experts out in turn. */
-		int64_t expert =
-			batch->group_list[i].expert * (ranks - ranks / 2) + rank - ranks / 2;
-
-		for (size_t left = batch->group_list[i].rows, rows; left; left -= rows) {
-			rows = left < MAX_ROWS ? left : MAX_ROWS;
-			for (size_t row = 0; row < rows; row++, inputs++)
-				for (int k = 0; k < HIDDEN; k++)
-					state[row][k] = widen(((const bf16 *)*inputs)[k]);
-			check(run_expert(variant, expert, rows));
-			for (size_t row = 0; row < rows; row++, outputs++)
-				for (int k = 0; k < HIDDEN; k++)
-					((bf16 *)*outputs)[k] = narrow(state[row][k]);
-		}
-	}
-}
-
-static void serve(struct berth_sched *sched, berth_range_fn variant)
+static void serve(struct berth_sched *sched, size_t variant)
 {
 	struct berth_batch batch = { .size = sizeof(batch) };
 	int ret;
@@ -236,7 +220,15 @@ static void serve(struct berth_sched *sched, berth_range_fn variant)
 			continue;
 		}
 		check(ret);
-		run_batch(&batch, variant);
+		for (size_t i = 0, row = 0; i < batch.groups; row += batch.group_list[i++].rows) {
+			/* The default placement deals the experts out in turn. */
+			size_t expert =
+				batch.group_list[i].expert * (ranks - sessions) + rank - sessions;
+			struct work work = { variant, expert, batch.group_list[i].rows,
+					     batch.inputs + row, batch.outputs + row };
+
+			check(run_expert(&work, NULL));
+		}
 		check(berth_exchange_return(sched, NULL, NULL, PATIENCE));
 	}
 }
@@ -261,7 +253,7 @@ static double dot(size_t first_weight, const double *values, int count)
 static void make_token(int token)
 {
 	uint32_t seed = EXPERTS * EXPERT_SIZE + (rank * (MAX_TOKENS + 2) + token) * HIDDEN;
-	double values[HIDDEN], middle[WIDTH];
+	double values[HIDDEN], inner[WIDTH];
 
 	for (int i = 0; i < HIDDEN; i++) {
 		input[token][i] = narrow(8 * widen(seeded(seed + i)));
@@ -276,30 +268,28 @@ static void make_token(int token)
 		for (int i = 0; i < WIDTH; i++) {
 			double gate = dot(w + i * HIDDEN, values, HIDDEN);
 
-			middle[i] = gate / (1 + exp(-gate)) *
-				    dot(w + (WIDTH + i) * HIDDEN, values, HIDDEN);
+			inner[i] =
+				gate / (1 + exp(-gate)) * dot(w + UP + i * HIDDEN, values, HIDDEN);
 		}
 		for (int i = 0; i < HIDDEN; i++)
 			expected[token][i] +=
-				gates[token][slot] * dot(w + DOWN + i * WIDTH, middle, WIDTH);
+				gates[token][slot] * dot(w + DOWN + i * WIDTH, inner, WIDTH);
 	}
 }
 
-/* The greatest error in the output, over the greatest value. A NaN stays one. */
-static double error_of(int round)
+/* Rounding to bf16 accounts for up to 0.4% of the greatest value each time. */
+static void check_output(int round)
 {
-	double error = 0, greatest = 0;
-
 	for (int token = 0; token < tokens; token++) {
-		for (int i = 0; i < HIDDEN; i++) {
-			double wanted = expected[round % 3 + token][i];
-			double off = fabs(widen(output[token][i]) - wanted);
+		const double *wanted = expected[round % 3 + token];
+		double greatest = 0;
 
-			error = off > error || isnan(off) ? off : error;
-			greatest = fmax(greatest, fabs(wanted));
-		}
+		for (int i = 0; i < HIDDEN; i++)
+			greatest = fabs(wanted[i]) > greatest ? fabs(wanted[i]) : greatest;
+		for (int i = 0; i < HIDDEN; i++)
+			if (!(fabs(widen(output[token][i]) - wanted[i]) <= greatest / 100))
+				die("the output is wrong");
 	}
-	return error / greatest;
 }
 
 static double now_ms(void)
@@ -318,11 +308,11 @@ static int by_value(const void *a, const void *b)
 
 static void attend(struct berth_sched *sched)
 {
-	double *ms = calloc(rounds, sizeof(*ms)), start = now_ms(), worst = 0;
+	double *ms = calloc(rounds, sizeof(*ms)), start = now_ms();
 
-	for (int sent = 0, round = 0; ms && round < rounds && worst < 0.01; round++) {
-		double error;
-
+	if (!ms)
+		die("out of memory");
+	for (int sent = 0, round = 0; round < rounds; round++) {
 		for (; sent < rounds && sent < round + IN_FLIGHT; sent++) {
 			struct berth_dispatch dispatch = { sizeof(dispatch),
 							   .tokens = input[sent % 3],
@@ -334,19 +324,12 @@ static void attend(struct berth_sched *sched)
 		}
 		check(berth_exchange_combine(sched, gates[round % 3], output, NULL, PATIENCE));
 		ms[round] = now_ms() - ms[round];
-		error = error_of(round);
-		worst = error <= worst ? worst : error;
-	}
-	/* Rounding to bf16 twice accounts for up to 0.4% each time. */
-	if (!ms || !(worst < 0.01)) {
-		fprintf(stderr, "rank %d: %s\n", rank,
-			ms ? "the output is wrong" : "out of memory");
-		exit(1);
+		check_output(round);
 	}
 	qsort(ms, rounds, sizeof(*ms), by_value);
-	printf("rank %d: %.0f tokens/s; a round takes %.1f ms at p50 and %.1f at p99; within %.2f%% of the f64 reference\n",
+	printf("rank %d: %.0f tokens/s; a round takes %.1f ms at p50 and %.1f at p99; within 1%% of the f64 reference\n",
 	       rank, 1e3 * rounds * tokens / (now_ms() - start), ms[rounds / 2],
-	       ms[rounds * 99L / 100], 100 * worst);
+	       ms[rounds * 99L / 100]);
 	free(ms);
 }
 
@@ -372,12 +355,11 @@ static void place(const char *role, char **settings, int count)
 	berth_topo_close(topo);
 }
 
-static struct berth_sched *open_context(struct berth_comm *comm, const char *job,
-					enum berth_sched_mode mode)
+static struct berth_sched *open_context(struct berth_comm *comm, const char *job)
 {
 	const struct berth_sched_shape shape = {
 		.size = sizeof(shape),
-		.sessions = ranks / 2,
+		.sessions = sessions,
 		.micro_batches = IN_FLIGHT,
 		.batch = tokens,
 		.slots = TOP_K,
@@ -390,7 +372,8 @@ static struct berth_sched *open_context(struct berth_comm *comm, const char *job
 						   .type = BERTH_BF16 };
 	struct berth_sched *sched;
 
-	check(berth_sched_create(mode, &shape, &opts, PATIENCE, &sched));
+	check(berth_sched_create(rank < sessions ? BERTH_SCHED_ATTENTION : BERTH_SCHED_FFN, &shape,
+				 &opts, PATIENCE, &sched));
 	check(berth_sched_init(sched, PATIENCE));
 	check(berth_exchange_init(sched, &model, PATIENCE));
 	return sched;
@@ -404,13 +387,14 @@ static int number(const char *text)
 int main(int argc, char **argv)
 {
 	const char *job = getenv("BERTH_JOB");
-	struct berth_region *region = NULL;
-	berth_range_fn variant = NULL;
+	struct berth_region *region;
 	struct berth_sched *sched;
 	struct berth_comm *comm;
+	size_t variant;
 
 	rank = number(getenv("BERTH_RANK"));
 	ranks = number(getenv("BERTH_RANKS"));
+	sessions = ranks / 2;
 	rounds = argc > 1 ? number(argv[1]) : rounds;
 	tokens = argc > 2 ? number(argv[2]) : tokens;
 	if (!job || ranks < 2 || rounds < 1 || tokens < 1 || tokens > MAX_TOKENS) {
@@ -420,17 +404,17 @@ int main(int argc, char **argv)
 		return 2;
 	}
 	setvbuf(stdout, NULL, _IOLBF, 0);
-	place(rank < ranks / 2 ? "attention" : "ffn", argc > 3 ? argv + 3 : NULL, argc - 3);
-	for (int token = 0; rank < ranks / 2 && token < tokens + 2; token++)
+	if (!rank)
+		printf("rank 0: to see who waits for whom, run: berth sched show %s\n", job);
+	place(rank < sessions ? "attention" : "ffn", argc > 3 ? argv + 3 : NULL, argc - 3);
+	for (int token = 0; rank < sessions && token < tokens + 2; token++)
 		make_token(token);
-	if (rank >= ranks / 2) {
-		region = share_weights(job);
-		variant = tune();
-	}
+	region = rank < sessions ? NULL : share_weights(job);
+	variant = rank < sessions ? 0 : tune();
 
 	check(berth_comm_join(NULL, PATIENCE, &comm));
-	sched = open_context(comm, job, variant ? BERTH_SCHED_FFN : BERTH_SCHED_ATTENTION);
-	if (variant)
+	sched = open_context(comm, job);
+	if (rank >= sessions)
 		serve(sched, variant);
 	else
 		attend(sched);

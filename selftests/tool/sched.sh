@@ -50,4 +50,9 @@ test_show_finds_the_slow_rank() {
 	wait
 }
 
+test_moe_runs_untuned_where_tuning_is_read_only() {
+	BERTH_CACHE_FILE=$tmp/none BERTH_CACHE_READ_ONLY=1 berth run -n 3 -- "$BUILD/examples/moe" 4 1 >"$tmp/output"
+	same "2 1" "$(grep -c 'assumed that' "$tmp/output") $(grep -c 'f64 reference' "$tmp/output")"
+}
+
 run_tests
