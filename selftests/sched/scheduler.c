@@ -345,11 +345,11 @@ TEST(combining_adds_the_shared_row_unweighted)
 
 TEST(without_a_communicator_a_late_session_is_named_and_can_be_dropped)
 {
-	struct berth_sched *sched =
-		new_context(_metadata, FFN, SHAPE(3, 1, 1, 1, 8, ROW, ROW), NULL);
-	struct berth_sched_context *context = context_of(_metadata, sched);
-	int32_t(*descriptors)[3] = info_of(_metadata, sched).data;
+	int32_t(*descriptors)[3];
 
+	sched = new_context(_metadata, FFN, SHAPE(3, 1, 1, 1, 8, ROW, ROW), NULL);
+	context = context_of(_metadata, sched);
+	descriptors = info_of(_metadata, sched).data;
 	descriptors[0][0] = 1;
 	FAILS(ETIMEDOUT, "from sessions 1-2", berth_sched_ffn(sched, 0, 0));
 	descriptors[2][0] = 1;
