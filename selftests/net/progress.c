@@ -129,6 +129,20 @@ TEST_HOSTS_WITH_VICTIM(word_of_a_departure_gets_round_when_the_leaders_have_gone
 		      berth_recv(comm, peer, NULL, 0, NULL, NULL, PATIENCE));
 }
 
+/* So that the death of all of them takes one round of calls to find, and not one for each. */
+TEST_HOSTS(once_two_heralds_have_died_the_rest_of_their_host_is_called, 2, 8)
+{
+	announce(READY);
+	EVENTUALLY(announced(READY) == ranks);
+	if (rank == 1 || rank == 3)
+		_exit(0);
+	if (!rank) {
+		EVENTUALLY(!strstr(peer_info(_metadata, comm, 7).reason, "not connected"));
+		announce(DONE);
+	}
+	AWAIT(DONE);
+}
+
 static void close_as_soon_as_one_dies(RANK)
 {
 	int victim = (int)shared->values[0];

@@ -104,6 +104,22 @@ static int herald_of(const struct net *net, int host)
 	return -1;
 }
 
+/* A host's ranks often die together, and calling one after another would take long to show it. */
+static void call_survivors(struct net *net, int host, int herald)
+{
+	const struct job *job = &net->comm->job;
+	int dead = 0;
+
+	host_for_each(rank, &job->hosts, host) {
+		const struct seat *mirror = &job->seats[rank];
+
+		if (rank < herald)
+			dead += seat_error(mirror) == -ECONNRESET;
+		else if (dead >= 2 && !has_left(mirror))
+			berth_connection_want(&net->connections[rank]);
+	}
+}
+
 static void brief(struct net *net, int host)
 {
 	struct briefing *briefing = &net->briefings[host];
@@ -117,8 +133,11 @@ static void brief(struct net *net, int host)
 		note_unreachable(net, host);
 		return;
 	}
-	if (briefing->through != herald)
+	if (briefing->through != herald) {
 		*briefing = (struct briefing){ .through = herald };
+		if (!net->phase)
+			call_survivors(net, host, herald);
+	}
 	berth_connection_want(&net->connections[herald]);
 	host_for_each(rank, &job->hosts, job->hosts.own) {
 		struct frame frame = { .kind = FRAME_GONE, .offset = rank };
