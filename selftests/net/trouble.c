@@ -282,4 +282,35 @@ TEST_HOSTS(the_fd_wakes_for_a_put_though_a_message_found_room_first, 2, 2)
 	free(buffer);
 }
 
+/* Rank 3's port refuses the call long before its herald says why. */
+static void close_unheard(TESTER, int rank)
+{
+	struct berth_comm *comm = join(rank, 4);
+
+	announce(READY);
+	EVENTUALLY(announced(READY) == 4);
+	if (rank == 3) {
+		stop_rank(_metadata, 1);
+		berth_comm_close(comm);
+		announce(CUT);
+		return;
+	}
+	if (rank == 2) {
+		AWAIT(CUT);
+		OK(berth_send(comm, 3, "", 0, NULL, 0));
+		FAILS(ETIMEDOUT, "", berth_recv(comm, 3, NULL, 0, NULL, NULL, 15 * BRIEFLY));
+		CHECK(!kill(shared->pids[1], SIGCONT));
+		FAILS(EPIPE, "rank 3", berth_recv(comm, 3, NULL, 0, NULL, NULL, PATIENCE));
+		announce(DONE);
+	}
+	AWAIT(DONE);
+	berth_comm_close(comm);
+}
+
+TEST(a_rank_that_has_closed_is_not_taken_for_dead_while_its_herald_is_slow)
+{
+	use_hosts(2);
+	run_processes(_metadata, 4, close_unheard);
+}
+
 TEST_HARNESS_MAIN

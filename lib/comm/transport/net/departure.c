@@ -104,6 +104,12 @@ static int herald_of(const struct net *net, int host)
 	return -1;
 }
 
+static void call_as_herald(struct connection *connection)
+{
+	connection->is_heralds = true;
+	berth_connection_want(connection);
+}
+
 /* A host's ranks often die together, and calling one after another would take long to show it. */
 static void call_survivors(struct net *net, int host, int herald)
 {
@@ -116,7 +122,7 @@ static void call_survivors(struct net *net, int host, int herald)
 		if (rank < herald)
 			dead += seat_error(mirror) == -ECONNRESET;
 		else if (dead >= 2 && !has_left(mirror))
-			berth_connection_want(&net->connections[rank]);
+			call_as_herald(&net->connections[rank]);
 	}
 }
 
@@ -138,7 +144,7 @@ static void brief(struct net *net, int host)
 		if (!net->phase)
 			call_survivors(net, host, herald);
 	}
-	berth_connection_want(&net->connections[herald]);
+	call_as_herald(&net->connections[herald]);
 	host_for_each(rank, &job->hosts, job->hosts.own) {
 		struct frame frame = { .kind = FRAME_GONE, .offset = rank };
 

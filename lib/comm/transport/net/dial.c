@@ -210,12 +210,26 @@ static void give_up(struct connection *connection, enum fate fate)
 	berth_connection_end(connection, fate, why);
 }
 
+/* A port is closed alike by a death and by an orderly end, and the heralds will say which. */
+static bool awaits_word(const struct connection *connection, int64_t now)
+{
+	const struct dial *dial = connection->dial;
+	const struct net *net = connection->net;
+
+	return dial->refusals == dial->next && now < dial->give_up_at && !connection->is_heralds &&
+	       !net->phase && !seat_is_abandoned(&net->comm->job.seats[connection->peer]);
+}
+
 static void begin_attempt(struct connection *connection, int64_t now)
 {
 	struct dial *dial = connection->dial;
 	int ret;
 
 	if (dial->next == dial->card.address_count) {
+		if (awaits_word(connection, now)) {
+			dial->due_at = now + PAUSE_NS / 10;
+			return;
+		}
 		if (dial->refusals == dial->next || now >= dial->give_up_at) {
 			give_up(connection,
 				dial->refusals == dial->next ? FATE_DIED : FATE_UNREACHABLE);

@@ -54,6 +54,7 @@ struct connection {
 	bool heard; /* since its doom was last put off */
 	bool armed; /* for input, by the thread */
 	bool told_bye;
+	bool is_heralds; /* so nobody else will say why the peer has gone */
 	bool alone; /* its end says nothing of the peer to other ranks */
 
 	STAILQ_HEAD(, block) blocks;
