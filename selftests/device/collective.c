@@ -192,4 +192,61 @@ TEST_GPU(collectives_on_the_host_and_on_streams_keep_one_order)
 	run_gpu_job(_metadata, 2, overlap_with_the_host, -1);
 }
 
+/* Ranks 0 and 1 exchange much, and rank 2 little. It leaves as soon as its stream is done. */
+static void leave_when_the_stream_is_done(RANK)
+{
+	size_t parts[3], total = 0;
+	char *out, *in;
+
+	for (int peer = 0; peer < ranks; peer++) {
+		parts[peer] = rank + peer == 1 ? LONG_BYTES : 8;
+		total += parts[peer];
+	}
+	out = BUFFER(total, rank);
+	in = BUFFER(total, 9);
+	if (on_stand_in() && rank < 2)
+		set_knob(LATENCY_US, 2000);
+	OK(berth_alltoall(comm, out, parts, in, parts, &on_stream, PATIENCE));
+	OK(berth_gpu_stream_wait(gpu, stream, PATIENCE));
+	if (rank < 2)
+		OK(berth_comm_synchronize(comm, PATIENCE));
+	if (!rank)
+		HOLDS(in + 8, LONG_BYTES, 1);
+}
+
+TEST_ON(a_rank_with_little_to_move_holds_its_stream_until_the_end, ON_CUDA | REAL_TOO)
+{
+	run_gpu_job(_metadata, 3, leave_when_the_stream_is_done, -1);
+}
+
+/* The root's stream, once let go, sends the second broadcast into a slot that has the first. */
+static void stop_with_another_queued(RANK)
+{
+	char *first = BUFFER(MEDIUM_BYTES, rank), *second = BUFFER(MEDIUM_BYTES, 7);
+	int ret;
+
+	if (rank)
+		set_knob(LATENCY_US, 40000);
+	OK(berth_broadcast(comm, first, MEDIUM_BYTES, 0, &on_stream, PATIENCE));
+	if (rank) {
+		ret = berth_comm_synchronize(comm, PATIENCE);
+		set_knob(LATENCY_US, 0);
+		if (ret)
+			FAILS(EPIPE, "rank 0 gave up", ret);
+		else
+			HOLDS(first, MEDIUM_BYTES, 0);
+		announce(0);
+		return;
+	}
+	FINISH();
+	OK(berth_broadcast(comm, second, MEDIUM_BYTES, 0, &on_stream, PATIENCE));
+	berth_comm_stop(comm);
+	AWAIT(0);
+}
+
+TEST_ON(one_that_is_given_up_does_not_spoil_the_one_before_unnoticed, ON_CUDA)
+{
+	run_gpu_job(_metadata, 2, stop_with_another_queued, -1);
+}
+
 TEST_HARNESS_MAIN

@@ -30,6 +30,7 @@ struct collective_op {
 	struct part *sends, *recvs; /* by rank */
 	struct terms own, *terms;
 	uint64_t rounds, all_rounds;
+	uint32_t first_round; /* the host's, once the terms had been compared */
 	uint64_t room[];
 };
 
@@ -38,13 +39,22 @@ static struct collective_op *collective_of(const struct op *op)
 	return container_of(op, struct collective_op, op);
 }
 
+/* A stream that is let go sends its chunks at once, over those that a peer has yet to read. */
 static void end_collective(struct op *op, int result)
 {
-	(void)result;
-	op->device->collectives--;
+	struct rank_device *device = op->device;
+	const struct berth_comm *comm = device->comm;
+
+	device->collectives--;
+	if (!result || op->allowed + 1 >= op->steps)
+		return;
+	for (int peer = 0; peer < comm->ranks; peer++)
+		if (peer != comm->rank && collective_of(op)->sends[peer].bytes)
+			store_release(&device->lanes[peer]->out_state->spoiled,
+				      comm->collective.round + 1ULL);
 }
 
-/* The one before must be past its stream too, which may still be using the slots. */
+/* One that failed must be past its stream too, which may still be using the slots. */
 static bool may_start(struct op *op)
 {
 	if (!op_has_arrived(op))
@@ -102,6 +112,8 @@ static int copy_chunk(const struct rank_device *device, bool out, char *slots, c
 /*
  * A step sends its chunk and takes in the one before. Its gate opens when all ranks
  * have taken the step before, so that chunk is there and the other slot is free.
+ * The last sends nothing, and waits for the ranks that have more steps: once its stream
+ * has gone on, a rank may close.
  */
 static int queue_direct(struct op *op, uint32_t step, struct gpu_stream *stream)
 {
@@ -149,15 +161,48 @@ static int compare_terms(struct collective_op *collective)
 	return balance ? fail(-EINVAL, "all-to-all counts do not match") : 0;
 }
 
+/* The cause is worth more than the messenger. */
+static int explain_spoiling(struct berth_comm *comm, int peer)
+{
+	berth_comm_watch(comm);
+	for (int rank = 0; rank < comm->ranks; rank++)
+		if (comm->links[rank].error == -ECONNRESET)
+			return berth_link_explain(&comm->links[rank]);
+	return fail(-EPIPE,
+		    "rank %d gave up a collective on device memory before this one had its data",
+		    peer);
+}
+
+/* A mark from before the first round is of a stream that was done by then. */
+static int check_slots(const struct collective_op *collective)
+{
+	const struct rank_device *device = collective->op.device;
+
+	for (int peer = 0; peer < device->comm->ranks; peer++) {
+		uint64_t mark;
+
+		if (peer == device->comm->rank || !collective->recvs[peer].bytes)
+			continue;
+		mark = __atomic_exchange_n(&device->lanes[peer]->in_state->spoiled, 0,
+					   __ATOMIC_ACQUIRE);
+		if (mark && (uint32_t)(mark - 1 - collective->first_round) < collective->rounds)
+			return explain_spoiling(device->comm, peer);
+	}
+	return 0;
+}
+
 static int advance_direct(struct op *op)
 {
 	struct collective_op *collective = collective_of(op);
 	struct berth_comm *comm = op->device->comm;
-	uint32_t due = min_size(collective->rounds, op->steps);
+	bool is_last = collective->rounds && collective->rounds == collective->all_rounds;
+	uint32_t due = is_last ? op->steps : min_size(collective->rounds, op->steps - 1);
 	int ret;
 
 	if (!may_start(op) || (uint32_t)berth_op_run(op, due) < due)
 		return LOOK_IDLE;
+	if (is_last)
+		return check_slots(collective);
 	if (collective->rounds)
 		ret = berth_barrier(comm, NULL, 0);
 	else
@@ -168,7 +213,9 @@ static int advance_direct(struct op *op)
 		berth_error_append("; if one rank gives device memory, all must");
 	if (ret)
 		return as_look(ret);
-	return ++collective->rounds == collective->all_rounds ? 0 : LOOK_MOVED;
+	if (!collective->rounds++)
+		collective->first_round = comm->collective.round;
+	return LOOK_MOVED;
 }
 
 static const struct op_type direct = {

@@ -28,6 +28,7 @@ struct lane_state {
 	uint64_t released; /* and has no more to do for these */
 	uint64_t filled __cacheline_aligned;
 	uint32_t broken; /* an end has given up, so the slots may hold anything */
+	uint64_t spoiled; /* the round, plus one, in which the sender gave up a collective; or 0 */
 };
 
 struct lane {
