@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: MIT
 /* Messages in device memory, and their pairing with those in host memory. */
+#include "lib/comm/device/engine.h"
 #include "support.h"
 
 static const size_t sizes[] = { 0, 1, SHORT_BYTES, 64 * KIB, MEDIUM_BYTES, 2 * MIB, LONG_BYTES };
@@ -315,14 +316,18 @@ TEST_BOTH_WAYS_ON(a_message_that_is_too_long_or_half_received_is_not_lost, 2, -1
 static void fill_the_queue(RANK)
 {
 	char *buffer = BUFFER(8, 1);
+	struct berth_request *request;
 	int queued = 0, ret;
 
 	while (!(ret = berth_recv(comm, 0, buffer, 0, NULL, &on_stream, 0)))
 		queued++;
 	FAILS(ETIMEDOUT, "1024 operations on streams", ret);
 	FAILS(ETIMEDOUT, "1024 operations", berth_comm_synchronize(comm, 0));
-	while (queued--)
+	/* A request has no timeout with which to wait. */
+	OK(berth_irecv(comm, 0, buffer, 0, &on_stream, &request));
+	for (int i = 0; i <= queued; i++)
 		SEND(0, 0, 0);
+	OK(berth_request_wait(&request, NULL, PATIENCE));
 	FINISH();
 }
 
@@ -330,6 +335,34 @@ static void fill_the_queue(RANK)
 TEST_ON(the_queue_of_operations_is_bounded, ON_CUDA)
 {
 	run_gpu_job(_metadata, 1, fill_the_queue, -1);
+}
+
+/* Neither rank's receive can end, and make room, before the other has started its send. */
+static void exchange_with_no_room(RANK)
+{
+	char *out = BUFFER(LONG_BYTES, rank), *in = BUFFER(LONG_BYTES, 9);
+	char *wide = BUFFER(2 * LONG_BYTES, rank);
+	struct berth_request *receive, *send;
+
+	comm->device->slab_bytes += 1024 * MIB;
+	OK(berth_irecv(comm, !rank, in, LONG_BYTES, &on_stream, &receive));
+	OK(berth_isend(comm, !rank, out, LONG_BYTES, &on_stream, &send));
+	OK(berth_request_wait(&receive, NULL, PATIENCE));
+	OK(berth_request_wait(&send, NULL, PATIENCE));
+	HOLDS(in, LONG_BYTES, !rank);
+
+	/* Nor does a call wait for room that only a request could make. */
+	OK(berth_irecv(comm, !rank, in, LONG_BYTES, &on_stream, &receive));
+	OK(berth_broadcast(comm, wide, 2 * LONG_BYTES, 0, &on_stream, 0));
+	OK(berth_send(comm, !rank, out, 8, &on_stream, PATIENCE));
+	OK(berth_request_wait(&receive, NULL, PATIENCE));
+	FINISH();
+}
+
+TEST_ON(requests_need_no_room_in_the_staging, ON_CUDA | REAL_TOO)
+{
+	use_network();
+	run_gpu_job(_metadata, 2, exchange_with_no_room, -1);
 }
 
 static void misuse(RANK)

@@ -139,6 +139,7 @@ struct order {
 	uint32_t flags;
 	struct gpu_stream *stream;
 	bool captured;
+	bool detached; /* the call makes a request */
 };
 
 /*

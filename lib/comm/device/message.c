@@ -339,6 +339,7 @@ int berth_device_send(struct berth_comm *comm, int peer, const void *buffer, siz
 	if (!(order.flags & BERTH_OP_STREAM))
 		return request ? berth_isend(comm, peer, buffer, bytes, NULL, request)
 			       : berth_send(comm, peer, buffer, bytes, NULL, timeout_ns);
+	order.detached = request;
 	message = create(comm->device, true, peer, buffer, bytes, &order, timeout_ns, &ret);
 	if (!message)
 		return ret;
@@ -395,6 +396,7 @@ int berth_device_recv(struct berth_comm *comm, int peer, void *buffer, size_t ca
 	if (!(order.flags & BERTH_OP_STREAM))
 		return request ? berth_irecv(comm, peer, buffer, capacity, NULL, request)
 			       : berth_recv(comm, peer, buffer, capacity, status, NULL, timeout_ns);
+	order.detached = request;
 	message = create(comm->device, false, peer, buffer, capacity, &order, timeout_ns, &ret);
 	if (!message)
 		return ret;

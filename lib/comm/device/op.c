@@ -98,19 +98,41 @@ int berth_order_check(const struct rank_device *device, const struct order *orde
 struct room {
 	struct op *op;
 	size_t staging_bytes;
+	bool may_wait;
 };
+
+/* A request may last until the caller has made a later call, so nothing waits for its room. */
+static bool will_free_staging(const struct rank_device *device)
+{
+	const struct op *op;
+
+	TAILQ_FOREACH(op, &device->ops, in_device)
+		if (op->staging.data && !op->captured && !op->request)
+			return true;
+	return false;
+}
+
+static int count_holding(const struct rank_device *device)
+{
+	const struct op *op;
+	int count = 0;
+
+	TAILQ_FOREACH(op, &device->ops, in_device)
+		count += !op->captured && !op->request;
+	return count;
+}
 
 static int look_for_room(void *arg)
 {
 	const struct room *room = arg;
 	struct rank_device *device = room->op->device;
-	bool may_grow =
-		device->slab_bytes < STAGING_BUDGET || !device->queued || room->op->captured;
+	bool may_grow = device->slab_bytes < STAGING_BUDGET || !room->may_wait ||
+			!will_free_staging(device);
 	int ret = 0;
 
 	if (device->fatal)
 		return fail(device->fatal, "%s", device->fatal_sentence);
-	if (device->queued >= MAX_QUEUED && !room->op->captured)
+	if (room->may_wait && device->queued >= MAX_QUEUED && count_holding(device) >= MAX_QUEUED)
 		return LOOK_IDLE;
 	if (room->staging_bytes)
 		ret = berth_staging_take(device, room->staging_bytes, may_grow, &room->op->staging);
@@ -120,7 +142,11 @@ static int look_for_room(void *arg)
 void *berth_op_create(struct rank_device *device, const struct op_type *type, size_t size,
 		      const struct order *order, size_t staging_bytes, int64_t timeout_ns, int *ret)
 {
-	struct room room = { .op = calloc(1, size), .staging_bytes = staging_bytes };
+	struct room room = {
+		.op = calloc(1, size),
+		.staging_bytes = staging_bytes,
+		.may_wait = !order->captured && !order->detached,
+	};
 
 	if (!room.op) {
 		*ret = fail_no_memory();
