@@ -169,7 +169,7 @@ void berth_blocks_sweep(int64_t timeout_ns)
 	int64_t deadline = berth_deadline(timeout_ns), pause_ns = 0;
 	bool soon;
 
-	while (!berth_gates_when_idle(release_retired, &soon) && soon &&
+	while (!berth_op_gates_when_idle(release_retired, &soon) && soon &&
 	       !berth_meeting_pause(deadline, &pause_ns))
 		continue;
 }

@@ -30,7 +30,7 @@ int berth_device_open(struct berth_comm *comm, int ordinal)
 	TAILQ_INIT(&device->ops);
 	pthread_mutex_init(&device->lock, NULL);
 	pthread_mutex_init(&device->landing_lock, NULL);
-	return berth_gate_take(gpu, false, &device->counter)
+	return berth_op_gate_take(gpu, false, &device->counter)
 		       ?: gpu_call(gpu, stream_create, &device->stream);
 }
 
@@ -39,7 +39,7 @@ static void close_stream(struct gpu *gpu, struct gpu_stream *stream)
 	if (!stream)
 		return;
 	if (gpu_call(gpu, stream_query, stream) == LOOK_IDLE)
-		berth_gate_follow(gpu, stream);
+		berth_op_gate_follow(gpu, stream);
 	else
 		berth_gpu_warn(gpu_call(gpu, stream_destroy, stream), "destroy a stream");
 }
@@ -49,7 +49,7 @@ static void release_memory(struct rank_device *device)
 	if (device->stream)
 		berth_gpu_await_stream(device->gpu, device->stream, LET_GO_NS);
 	if (device->counter && ticket_is_done(device, device->issued))
-		berth_gate_give(device->counter, false);
+		berth_op_gate_give(device->counter, false);
 	close_stream(device->gpu, device->stream);
 	close_stream(device->gpu, device->landing_stream);
 	for (int rank = 0; rank < device->comm->ranks; rank++) {

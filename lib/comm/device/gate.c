@@ -69,7 +69,7 @@ static struct op_gate *take_spare(bool counted)
 }
 
 /* The driver is called without the lock, which whoever opens gates needs. */
-int berth_gate_take(struct gpu *gpu, bool counted, struct op_gate **out)
+int berth_op_gate_take(struct gpu *gpu, bool counted, struct op_gate **out)
 {
 	struct op_gate *gate;
 	int ret = 0;
@@ -83,7 +83,7 @@ int berth_gate_take(struct gpu *gpu, bool counted, struct op_gate **out)
 		ret = gpu_call(gpu, host_address, gate, (void **)&gate->address);
 	gate->gpu = ret ? NULL : gpu;
 	if (ret) {
-		berth_gate_give(gate, counted);
+		berth_op_gate_give(gate, counted);
 		return ret;
 	}
 	store_relaxed(&gate->go, 0);
@@ -92,14 +92,14 @@ int berth_gate_take(struct gpu *gpu, bool counted, struct op_gate **out)
 	return 0;
 }
 
-void berth_gate_give(struct op_gate *gate, bool counted)
+void berth_op_gate_give(struct op_gate *gate, bool counted)
 {
 	pthread_mutex_lock(&lock);
 	give(gate, counted);
 	pthread_mutex_unlock(&lock);
 }
 
-void berth_gate_orphan(struct op_gate *gate)
+void berth_op_gate_orphan(struct op_gate *gate)
 {
 	pthread_mutex_lock(&lock);
 	gate->next = orphans;
@@ -107,7 +107,7 @@ void berth_gate_orphan(struct op_gate *gate)
 	pthread_mutex_unlock(&lock);
 }
 
-void berth_gate_abandon(struct op_gate *gate)
+void berth_op_gate_abandon(struct op_gate *gate)
 {
 	store_release(&gate->forever, 1);
 	pthread_mutex_lock(&lock);
@@ -115,19 +115,19 @@ void berth_gate_abandon(struct op_gate *gate)
 	pthread_mutex_unlock(&lock);
 }
 
-void berth_gate_follow(struct gpu *gpu, struct gpu_stream *stream)
+void berth_op_gate_follow(struct gpu *gpu, struct gpu_stream *stream)
 {
 	struct op_gate *gate;
 
-	if (berth_gate_take(gpu, true, &gate))
+	if (berth_op_gate_take(gpu, true, &gate))
 		return;
 	if (gpu_call(gpu, write_value, stream, gate_address(gate, reached), GATE_ALL, 4))
-		berth_gate_give(gate, true);
+		berth_op_gate_give(gate, true);
 	else
-		berth_gate_orphan(gate);
+		berth_op_gate_orphan(gate);
 }
 
-bool berth_gates_when_idle(void (*fn)(void), bool *soon)
+bool berth_op_gates_when_idle(void (*fn)(void), bool *soon)
 {
 	int orphaned = 0;
 	bool idle;

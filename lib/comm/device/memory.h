@@ -28,20 +28,20 @@ struct op_gate {
 #define gate_address(of, field) ((of)->address + offsetof(struct op_gate, field))
 
 /* A zeroed gate. While any is @counted, no block is released. */
-int berth_gate_take(struct gpu *gpu, bool counted, struct op_gate **gate);
+int berth_op_gate_take(struct gpu *gpu, bool counted, struct op_gate **gate);
 /* No stream may touch it again. */
-void berth_gate_give(struct op_gate *gate, bool counted);
+void berth_op_gate_give(struct op_gate *gate, bool counted);
 /* It stays counted until a stream says that it is past. */
-void berth_gate_orphan(struct op_gate *gate);
+void berth_op_gate_orphan(struct op_gate *gate);
 /* Opens it for good, for a graph that may yet be replayed. */
-void berth_gate_abandon(struct op_gate *gate);
+void berth_op_gate_abandon(struct op_gate *gate);
 /* Keeps blocks until @stream has done what it has now. */
-void berth_gate_follow(struct gpu *gpu, struct gpu_stream *stream);
+void berth_op_gate_follow(struct gpu *gpu, struct gpu_stream *stream);
 /*
  * If no gate is counted, runs @fn and keeps it so meanwhile. Returns whether it did,
  * and says in *@soon whether only orphans were in the way.
  */
-bool berth_gates_when_idle(void (*fn)(void), bool *soon);
+bool berth_op_gates_when_idle(void (*fn)(void), bool *soon);
 
 /* block.c */
 

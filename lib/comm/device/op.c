@@ -165,7 +165,7 @@ void *berth_op_create(struct rank_device *device, const struct op_type *type, si
 				   device->queued);
 	}
 	if (!*ret)
-		*ret = without_lock(device, berth_gate_take(device->gpu, true, &room.op->gate));
+		*ret = without_lock(device, berth_op_gate_take(device->gpu, true, &room.op->gate));
 	if (!*ret)
 		return room.op;
 	berth_op_discard(room.op);
@@ -202,7 +202,7 @@ void berth_op_discard(struct op *op)
 		return;
 	drop_request(op);
 	if (op->gate)
-		berth_gate_give(op->gate, true);
+		berth_op_gate_give(op->gate, true);
 	berth_staging_give(&op->staging);
 	free(op);
 }
@@ -368,12 +368,12 @@ static void retire(struct op *op)
 	}
 	/* Staging that a stream may yet use stays taken. */
 	if (op->captured) {
-		berth_gate_abandon(op->gate);
+		berth_op_gate_abandon(op->gate);
 	} else if (is_past(op)) {
-		berth_gate_give(op->gate, true);
+		berth_op_gate_give(op->gate, true);
 		berth_staging_give(&op->staging);
 	} else {
-		berth_gate_orphan(op->gate);
+		berth_op_gate_orphan(op->gate);
 	}
 	free(op);
 }

@@ -238,7 +238,7 @@ void berth_parts_close(struct berth_window *window, bool inherited)
 	if (device && !inherited) {
 		berth_ops_cancel(device, window, "the window was closed");
 		if (outside->landing && !ticket_is_done(device, outside->ticket))
-			berth_gate_follow(device->gpu, device->stream);
+			berth_op_gate_follow(device->gpu, device->stream);
 	}
 	for (int rank = 0; !inherited && rank < window->comm->ranks; rank++)
 		berth_block_retire(outside->ranks[rank].block);

@@ -136,7 +136,7 @@ static int copy_in_time(struct gpu *gpu, void *to, const void *from, int64_t tim
 		return ret;
 	}
 	/* Destroying it may wait for the copy, as freeing any memory would. */
-	berth_gate_follow(gpu, stream);
+	berth_op_gate_follow(gpu, stream);
 	return fail(-EIO, "a trial copy did not end in %lld ms",
 		    (long long)(timeout_ns / BERTH_MSEC));
 }
