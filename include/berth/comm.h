@@ -60,9 +60,7 @@ struct berth_comm_opts {
 	int32_t ranks; /* default BERTH_RANKS */
 	int64_t spin_ns; /* before a wait sleeps; negative never sleeps; default BERTH_SPIN_US */
 	int32_t node; /* of this rank's shared memory */
-	uint32_t reserved;
 	int32_t gpu; /* the driver's ordinal of the one that has this rank's memory and streams */
-	uint32_t padding; /* zero */
 };
 
 /*

@@ -299,10 +299,8 @@ static int join_job(struct berth_comm *comm, const struct berth_comm_opts *opts,
 
 static int read_opts(struct berth_comm_opts *opts, const struct berth_comm_opts *user)
 {
-	int ret = opts_read(berth_comm_opts, padding, opts, user, KNOWN_FLAGS);
+	int ret = opts_read(berth_comm_opts, gpu, opts, user, KNOWN_FLAGS);
 
-	if (!ret)
-		ret = check_reserved(opts->reserved | opts->padding);
 	if (!ret)
 		ret = check_flagged(opts, gpu, BERTH_COMM_GPU);
 	if (!ret)
