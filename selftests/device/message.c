@@ -413,4 +413,27 @@ TEST_JOB(a_rank_without_a_gpu_takes_no_stream, 1)
 	CHECK(!berth_gpu_is_loaded());
 }
 
+/* As a receive of the order to shut down might, while the rank's own stream works for days. */
+static void outlast_the_count_of_copies(RANK)
+{
+	struct rank_device *device = comm->device;
+	char *buffer = BUFFER(SHORT_BYTES, 0);
+	struct berth_request *request;
+
+	OK(berth_irecv(comm, 0, buffer, SHORT_BYTES, &on_stream, &request));
+	berth_device_lock(device);
+	device->issued += 3U << 30;
+	device->completed = device->issued;
+	store_release(&device->counter->go, device->issued);
+	berth_device_unlock(device);
+	SEND(0, SHORT_BYTES, 5);
+	OK(berth_request_wait(&request, NULL, PATIENCE));
+	HOLDS(buffer, SHORT_BYTES, 5);
+}
+
+TEST_ON(a_request_may_wait_for_any_number_of_copies, ON_CUDA | REAL_TOO)
+{
+	run_gpu_job(_metadata, 1, outlast_the_count_of_copies, -1);
+}
+
 TEST_HARNESS_MAIN

@@ -1,5 +1,7 @@
 // SPDX-License-Identifier: MIT
 /* Choosing between P2P and SHM, and what happens when a path is not what the driver claims. */
+#include <numaif.h>
+
 #include "lib/comm/device/lane.h"
 #include "support.h"
 
@@ -288,6 +290,73 @@ TEST_STAND_IN(closing_gives_everything_back)
 {
 	use_made_up_host();
 	run_processes(_metadata, 2, join_often);
+}
+
+static void see_only_a_gpu_of_node_8(TESTER, int rank)
+{
+	setenv("CUDA_VISIBLE_DEVICES", "2", 1);
+	CHECK(deny_mempolicy());
+}
+
+static void check_that_node_8_was_tried(RANK)
+{
+	CHECK_TEXT(comm_info(_metadata, comm).fallbacks, "for the GPU: node 8 not enforced");
+}
+
+static void check_binding(TESTER, void *data, int node)
+{
+	unsigned long nodes[16] = { 0 };
+	int mode = -1;
+
+	OK(get_mempolicy(&mode, nodes, 8 * sizeof(nodes), data, MPOL_F_ADDR));
+	ASSERT_EQ(MPOL_BIND, mode);
+	ASSERT_EQ(1UL << node, nodes[0]);
+}
+
+static void check_bindings(RANK)
+{
+	struct staging staging;
+
+	OK(berth_staging_take(comm->device, SHORT_BYTES, false, &staging));
+	check_binding(_metadata, staging.data, 0);
+	berth_staging_give(&staging);
+	check_binding(_metadata, comm->device->lanes[!rank]->in, 0);
+}
+
+static bool can_bind_to_node_0(void)
+{
+	unsigned long node = 1;
+
+	return !set_mempolicy(MPOL_BIND, &node, 8 * sizeof(node));
+}
+
+TEST_ON(staging_and_host_lanes_are_bound_to_the_gpus_node, ON_CUDA)
+{
+	if (!is_possible(can_bind_to_node_0))
+		SKIP(return, "this process cannot bind memory to node 0");
+	setenv("BERTH_P2P_DISABLE", "1", 1);
+	run_gpu_job(_metadata, 2, check_bindings, -1);
+}
+
+TEST_ON(staging_that_misses_the_gpus_node_says_so, ON_CUDA)
+{
+	if (!is_possible(deny_mempolicy))
+		SKIP(return, "this process cannot filter its system calls");
+	before_joining = see_only_a_gpu_of_node_8;
+	run_gpu_job(_metadata, 1, check_that_node_8_was_tried, -1);
+}
+
+static void use_hip_on_rank_1(TESTER, int rank)
+{
+	if (rank)
+		use_stand_in(_metadata, STAND_IN_HIP);
+}
+
+TEST_ON(no_driver_is_given_another_vendors_handle, ON_CUDA)
+{
+	before_joining = use_hip_on_rank_1;
+	expect("shm", true, "another vendor's GPU", NULL, NULL);
+	CHECK_PATH();
 }
 
 TEST_HARNESS_MAIN

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT
 /* Blocks: making them, and releasing them once that can neither hang nor hurt a peer. */
-#include "memory.h"
+#include "engine.h"
 
 /* Zeroing takes far less, but shares the GPU with whatever else runs there. */
 #define ZEROING_NS (60 * BERTH_SEC)
@@ -63,7 +63,22 @@ int berth_block_register(struct block *block, struct gpu *gpu)
 	return ret;
 }
 
-int berth_block_pin(struct gpu *gpu, size_t bytes, int node, struct block **out)
+/* The caller never sees the region, so it could not ask. */
+static int pass_on_fallbacks(const struct berth_region *region, struct fallbacks *fallbacks)
+{
+	struct berth_region_info info = { .size = sizeof(info) };
+	int ret = berth_region_info(region, &info);
+
+	for (const char *line = info.fallbacks; !ret && *line;) {
+		int length = (int)strcspn(line, "\n");
+
+		ret = berth_fall_back(fallbacks, -EIO, "staging for the GPU: %.*s", length, line);
+		line += length + !!line[length];
+	}
+	return ret;
+}
+
+int berth_block_pin(const struct rank_device *device, size_t bytes, struct block **out)
 {
 	/* The driver pins it, outside the memlock limit. */
 	struct berth_region_opts opts = { .size = sizeof(opts), .flags = BERTH_REGION_NO_PIN };
@@ -72,14 +87,15 @@ int berth_block_pin(struct gpu *gpu, size_t bytes, int node, struct block **out)
 
 	if (!block)
 		return fail_no_memory();
-	if (node != BERTH_NO_NODE) {
+	if (device->node != BERTH_NO_NODE) {
 		opts.flags |= BERTH_REGION_NODE;
-		opts.node = node;
+		opts.node = device->node;
 	}
 	ret = berth_region_create(NULL, bytes, &opts, &block->region);
 	block->data = berth_region_data(block->region);
 	block->bytes = bytes;
-	return finish(block, ret ?: berth_block_register(block, gpu), out);
+	ret = ret ?: pass_on_fallbacks(block->region, &device->comm->endpoint.fallbacks);
+	return finish(block, ret ?: berth_block_register(block, device->gpu), out);
 }
 
 int berth_block_map(struct arena *arena, uint64_t offset, size_t bytes, struct block **out)

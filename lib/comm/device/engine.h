@@ -127,9 +127,12 @@ void berth_device_doom(struct rank_device *device, int error);
 int berth_device_issue(struct rank_device *device, void *to, const void *from, size_t bytes,
 		       uint32_t *ticket);
 
+/* Unless it is among those in flight: an op may keep its ticket while the count wraps. */
 static inline bool ticket_is_done(const struct rank_device *device, uint32_t ticket)
 {
-	return (int32_t)(load_acquire(&device->counter->go) - ticket) >= 0;
+	uint32_t completed = load_acquire(&device->counter->go);
+
+	return ticket - completed - 1 >= device->issued - completed;
 }
 
 /* op.c */

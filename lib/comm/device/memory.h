@@ -73,8 +73,8 @@ struct block {
 };
 
 int berth_block_allocate(struct gpu *gpu, size_t bytes, bool zeroed, struct block **block);
-/* A registered region, on @node if it is known. */
-int berth_block_pin(struct gpu *gpu, size_t bytes, int node, struct block **block);
+/* A registered region on the GPU's node. What it does not get is the communicator's fallback. */
+int berth_block_pin(const struct rank_device *device, size_t bytes, struct block **block);
 /* A range of the arena, mapped anew; not yet registered. */
 int berth_block_map(struct arena *arena, uint64_t offset, size_t bytes, struct block **block);
 /* Registers the pages that hold its bytes. */
@@ -113,7 +113,8 @@ enum share_kind {
 /* In shared memory. */
 struct descriptor {
 	uint32_t kind; /* enum share_kind */
-	uint32_t is_mapped; /* VMM memory, which peer access does not cover */
+	uint16_t platform; /* enum berth_platform */
+	uint16_t is_mapped; /* VMM memory, which peer access does not cover */
 	uint64_t process;
 	struct gpu_id gpu;
 	uint64_t base, bytes; /* of the allocation or region */

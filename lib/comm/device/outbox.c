@@ -204,8 +204,7 @@ bool berth_outboxes_serve(struct rank_device *device)
 int berth_landing_open(struct rank_device *device)
 {
 	return gpu_call(device->gpu, stream_create, &device->landing_stream)
-		       ?: berth_block_pin(device->gpu, LANDING_BYTES, device->node,
-					  &device->landing);
+		       ?: berth_block_pin(device, LANDING_BYTES, &device->landing);
 }
 
 static int land_piece(struct rank_device *device, char *target, const char *data, size_t bytes)

@@ -110,6 +110,7 @@ int berth_share_device(struct berth_comm *comm, const void *data, struct block *
 		return ret;
 	/* Caching allocators hand out interior pointers, but only a base can be exported. */
 	*descriptor = (struct descriptor){
+		.platform = comm->device->gpu->ops->platform,
 		.is_mapped = pointer.export == GPU_EXPORT_FD,
 		.process = berth_process_token(),
 		.gpu = comm->device->gpu->id,
@@ -200,6 +201,8 @@ static int open_device(struct berth_comm *comm, int peer, const struct descripto
 	block->gpu = gpu;
 	if (ret)
 		return ret;
+	if (descriptor->platform != gpu->ops->platform)
+		return fail(-EOPNOTSUPP, "rank %d has another vendor's GPU", peer);
 	/* No handle opens where it was made. */
 	if (descriptor->process == berth_process_token() && owner &&
 	    (!descriptor->is_mapped || owner == gpu)) {

@@ -51,8 +51,7 @@ int berth_staging_take(struct rank_device *device, size_t bytes, bool may_grow,
 	if (!slab)
 		return fail_no_memory();
 	slab->heap = berth_heap_create(size);
-	ret = slab->heap ? without_lock(device, berth_block_pin(device->gpu, size, device->node,
-								&slab->block))
+	ret = slab->heap ? without_lock(device, berth_block_pin(device, size, &slab->block))
 			 : fail_no_memory();
 	if (ret) {
 		close_slab(slab);
