@@ -165,6 +165,36 @@ TEST_STAND_IN(a_copy_that_hangs_behind_acs_names_the_bridge)
 	run_processes(_metadata, 2, hang_and_close);
 }
 
+static void hang_with_every_peer(TESTER, int rank)
+{
+	struct berth_comm *comm = join_with(_metadata, gpu_opts(rank, 4));
+	char *buffer = BUFFER(MEDIUM_BYTES, rank);
+
+	/* The one that hangs, and the rank's own. */
+	ASSERT_EQ(2, get_knob(STREAMS));
+	/* The best route is tried first, since it may be the only one that is. */
+	CHECK(!strstr(peer_info(_metadata, comm, rank ^ 1).reason, "not tried"));
+	CHECK(!is_p2p(_metadata, comm, rank ^ 2) && !is_p2p(_metadata, comm, rank ^ 3));
+	CHECK_TEXT(comm_info(_metadata, comm).fallbacks, "not tried");
+	stream = new_stream(_metadata, gpu);
+	on_stream = (struct berth_op_opts){ sizeof(on_stream),
+					    BERTH_OP_DEVICE_MEMORY | BERTH_OP_STREAM, stream };
+	OK(berth_broadcast(comm, buffer, MEDIUM_BYTES, 3, &on_stream, PATIENCE));
+	FINISH();
+	HOLDS(buffer, MEDIUM_BYTES, 3);
+	berth_comm_close(comm);
+}
+
+/* Each copy that hangs takes one of the GPU's few queues for good. */
+TEST_ON(a_rank_lets_only_one_copy_hang, ON_HIP)
+{
+	use_made_up_host();
+	set_knob(HANG_PEER_COPIES, 1);
+	setenv("BERTH_P2P_TIMEOUT_MS", "50", 1);
+	setenv("BERTH_P2P_LEVEL", "SYS", 1);
+	run_processes(_metadata, 4, hang_with_every_peer);
+}
+
 static int dropping_rank;
 
 static void drop_writes(TESTER, int rank)

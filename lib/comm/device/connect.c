@@ -55,6 +55,7 @@ struct connection {
 	struct card *card;
 	size_t card_bytes;
 	int place[BERTH_MAX_RANKS]; /* of each member among them */
+	struct lane *order[BERTH_MAX_RANKS]; /* the best route first */
 	uint32_t phase;
 	int awaited;
 };
@@ -182,6 +183,35 @@ static void note_failure(const struct connection *connection, const struct lane 
 	finding->verdict = VERDICT_FAILED;
 }
 
+/* Trials end at the first that hangs, which should not cost a rank its NVLink. */
+static int read_cards(struct connection *connection)
+{
+	struct berth_comm *comm = connection->comm;
+	double bandwidths[BERTH_MAX_RANKS];
+	int count = 0;
+
+	for (int peer = 0; peer < comm->ranks; peer++) {
+		struct lane *lane = connection->device->lanes[peer];
+		int at, ret;
+
+		if (!lane)
+			continue;
+		ret = berth_block_map(&comm->endpoint.arena,
+				      load_relaxed(&comm->job.boards[peer].depot),
+				      connection->card_bytes, &lane->card);
+		if (ret)
+			return ret;
+		bandwidths[peer] = berth_survey_bandwidth(
+			&connection->survey, &connection->card->vault, &card_of(lane)->vault);
+		for (at = count++;
+		     at && bandwidths[connection->order[at - 1]->link->peer] < bandwidths[peer];
+		     at--)
+			connection->order[at] = connection->order[at - 1];
+		connection->order[at] = lane;
+	}
+	return 0;
+}
+
 static int send_trial(struct connection *connection, struct lane *lane)
 {
 	struct berth_comm *comm = connection->comm;
@@ -189,12 +219,7 @@ static int send_trial(struct connection *connection, struct lane *lane)
 	size_t own = lane_offset(connection, comm->rank);
 	int peer = lane->link->peer;
 	struct finding *finding = &connection->card->from[connection->place[peer]].sent;
-	int ret =
-		berth_block_map(&comm->endpoint.arena, load_relaxed(&comm->job.boards[peer].depot),
-				connection->card_bytes, &lane->card);
 
-	if (ret)
-		return ret;
 	if (!berth_survey_allows(&connection->survey, &connection->card->vault,
 				 &card_of(lane)->vault, NULL, finding->reason,
 				 sizeof(finding->reason))) {
@@ -300,10 +325,10 @@ static int connect_members(struct connection *connection, int64_t deadline)
 	int ret = offer(connection) ?: end_phase(connection, PHASE_OFFERED, deadline);
 
 	_Static_assert(PHASE_SENT + ARRAY_SIZE(phases) == PHASE_READY + 1, "one for each phase");
+	ret = ret ?: read_cards(connection);
 	for (size_t i = 0; !ret && i < ARRAY_SIZE(phases); i++) {
-		for (int rank = 0; !ret && rank < connection->comm->ranks; rank++)
-			if (connection->device->lanes[rank])
-				ret = phases[i](connection, connection->device->lanes[rank]);
+		for (struct lane **lane = connection->order; !ret && *lane; lane++)
+			ret = phases[i](connection, *lane);
 		ret = ret ?: end_phase(connection, PHASE_SENT + i, deadline);
 	}
 	return ret;

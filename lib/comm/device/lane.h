@@ -102,6 +102,7 @@ struct survey {
 	struct berth_wiring *wiring;
 	struct berth_plan *plan;
 	bool disabled;
+	bool hung; /* a trial copy has */
 	int64_t trial_ns;
 	uint64_t seed; /* of this rank's pattern */
 	struct staging staging;
@@ -117,11 +118,14 @@ void berth_survey_close(struct survey *survey);
 bool berth_survey_allows(const struct survey *survey, const struct descriptor *from,
 			 const struct descriptor *to, const char *failure, char *reason,
 			 size_t capacity);
+/* Of the planned route; 0 if that is unknown. */
+double berth_survey_bandwidth(const struct survey *survey, const struct descriptor *from,
+			      const struct descriptor *to);
 /* Puts this rank's pattern in its own @source, sends it on, and checks a peer's. */
 int berth_trial_prepare(struct rank_device *device, struct survey *survey, char *source);
-int berth_trial_send(struct rank_device *device, const struct survey *survey, const char *source,
+int berth_trial_send(struct rank_device *device, struct survey *survey, const char *source,
 		     char *target);
-int berth_trial_check(struct rank_device *device, const struct survey *survey, const char *target,
+int berth_trial_check(struct rank_device *device, struct survey *survey, const char *target,
 		      uint64_t seed);
 
 #endif

@@ -78,19 +78,10 @@ static bool allows_unplanned(const struct gpu_id *hidden, bool same, const char 
 	return !failure && !limited;
 }
 
-bool berth_survey_allows(const struct survey *survey, const struct descriptor *from,
-			 const struct descriptor *to, const char *failure, char *reason,
-			 size_t capacity)
+/* Returns the GPU that the host model lacks, or NULL. */
+static const struct gpu_id *find_ends(const struct survey *survey, const struct descriptor *from,
+				      const struct descriptor *to, struct berth_plan_end *ends)
 {
-	struct berth_connection_opts opts = { .size = sizeof(opts), .no_p2p = failure };
-	struct berth_connection_info info = { .size = sizeof(info) };
-	struct berth_plan_end ends[2];
-
-	/* NCCL's rules would still allow it within one GPU, where it runs no two ranks. */
-	if (survey->disabled && !failure) {
-		snprintf(reason, capacity, "%s is 1", berth_setting_name(SETTING_P2P_DISABLE));
-		return false;
-	}
 	for (int i = 0; i < 2; i++) {
 		const struct descriptor *end = i ? to : from;
 
@@ -98,10 +89,40 @@ bool berth_survey_allows(const struct survey *survey, const struct descriptor *f
 						   .part = find_gpu(survey, &end->gpu, NULL),
 						   .process = end->process };
 		if (ends[i].part == BERTH_NO_PART)
-			return allows_unplanned(&end->gpu,
-						!memcmp(&from->gpu, &to->gpu, sizeof(to->gpu)),
-						failure, reason, capacity);
+			return &end->gpu;
 	}
+	return NULL;
+}
+
+double berth_survey_bandwidth(const struct survey *survey, const struct descriptor *from,
+			      const struct descriptor *to)
+{
+	struct berth_connection_info info = { .size = sizeof(info) };
+	struct berth_plan_end ends[2];
+
+	if (find_ends(survey, from, to, ends) ||
+	    berth_plan_connection(survey->plan, &ends[0], &ends[1], NULL, &info))
+		return 0;
+	return info.bandwidth;
+}
+
+bool berth_survey_allows(const struct survey *survey, const struct descriptor *from,
+			 const struct descriptor *to, const char *failure, char *reason,
+			 size_t capacity)
+{
+	struct berth_connection_opts opts = { .size = sizeof(opts), .no_p2p = failure };
+	struct berth_connection_info info = { .size = sizeof(info) };
+	struct berth_plan_end ends[2];
+	const struct gpu_id *hidden = find_ends(survey, from, to, ends);
+
+	/* NCCL's rules would still allow it within one GPU, where it runs no two ranks. */
+	if (survey->disabled && !failure) {
+		snprintf(reason, capacity, "%s is 1", berth_setting_name(SETTING_P2P_DISABLE));
+		return false;
+	}
+	if (hidden)
+		return allows_unplanned(hidden, !memcmp(&from->gpu, &to->gpu, sizeof(to->gpu)),
+					failure, reason, capacity);
 	if (berth_plan_connection(survey->plan, &ends[0], &ends[1], &opts, &info)) {
 		snprintf(reason, capacity, "%s", berth_last_error());
 		return false;
@@ -117,7 +138,8 @@ bool berth_survey_allows(const struct survey *survey, const struct descriptor *f
 }
 
 /* Each copy has a stream of its own, since one that hangs takes the stream with it. */
-static int copy_in_time(struct gpu *gpu, void *to, const void *from, int64_t timeout_ns)
+static int copy_in_time(struct gpu *gpu, struct survey *survey, void *to, const void *from,
+			int64_t timeout_ns)
 {
 	struct gpu_stream *stream;
 	int ret = gpu_call(gpu, stream_create, &stream);
@@ -137,6 +159,7 @@ static int copy_in_time(struct gpu *gpu, void *to, const void *from, int64_t tim
 	}
 	/* Destroying it may wait for the copy, as freeing any memory would. */
 	berth_op_gate_follow(gpu, stream);
+	survey->hung = true;
 	return fail(-EIO, "a trial copy did not end in %lld ms",
 		    (long long)(timeout_ns / BERTH_MSEC));
 }
@@ -147,20 +170,23 @@ int berth_trial_prepare(struct rank_device *device, struct survey *survey, char 
 
 	for (size_t i = 0; i < TRIAL_BYTES / sizeof(*words); i++)
 		words[i] = mix_bits(survey->seed + i);
-	return copy_in_time(device->gpu, source, words, LOCAL_COPY_NS);
+	return copy_in_time(device->gpu, survey, source, words, LOCAL_COPY_NS);
 }
 
-int berth_trial_send(struct rank_device *device, const struct survey *survey, const char *source,
+/* A copy that hangs takes one of the GPU's few queues for good, so one is enough. */
+int berth_trial_send(struct rank_device *device, struct survey *survey, const char *source,
 		     char *target)
 {
-	return copy_in_time(device->gpu, target, source, survey->trial_ns);
+	if (survey->hung)
+		return fail(-EIO, "not tried, since a trial copy to another GPU has hung");
+	return copy_in_time(device->gpu, survey, target, source, survey->trial_ns);
 }
 
-int berth_trial_check(struct rank_device *device, const struct survey *survey, const char *target,
+int berth_trial_check(struct rank_device *device, struct survey *survey, const char *target,
 		      uint64_t seed)
 {
 	const uint64_t *words = (const uint64_t *)survey->staging.data;
-	int ret = copy_in_time(device->gpu, survey->staging.data, target, LOCAL_COPY_NS);
+	int ret = copy_in_time(device->gpu, survey, survey->staging.data, target, LOCAL_COPY_NS);
 	size_t wrong = 0;
 
 	for (size_t i = 0; !ret && i < TRIAL_BYTES / sizeof(*words); i++)
