@@ -109,16 +109,21 @@ static int ping_pong(const struct p2p *p2p, enum p2p_way way, int peer, bool sen
 	return ret;
 }
 
+static bool a_trial_failed(const struct bench *bench)
+{
+	struct berth_comm_info comm = { .size = sizeof(comm) };
+
+	return berth_comm_info(bench->comm, &comm) || strstr(comm.fallbacks, "no P2P");
+}
+
 /* Where the driver can copy to by itself. *@spare is for the caller to free. */
 static int find_driver_target(const struct p2p *p2p, int peer, void **target, int *spare)
 {
-	struct berth_comm_info comm = { .size = sizeof(comm) };
 	struct berth_gpu_info gpu = { .size = sizeof(gpu) };
-	int ret = berth_window_part(p2p->window, peer, target, NULL)
-			  ?: berth_comm_info(p2p->bench->comm, &comm);
+	int ret = berth_window_part(p2p->window, peer, target, NULL);
 
 	/* Where berth's trial failed, this copy might hang. */
-	if (ret || *target || strstr(comm.fallbacks, "no P2P"))
+	if (ret || *target || a_trial_failed(p2p->bench))
 		return ret;
 	for (int ordinal = 0; !berth_gpu_info(ordinal, &gpu); ordinal++) {
 		if (!strcmp(gpu.uuid, p2p->gpus[peer].uuid)) {
@@ -245,14 +250,15 @@ int p2p_run(const struct bench *bench)
 	};
 	int status;
 
+	/* After any failure the GPU's memory is left alone: a free could wait for a hung copy. */
 	if (!cells || !p2p.gpus || !p2p.row || !p2p.host) {
 		status = complain(EXIT_FAILED, "out of memory");
 	} else if (measure(&p2p, cells)) {
-		/* The GPU's memory is left alone: freeing it could wait for a copy that hangs. */
 		status = complain(EXIT_FAILED, "rank %d: %s", bench->rank, berth_last_error());
 	} else {
 		status = bench->rank ? EXIT_DONE : p2p_report(bench, p2p.gpus, cells);
-		berth_gpu_free(bench->gpu, p2p.source);
+		if (!a_trial_failed(bench))
+			berth_gpu_free(bench->gpu, p2p.source);
 		berth_gpu_stream_close(bench->gpu, p2p.opts.stream);
 	}
 	free(cells);

@@ -58,4 +58,10 @@ test_a_library_that_is_broken_is_not_called_absent() {
 	gives 0 "the CUDA driver does not load: $tmp/libcuda.so.1" env BERTH_GPU=cuda "LD_LIBRARY_PATH=$tmp:${LD_LIBRARY_PATH:-/none}" berth topo
 }
 
+test_bench_p2p_ends_on_a_host_where_peer_copies_hang() {
+	use_stand_in cuda
+	gives 0 "did not end in 50 ms" env BERTH_TEST_STAND_IN=gpus=2,hang_peer_copies=1 BERTH_P2P_TIMEOUT_MS=50 \
+		timeout 60 berth bench p2p -e 1K -i 1
+}
+
 run_tests
