@@ -237,6 +237,34 @@ TEST_STAND_IN(a_copy_that_the_driver_puts_behind_its_waiter_is_an_error_and_no_h
 	run_gpu_job(_metadata, 2, land_behind_the_wait, -1);
 }
 
+static void land_from_afar_behind_the_wait(RANK)
+{
+	struct berth_window *window = device_window(_metadata, comm);
+	uint64_t word = 1;
+
+	if (rank) {
+		pthread_mutex_lock(&comm->device->landing_lock);
+		comm->device->stall_ns = BRIEFLY;
+		pthread_mutex_unlock(&comm->device->landing_lock);
+		OK(berth_window_wait(window, 0, 0, 1, NULL, &on_stream, PATIENCE));
+		announce(0);
+		IS_LET_GO(ECONNRESET, "CUDA_DEVICE_MAX_CONNECTIONS");
+		announce(1);
+	} else {
+		AWAIT(0);
+		OK(berth_window_put_signal(window, 1, 0, &word, sizeof(word), 0, BERTH_SIGNAL_SET,
+					   1, NULL, PATIENCE));
+		AWAIT(1);
+	}
+}
+
+TEST_ON(so_is_one_from_the_network, ON_CUDA)
+{
+	use_one_queue();
+	use_network();
+	run_gpu_job(_metadata, 2, land_from_afar_behind_the_wait, -1);
+}
+
 static void fork_with_waits_pending(RANK)
 {
 	struct berth_window *window = device_window(_metadata, comm);

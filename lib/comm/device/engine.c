@@ -109,6 +109,14 @@ void berth_device_doom(struct rank_device *device, int error)
 	snprintf(device->fatal_sentence, sizeof(device->fatal_sentence), "%s", berth_last_error());
 }
 
+int berth_device_explain_stall(int64_t stuck_ns)
+{
+	return fail(
+		-EDEADLK,
+		"a copy has been stuck for %lld ms, perhaps behind a stream that waits for it; raise CUDA_DEVICE_MAX_CONNECTIONS or GPU_MAX_HW_QUEUES",
+		(long long)(stuck_ns / BERTH_MSEC));
+}
+
 /* It asks the driver nothing: that could block behind a free that waits for our gates. */
 static void watch(struct rank_device *device, int64_t now)
 {
@@ -118,11 +126,7 @@ static void watch(struct rank_device *device, int64_t now)
 	    load_acquire(&device->counter->go) != device->completed ||
 	    now - device->completed_at <= device->stall_ns)
 		return;
-	berth_device_doom(
-		device,
-		fail(-EDEADLK,
-		     "a copy has been stuck for %lld ms, perhaps behind a stream that waits for it; raise CUDA_DEVICE_MAX_CONNECTIONS or GPU_MAX_HW_QUEUES",
-		     (long long)((now - device->completed_at) / BERTH_MSEC)));
+	berth_device_doom(device, berth_device_explain_stall(now - device->completed_at));
 }
 
 /* A GPU that has faulted passes no gate again. Only the rank's own thread needs to know. */

@@ -123,6 +123,8 @@ static inline uint32_t count_chunks(const struct rank_device *device, size_t byt
 int berth_device_start(struct rank_device *device);
 /* Fails all ops, now and from now on, with this thread's sentence. */
 void berth_device_doom(struct rank_device *device, int error);
+/* Gives -EDEADLK, and the cure. */
+int berth_device_explain_stall(int64_t stuck_ns);
 /* A copy on our own stream, unless there are no @bytes; then a ticket for all so far. */
 int berth_device_issue(struct rank_device *device, void *to, const void *from, size_t bytes,
 		       uint32_t *ticket);

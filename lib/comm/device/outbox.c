@@ -237,7 +237,7 @@ int berth_device_land(struct rank_device *device, char *target, const char *data
 	/* The copy may yet run, so neither its source nor its target can be used again or freed. */
 	if (ret == -ETIMEDOUT) {
 		berth_op_gate_follow(device->gpu, device->landing_stream);
-		ret = device->landing_error = -EDEADLK;
+		ret = device->landing_error = berth_device_explain_stall(device->stall_ns);
 	}
 	pthread_mutex_unlock(&device->landing_lock);
 	return ret;
