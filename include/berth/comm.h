@@ -81,8 +81,9 @@ BERTH_API int berth_comm_join(const struct berth_comm_opts *opts, int64_t timeou
 			      struct berth_comm **comm);
 
 /*
- * Leaves, and frees the requests and windows that are still open. Streams are let go.
- * It waits for the network to deliver what was sent, unless that stalls for a second.
+ * Leaves, and frees the requests and windows that are still open. Operations that are
+ * still on streams are given up, sends too, and the streams are let go. It waits for
+ * the network to deliver what was sent, unless that stalls for a second.
  */
 BERTH_API void berth_comm_close(struct berth_comm *comm);
 
@@ -109,7 +110,8 @@ BERTH_API int berth_comm_ranks(const struct berth_comm *comm);
  *
  * Once armed, the fd is readable if there is a message to receive, a finished
  * request, a changed signal, room for a send that timed out, a collective that
- * can go on, a peer newly gone, or a stop. It may also wake for nothing.
+ * can go on, a peer newly gone, or a stop. It may also wake for nothing. Of the
+ * operations on streams it tells only of requests.
  */
 BERTH_API int berth_comm_fd(struct berth_comm *comm);
 BERTH_API int berth_comm_arm(struct berth_comm *comm);

@@ -58,8 +58,9 @@ BERTH_API int berth_window_create(struct berth_comm *comm, size_t bytes,
 
 /*
  * Not a collective. The memory is freed when the last rank has closed it. A
- * collective that timed out with buffers here must be finished first. Streams that
- * wait on the window are let go, with -ECANCELED.
+ * collective that timed out with buffers here must be finished first. Its operations
+ * that are still on streams are given up with -ECANCELED, puts and signals too, and
+ * the streams are let go: call berth_comm_synchronize() first to have them done.
  */
 BERTH_API void berth_window_close(struct berth_window *window);
 
