@@ -162,6 +162,11 @@ TEST_ON(any_mix_of_calls_delivers_its_bytes, ON_CUDA | REAL_TOO)
 	run_gpu_job(_metadata, RANKS, follow_script, -1);
 }
 
+TEST_ON(so_it_does_between_threads_on_hip, ON_HIP | REAL_TOO)
+{
+	run_gpu_job_in_threads(_metadata, RANKS, follow_script);
+}
+
 TEST_ON(so_it_does_beside_a_rank_without_a_gpu, ON_CUDA | REAL_TOO)
 {
 	rank_without_gpu = 2;
