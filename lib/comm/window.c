@@ -25,16 +25,18 @@ void berth_window_destroy(struct berth_window *window)
 	free(window);
 }
 
+/* If our own mark is gone too, a peer has just freed it, and our look has brought a page back. */
 static bool close_and_see_if_last(const struct berth_window *window)
 {
 	const struct berth_comm *comm = window->comm;
+	uint64_t *own = window_line(window, comm->rank, window->signals);
 
-	store_release(window_line(window, comm->rank, window->signals), 1);
+	store_release(own, 1);
 	full_barrier();
 	host_for_each(rank, &comm->job.hosts, comm->job.hosts.own)
 		if (!seat_is_abandoned(&comm->job.seats[rank]) &&
 		    !load_acquire(window_line(window, rank, window->signals)))
-			return false;
+			return !load_acquire(own);
 	return true;
 }
 

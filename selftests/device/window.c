@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: MIT
 /* Windows in device memory, and using them on streams and in graphs. */
+#include "lib/comm/internal.h"
 #include "windows.h"
 
 TEST_BOTH_WAYS(puts_go_between_device_parts, 3)
@@ -213,6 +214,73 @@ static void close_in_turn(RANK)
 TEST_STAND_IN(nothing_is_freed_under_a_waiting_stream_or_a_peer)
 {
 	run_gpu_job(_metadata, 2, close_in_turn, -1);
+}
+
+/* A window of host memory follows, since a part that a peer still mapped waits for a later close.
+ */
+static uint64_t shared_bytes_after_a_window(TESTER, struct berth_comm *comm)
+{
+	uint64_t bytes;
+	char *own;
+
+	berth_window_close(DEVICE_WINDOW(4096, &own));
+	berth_window_close(WINDOW(0, &own));
+	BARRIER();
+	bytes = comm_info(_metadata, comm).shared_bytes;
+	BARRIER();
+	return bytes;
+}
+
+static void create_often(RANK)
+{
+	uint64_t first = shared_bytes_after_a_window(_metadata, comm);
+
+	for (int i = 0; i < 8; i++)
+		ASSERT_GE(first, shared_bytes_after_a_window(_metadata, comm));
+}
+
+TEST_ON(a_closed_window_keeps_no_shared_memory, ON_CUDA | REAL_TOO)
+{
+	run_gpu_job(_metadata, 2, create_often, -1);
+}
+
+static void *guarded_page;
+
+static void let_the_peer_close(int signal)
+{
+	announce(0);
+	for (int64_t until = now_ns() + PATIENCE; !announced(1) && now_ns() < until;)
+		sleep_ms(1);
+	mprotect(guarded_page, berth_page_bytes(), PROT_READ | PROT_WRITE);
+}
+
+/* A fault holds rank 0 between saying that it has closed and looking whether rank 1 has. */
+TEST_JOB_ON_ONE_HOST(nor_does_one_that_two_ranks_close_at_once, 2)
+{
+	struct sigaction action = { .sa_handler = let_the_peer_close }, old;
+	char *own;
+	uint64_t before;
+	struct berth_window *window = WINDOW(0, &own);
+
+	berth_window_close(window);
+	BARRIER();
+	before = comm_info(_metadata, comm).shared_bytes;
+	window = WINDOW(0, &own);
+	if (rank) {
+		AWAIT(0);
+		berth_window_close(window);
+		announce(1);
+	} else {
+		char *mark = (char *)window_line(window, 1, window->signals);
+
+		guarded_page = mark - (uintptr_t)mark % berth_page_bytes();
+		OK(sigaction(SIGSEGV, &action, &old));
+		OK(mprotect(guarded_page, berth_page_bytes(), PROT_NONE));
+		berth_window_close(window);
+		OK(sigaction(SIGSEGV, &old, NULL));
+		ASSERT_GE(before, comm_info(_metadata, comm).shared_bytes);
+	}
+	BARRIER();
 }
 
 #define REPLAYS 20

@@ -118,7 +118,7 @@ static bool is_mapped_by_a_peer(const struct block *block)
 
 	if (!block->seats.data)
 		return false;
-	store_relaxed(&ledger->withdrawn, 1);
+	store_relaxed(&ledger->offered, 0);
 	full_barrier();
 	for (int rank = 0; rank < block->ranks; rank++) {
 		const struct seat *seat =
@@ -142,6 +142,8 @@ static void release(struct block *block)
 	berth_mapping_close(block->mapping);
 	if (block->ledger.data && !block->allocated)
 		store_release(&((struct ledger *)block->ledger.data)->open[block->rank], 0);
+	else if (block->ledger.data)
+		madvise(block->ledger.data, block->ledger.bytes, MADV_REMOVE);
 	berth_region_close(block->region);
 	berth_extent_unmap(&block->extent);
 	berth_extent_unmap(&block->ledger);

@@ -81,9 +81,11 @@ static int open_ledger(struct berth_comm *comm, struct block *block, uint64_t *o
 		      ?: berth_memory_map(arena->access.memfd, &block->seats,
 					  block->first_seat + comm->ranks * sizeof(struct seat),
 					  false);
-	if (!ret)
-		madvise(block->seats.data, block->seats.bytes, MADV_DONTFORK);
-	return ret;
+	if (ret)
+		return ret;
+	madvise(block->seats.data, block->seats.bytes, MADV_DONTFORK);
+	store_release(&((struct ledger *)block->ledger.data)->offered, 1);
+	return 0;
 }
 
 static int export(struct berth_comm *comm, const struct gpu_pointer *pointer,
@@ -187,8 +189,8 @@ static int sign_ledger(struct berth_comm *comm, int peer, uint64_t offset, struc
 	block->rank = comm->rank;
 	store_relaxed(&ledger->open[comm->rank], 1);
 	full_barrier();
-	return load_relaxed(&ledger->withdrawn) ? fail(-EPIPE, "rank %d has freed its memory", peer)
-						: 0;
+	return load_relaxed(&ledger->offered) ? 0
+					      : fail(-EPIPE, "rank %d has freed its memory", peer);
 }
 
 static int open_device(struct berth_comm *comm, int peer, const struct descriptor *descriptor,
