@@ -16,7 +16,8 @@
  * The caller's rows may be in device memory, with the options and the rules for
  * streams of <berth/comm.h>, whatever the window is in. Ids, weights and tables are
  * the host's. So is the waiting and the arithmetic: quantising waits for the stream,
- * and no call can be captured in a graph.
+ * and no call can be captured in a graph. Closing cancels what is still on a stream, as
+ * even a combined round may be, so call berth_comm_synchronize() first.
  *
  * Without a communicator there is only batching and combining, of rows and flags
  * that others have written in the window.

@@ -320,6 +320,7 @@ static inline void play(TESTER, struct berth_comm *comm, struct model model, str
 	struct berth_pool_opts threads = { .size = sizeof(threads), .threads = model.threads ?: 1 };
 	struct berth_pool_info info = { .size = sizeof(info) };
 	struct berth_pool *pool;
+	int ret;
 
 	memory.opts.size = sizeof(memory.opts);
 	memory.opts.comm = comm;
@@ -341,6 +342,9 @@ static inline void play(TESTER, struct berth_comm *comm, struct model model, str
 		serve(_metadata, &player);
 	else
 		attend(_metadata, &player);
+	/* Nobody awaits a round with no rows: it may be on a stream, or its session gone. */
+	ret = berth_comm_synchronize(comm, PATIENCE);
+	OK(rank < ffn_ranks && ret == -EPIPE ? 0 : ret);
 	berth_sched_close(player.sched);
 	OK(berth_pool_info(pool, &info));
 	ASSERT_EQ(model.threads > 1, !!(info.flags & BERTH_POOL_IS_STARTED));
