@@ -253,9 +253,10 @@ static bool is_worth_waiting_for(const struct connection *connection, int64_t no
 	const struct dial *dial = connection->dial;
 	bool is_last = dial->next == dial->card.address_count && now >= dial->give_up_at;
 
-	if (dial->caller.greeted || (dial->card.address_count == 1 && is_accepted(dial)))
-		return !berth_sock_is_cut(&dial->caller.sock, connection->net->timeout_ns);
-	return now < dial->due_at && !(is_last && now >= dial->due_at - ATTEMPT_NS + PAUSE_NS);
+	if (now < dial->due_at && !(is_last && now >= dial->due_at - ATTEMPT_NS + PAUSE_NS))
+		return true;
+	return (dial->caller.greeted || (dial->card.address_count == 1 && is_accepted(dial))) &&
+	       !berth_sock_is_cut(&dial->caller.sock, connection->net->timeout_ns);
 }
 
 static void continue_attempt(struct connection *connection, bool readable, int64_t now)
