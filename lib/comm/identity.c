@@ -120,16 +120,18 @@ struct launch {
 	bool one_host, several_hosts;
 };
 
-static int read_launch(struct launch *launch)
+static int read_launch(struct launch *launch, const struct berth_comm_opts *opts)
 {
 	const struct launcher *launcher = find_launcher();
 	int64_t local_ranks = 0, hosts = 0;
 	int ret;
 
 	*launch = (struct launch){ .launcher = launcher, .rank = -1 };
-	ret = berth_setting_number(launcher->rank, &launch->rank);
-	if (!ret)
-		ret = berth_setting_number(launcher->ranks, &launch->ranks);
+	ret = opts->flags & BERTH_COMM_RANK ? 0
+					    : berth_setting_number(launcher->rank, &launch->rank);
+	/* A variable that an option outranks is no error, whatever it holds. */
+	if (!ret && berth_setting_number(launcher->ranks, &launch->ranks) && !opts->ranks)
+		ret = -EINVAL;
 	if (!ret)
 		ret = launcher->hosts == NO_SETTING
 			      ? berth_setting_number(launcher->local_ranks, &local_ranks)
@@ -188,7 +190,7 @@ int berth_identify(struct berth_comm_opts *opts, struct identity *identity)
 {
 	int64_t shm_disabled = 0;
 	struct launch launch;
-	int ret = read_launch(&launch);
+	int ret = read_launch(&launch, opts);
 
 	*identity = (struct identity){ .job = "job" };
 	if (!ret)

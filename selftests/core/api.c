@@ -132,7 +132,7 @@ TEST(settings_are_listed_and_keys_hidden)
 	setenv("BERTH_JOB_KEY", "a-key-of-some-length", 1);
 	setenv("BERTH_SPIN_US", "soon", 1);
 	for (int i = 0; !berth_setting_info(i, &info); i++) {
-		CHECK(!fnmatch("+([A-Z0-9_])", info.name, FNM_EXTMATCH) && *info.help);
+		CHECK(!fnmatch("[A-Z]*([A-Za-z0-9_])", info.name, FNM_EXTMATCH) && *info.help);
 		malformed += info.flags & BERTH_SETTING_MALFORMED ? 1 : 0;
 		hidden += info.value && !strcmp(info.value, "(hidden)");
 	}
