@@ -71,8 +71,9 @@ struct berth_comm_opts {
  * and a peer whose library is incompatible -EPROTONOSUPPORT.
  *
  * Meeting at an address takes a key, or gives -ENOKEY. Once all ranks are there,
- * BERTH_NET_TIMEOUT_MS bounds each remaining step, and @timeout_ns does not. The
- * default address is only for a communicator with as many ranks as the job.
+ * BERTH_NET_TIMEOUT_MS bounds each remaining step, and neither @timeout_ns nor a
+ * signal ends it. The default address is only for a communicator with as many
+ * ranks as the job.
  *
  * A host's ranks that have GPUs then try the paths between them. A timeout there
  * leaves the job, as closing does.
@@ -83,7 +84,8 @@ BERTH_API int berth_comm_join(const struct berth_comm_opts *opts, int64_t timeou
 /*
  * Leaves, and frees the requests and windows that are still open. Operations that are
  * still on streams are given up, sends too, and the streams are let go. It waits for
- * the network to deliver what was sent, unless that stalls for a second.
+ * the network to deliver what was sent, unless that stalls for a second, or for a
+ * few while a connection is being made.
  */
 BERTH_API void berth_comm_close(struct berth_comm *comm);
 

@@ -7,7 +7,8 @@
  * and a rank may send to itself. Receives match in the order they were started.
  *
  * A call that times out has sent or received nothing, and may be repeated. A
- * transfer that is moving is not cut short by its timeout.
+ * transfer that is moving is not cut short by its timeout, but for a receive over
+ * the network, which the next one then continues.
  *
  * Device memory pairs with host memory, either way round. On a stream, a send of
  * over 64 KiB may hold it until the message is received. A status is written when
