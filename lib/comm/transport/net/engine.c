@@ -14,6 +14,8 @@ enum net_choice {
 
 /* How often a wait looks at the connections that are not hot. */
 #define LOOKS_PER_SWEEP 32
+/* A read holds the socket's lock, and a packet that finds it held takes a slower way. */
+#define PAUSES_PER_SWEEP 8
 
 /* A send counts as moving until nothing of it has been on its way for this long. */
 #define LULL_NS (20 * BERTH_MSEC)
@@ -208,6 +210,8 @@ static bool sweep(struct net *net)
 	moved = berth_connections_read(readers, count);
 	moved |= berth_connections_flush(net->active, net->active_count);
 	net_unlock(net);
+	for (int i = 0; !moved && i < PAUSES_PER_SWEEP; i++)
+		cpu_relax();
 	return moved;
 }
 
