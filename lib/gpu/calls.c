@@ -88,6 +88,17 @@ int berth_gpu_await_stream(struct gpu *gpu, struct gpu_stream *stream, int64_t t
 	return ret;
 }
 
+int berth_gpu_finish_stream(struct gpu *gpu, struct gpu_stream *stream, int64_t timeout_ns)
+{
+	int64_t deadline = berth_deadline(timeout_ns);
+	int ret;
+
+	do
+		ret = berth_gpu_await_stream(gpu, stream, berth_time_left(deadline));
+	while (ret == -EINTR);
+	return ret;
+}
+
 int berth_gpu_alloc(int ordinal, size_t bytes, void **memory)
 {
 	struct gpu *gpu;

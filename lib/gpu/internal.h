@@ -221,6 +221,8 @@ int berth_gpu_reach(struct gpu *gpu, struct gpu *peer);
  */
 int berth_gpu_await_event(struct gpu *gpu, struct gpu_event *event, int64_t timeout_ns);
 int berth_gpu_await_stream(struct gpu *gpu, struct gpu_stream *stream, int64_t timeout_ns);
+/* As that, but a signal does not end it. */
+int berth_gpu_finish_stream(struct gpu *gpu, struct gpu_stream *stream, int64_t timeout_ns);
 
 /* nvml.c */
 

@@ -85,13 +85,8 @@ int berth_copier_copy(struct copier *copier, void *to, const void *from, size_t 
 /* Its callers are past the point where they could be repeated, so it is never cut. */
 int berth_copier_finish(struct copier *copier)
 {
-	int64_t deadline = berth_deadline(COPY_TIMEOUT_NS);
-	int ret;
+	int ret = berth_gpu_finish_stream(copier->gpu, copier->stream, COPY_TIMEOUT_NS);
 
-	do
-		ret = berth_gpu_await_stream(copier->gpu, copier->stream,
-					     berth_time_left(deadline));
-	while (ret == -EINTR);
 	return ret == -ETIMEDOUT ? fail(-EIO, "a copy on GPU %d has hung", copier->gpu->ordinal)
 				 : ret;
 }

@@ -49,13 +49,7 @@ test_every_setting_is_documented() {
 }
 
 test_neon_kernels_under_emulation() {
-	[[ $(uname -m) != aarch64 ]] || skip "they run natively here"
-	need aarch64-linux-gnu-gcc
-	need qemu-aarch64
-	aarch64-linux-gnu-gcc -std=gnu11 -D_GNU_SOURCE -O2 -Wall -Werror -static -Iinclude -I. -Iselftests \
-		-isystem "${HARNESS:-build/kselftest}" selftests/comm/kernels.c lib/comm/kernels/*.c lib/core/*.c \
-		selftests/support/{pattern,process,reference}.c -lm -o "$tmp/kernels"
-	gives 0 "pass:4 fail:0 xfail:0 xpass:0 skip:0" qemu-aarch64 "$tmp/kernels"
+	kernels_pass_on_aarch64 comm 4
 }
 
 run_tests

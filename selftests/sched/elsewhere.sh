@@ -6,13 +6,7 @@ source "$(dirname "$0")/../support/tap.sh"
 cd "$(dirname "$0")/../.." || exit
 
 test_neon_row_kernels_under_emulation() {
-	[[ $(uname -m) != aarch64 ]] || skip "they run natively here"
-	need aarch64-linux-gnu-gcc
-	need qemu-aarch64
-	aarch64-linux-gnu-gcc -std=gnu11 -D_GNU_SOURCE -O2 -Wall -Werror -static -Iinclude -I. -Iselftests \
-		-isystem "${HARNESS:-build/kselftest}" selftests/sched/kernels.c lib/sched/kernels/*.c lib/core/*.c \
-		selftests/support/{pattern,process,reference}.c -lm -o "$tmp/kernels"
-	gives 0 "pass:5 fail:0 xfail:0 xpass:0 skip:0" qemu-aarch64 "$tmp/kernels"
+	kernels_pass_on_aarch64 sched 5
 }
 
 # One host has both attention ranks, and the other both FFN ranks.

@@ -19,11 +19,6 @@ enum extra {
 	EXTRA_LONGEST
 };
 
-static uint64_t hash_pair(int from, int to, size_t bytes)
-{
-	return mix_bits(mix_bits((uint64_t)from * BERTH_MAX_RANKS + to) + bytes);
-}
-
 static void post_counts(struct berth_comm *comm)
 {
 	const struct call *call = &comm->collective.call;
@@ -31,8 +26,8 @@ static void post_counts(struct berth_comm *comm)
 
 	for (int rank = 0; rank < comm->ranks; rank++) {
 		longest = max_size(longest, call->send_parts[rank]);
-		balance += hash_pair(comm->rank, rank, call->send_parts[rank]) -
-			   hash_pair(rank, comm->rank, call->recv_parts[rank]);
+		balance += balance_with(comm->rank, rank, call->send_parts[rank],
+					call->recv_parts[rank]);
 	}
 	extra_of(comm, comm->rank)[EXTRA_BALANCE] = balance;
 	extra_of(comm, comm->rank)[EXTRA_LONGEST] = longest;

@@ -19,7 +19,6 @@ static int finish(struct block *block, int ret, struct block **out)
 
 static int zero(struct gpu *gpu, void *data, size_t bytes)
 {
-	int64_t deadline = berth_deadline(ZEROING_NS);
 	struct gpu_stream *stream;
 	int ret = gpu_call(gpu, stream_create, &stream);
 
@@ -27,9 +26,7 @@ static int zero(struct gpu *gpu, void *data, size_t bytes)
 		return ret;
 	ret = gpu_call(gpu, fill, data, 0, bytes, stream);
 	if (!ret)
-		do
-			ret = berth_gpu_await_stream(gpu, stream, berth_time_left(deadline));
-		while (ret == -EINTR);
+		ret = berth_gpu_finish_stream(gpu, stream, ZEROING_NS);
 	gpu_call(gpu, stream_destroy, stream);
 	/* To a collective's caller, a timeout would mean that it is still in progress. */
 	return ret == -ETIMEDOUT ? -EIO : ret;

@@ -224,11 +224,6 @@ static const struct op_type direct = {
 	.end = end_collective,
 };
 
-static uint64_t hash_pair(int from, int to, size_t bytes)
-{
-	return mix_bits(mix_bits((uint64_t)from * BERTH_MAX_RANKS + to) + bytes);
-}
-
 static void lay_out_direct(struct collective_op *collective)
 {
 	const struct rank_device *device = collective->op.device;
@@ -256,8 +251,7 @@ static void lay_out_direct(struct collective_op *collective)
 		}
 		sent += send->bytes;
 		received += recv->bytes;
-		collective->own.balance +=
-			hash_pair(own, rank, send->bytes) - hash_pair(rank, own, recv->bytes);
+		collective->own.balance += balance_with(own, rank, send->bytes, recv->bytes);
 		if (rank != own)
 			longest = max_size(longest, max_size(send->bytes, recv->bytes));
 	}

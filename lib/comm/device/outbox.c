@@ -209,18 +209,14 @@ int berth_landing_open(struct rank_device *device)
 
 static int land_piece(struct rank_device *device, char *target, const char *data, size_t bytes)
 {
-	int64_t deadline = berth_deadline(device->stall_ns);
 	int ret;
 
 	memcpy(device->landing->data, data, bytes);
 	ret = gpu_call(device->gpu, copy, target, device->landing->data, bytes,
 		       device->landing_stream);
-	if (!ret)
-		do
-			ret = berth_gpu_await_stream(device->gpu, device->landing_stream,
-						     berth_time_left(deadline));
-		while (ret == -EINTR);
-	return ret;
+	if (ret)
+		return ret;
+	return berth_gpu_finish_stream(device->gpu, device->landing_stream, device->stall_ns);
 }
 
 int berth_device_land(struct rank_device *device, char *target, const char *data, size_t bytes)

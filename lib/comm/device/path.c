@@ -143,16 +143,12 @@ static int copy_in_time(struct gpu *gpu, struct survey *survey, void *to, const 
 {
 	struct gpu_stream *stream;
 	int ret = gpu_call(gpu, stream_create, &stream);
-	int64_t deadline;
 
 	if (ret)
 		return ret;
 	ret = gpu_call(gpu, copy, to, from, TRIAL_BYTES, stream);
-	deadline = berth_deadline(timeout_ns);
 	if (!ret)
-		do
-			ret = berth_gpu_await_stream(gpu, stream, berth_time_left(deadline));
-		while (ret == -EINTR);
+		ret = berth_gpu_finish_stream(gpu, stream, timeout_ns);
 	if (ret != -ETIMEDOUT) {
 		gpu_call(gpu, stream_destroy, stream);
 		return ret;
