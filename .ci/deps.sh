@@ -5,12 +5,14 @@ set -eu
 
 build=(gcc libc6-dev make libnuma-dev libsodium-dev libjansson-dev libexpat1-dev libsqlite3-dev
 	libxxhash-dev liburing-dev libucx-dev)
-linters=(clang clang-format clang-tidy shellcheck pyflakes3 sparse perl)
+linters=(clang clang-format clang-tidy shellcheck pyflakes3 mypy sparse perl)
 peers=(openmpi-bin libopenmpi-dev mpich libmpich-dev libomp-dev libpthreadpool-dev libtbb-dev
 	liblmdb-dev)
 guests=(qemu-system-x86 busybox-static cpio libelf1 ibverbs-providers)
+packaging=(pkgconf mandoc abigail-tools debhelper dh-dkms dkms dpkg-dev fakeroot lintian bash-completion zsh)
+python=(python3-numpy python3-yaml python3-jsonschema)
 tests=(g++ libclang-rt-dev jq graphviz locales xz-utils procps util-linux hwloc-nox libhwloc-dev
-	libseccomp-dev iproute2 libamdhip64-dev "${linters[@]}" "${peers[@]}")
+	libseccomp-dev iproute2 libamdhip64-dev spin "${packaging[@]}" "${python[@]}" "${linters[@]}" "${peers[@]}")
 kernel=(flex bison bc libelf-dev libssl-dev)
 # The NEON kernels are tested under emulation.
 [[ $(uname -m) != x86_64 ]] || tests+=("${guests[@]}" gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user)
