@@ -42,7 +42,7 @@ static bool is_admin(void)
 /* A key without its flag would be ignored in silence. */
 static int check_key(const u8 *key, u32 flags)
 {
-	return !(flags & BERTH_IOC_KEYED) && memchr_inv(key, 0, BERTH_IOC_KEY_BYTES) ? -EINVAL : 0;
+	return !(flags & BERTH_IOC_F_KEYED) && memchr_inv(key, 0, BERTH_IOC_KEY_BYTES) ? -EINVAL : 0;
 }
 
 static int check_name(const struct berth_ioc_name *name, u32 flags)
@@ -58,7 +58,7 @@ static int hold(struct berth_region *region, u32 flags, bool creator)
 {
 	if (IS_ERR(region))
 		return PTR_ERR(region);
-	return berth_holder_open(region, !(flags & BERTH_IOC_READ_ONLY), creator);
+	return berth_holder_open(region, !(flags & BERTH_IOC_F_READ_ONLY), creator);
 }
 
 static int do_info(struct berth_call *call)
@@ -93,7 +93,7 @@ static int do_topology(struct berth_call *call)
 static int do_create(struct berth_call *call)
 {
 	struct berth_ioc_create *args = &call->args.create;
-	bool keyed = args->flags & BERTH_IOC_KEYED;
+	bool keyed = args->flags & BERTH_IOC_F_KEYED;
 
 	return check_name(&args->name, args->flags)
 		       ?: hold(berth_region_create(&args->name, keyed, &args->refusal), 0, true);
@@ -102,7 +102,7 @@ static int do_create(struct berth_call *call)
 static int do_open(struct berth_call *call)
 {
 	struct berth_ioc_open *args = &call->args.open;
-	bool keyed = args->flags & BERTH_IOC_KEYED;
+	bool keyed = args->flags & BERTH_IOC_F_KEYED;
 
 	return check_name(&args->name, args->flags)
 		       ?: hold(berth_region_find(&args->name, keyed), args->flags, false);
@@ -111,7 +111,7 @@ static int do_open(struct berth_call *call)
 static int do_open_memfd(struct berth_call *call)
 {
 	struct berth_ioc_open_memfd *args = &call->args.open_memfd;
-	fmode_t needed = FMODE_READ | (args->flags & BERTH_IOC_READ_ONLY ? 0 : FMODE_WRITE);
+	fmode_t needed = FMODE_READ | (args->flags & BERTH_IOC_F_READ_ONLY ? 0 : FMODE_WRITE);
 	struct file *memfd;
 	int ret = -EACCES;
 
@@ -162,7 +162,7 @@ static int do_reopen(struct berth_call *call)
 {
 	u32 flags = call->args.plain.flags;
 
-	if (!call->holder->writable && !(flags & BERTH_IOC_READ_ONLY))
+	if (!call->holder->writable && !(flags & BERTH_IOC_F_READ_ONLY))
 		return -EACCES;
 	kref_get(&call->region->ref);
 	return hold(call->region, flags, false);
@@ -268,15 +268,15 @@ struct berth_command {
 static const struct berth_command commands[] = {
 	COMMAND(INFO, do_info, info, refusals, 0, DEVICE | ANSWERS),
 	COMMAND(TOPOLOGY, do_topology, topology, capacity, BERTH_TOPOLOGY_NO_PCI, DEVICE),
-	COMMAND(CREATE, do_create, create, refusal, BERTH_IOC_KEYED, DEVICE),
-	COMMAND(OPEN, do_open, open, name, BERTH_IOC_KEYED | BERTH_IOC_READ_ONLY, DEVICE),
-	COMMAND(OPEN_MEMFD, do_open_memfd, open_memfd, reserved, BERTH_IOC_READ_ONLY, DEVICE),
-	COMMAND(REGION, do_region, region, name, BERTH_IOC_KEYED | BERTH_IOC_NEXT,
+	COMMAND(CREATE, do_create, create, refusal, BERTH_IOC_F_KEYED, DEVICE),
+	COMMAND(OPEN, do_open, open, name, BERTH_IOC_F_KEYED | BERTH_IOC_F_READ_ONLY, DEVICE),
+	COMMAND(OPEN_MEMFD, do_open_memfd, open_memfd, reserved, BERTH_IOC_F_READ_ONLY, DEVICE),
+	COMMAND(REGION, do_region, region, name, BERTH_IOC_F_KEYED | BERTH_IOC_F_NEXT,
 		SELECTS | ANSWERS),
-	COMMAND(HOLDER, do_holder, holder, cgroup, BERTH_IOC_KEYED, SELECTS | ANSWERS),
-	COMMAND(PLACEMENT, do_placement, placement, nodes, BERTH_IOC_KEYED, SELECTS | ANSWERS),
-	COMMAND(REMOVE, do_remove, remove, select, BERTH_IOC_KEYED, SELECTS | WRITER),
-	COMMAND(REOPEN, do_reopen, plain, flags, BERTH_IOC_READ_ONLY, HOLDER),
+	COMMAND(HOLDER, do_holder, holder, cgroup, BERTH_IOC_F_KEYED, SELECTS | ANSWERS),
+	COMMAND(PLACEMENT, do_placement, placement, nodes, BERTH_IOC_F_KEYED, SELECTS | ANSWERS),
+	COMMAND(REMOVE, do_remove, remove, select, BERTH_IOC_F_KEYED, SELECTS | WRITER),
+	COMMAND(REOPEN, do_reopen, plain, flags, BERTH_IOC_F_READ_ONLY, HOLDER),
 	COMMAND(MEMFD, do_memfd, plain, flags, 0, HOLDER | WRITER),
 	COMMAND(RING, do_ring, plain, flags, 0, HOLDER),
 	COMMAND(ADOPT, do_adopt, adopt, refusal, BERTH_ADOPT_PERSISTENT, HOLDER | OWN | CREATOR),
@@ -315,8 +315,8 @@ static int run_on_device(const struct berth_command *command, struct berth_call 
 	if (ret)
 		return ret;
 	call->region = berth_region_select(args->select.id,
-					   args->flags & BERTH_IOC_KEYED ? args->select.key : NULL,
-					   args->flags & BERTH_IOC_NEXT, is_admin());
+					   args->flags & BERTH_IOC_F_KEYED ? args->select.key : NULL,
+					   args->flags & BERTH_IOC_F_NEXT, is_admin());
 	if (IS_ERR(call->region))
 		return PTR_ERR(call->region);
 	ret = command->run(call);

@@ -43,10 +43,10 @@ static int describe_self(const struct bench *bench, const struct berth_window *w
 	struct berth_comm_info comm_info = { .size = sizeof(comm_info) };
 	struct berth_topo_info host = { .size = sizeof(host) };
 	struct berth_topo *topo = NULL;
-	int ret = berth_topo_open(NULL, &topo) ?: berth_topo_info(topo, &host) ?: berth_comm_info(bench->comm, &comm_info);
+	int ret = berth_topo_open(NULL, &topo) ?: berth_topo_get_info(topo, &host) ?: berth_comm_get_info(bench->comm, &comm_info);
 
 	if (!ret && window)
-		ret = berth_window_info(window, &window_info);
+		ret = berth_window_get_info(window, &window_info);
 	if (!ret) {
 		berth_set_format(host.allowed_cpus, place->cpus, sizeof(place->cpus));
 		snprintf(place->fallbacks, sizeof(place->fallbacks), "%s%s%s", comm_info.fallbacks,
@@ -76,10 +76,10 @@ static void print_place(int rank, const struct berth_peer_info *peer, const stru
 /* Into @report if it is not NULL. */
 static int introduce(const struct bench *bench, const struct berth_window *window, json_t *report)
 {
-	static struct place places[BERTH_MAX_RANKS];
+	static struct place places[BERTH_RANKS_MAX];
 	struct berth_comm_info info = { .size = sizeof(info) };
 	struct place *own = &places[bench->rank];
-	int ret = describe_self(bench, window, own) ?: berth_comm_info(bench->comm, &info) ?:
+	int ret = describe_self(bench, window, own) ?: berth_comm_get_info(bench->comm, &info) ?:
 		  berth_gather(bench->comm, own, places, sizeof(*own), 0, NULL, BERTH_FOREVER);
 
 	if (ret || bench->rank)
@@ -250,7 +250,7 @@ static bool take_option(struct bench *bench, int option, long *ranks)
 
 	switch (option) {
 	case 'n':
-		return parse_count("--ranks", optarg, 1, BERTH_MAX_RANKS, ranks);
+		return parse_count("--ranks", optarg, 1, BERTH_RANKS_MAX, ranks);
 	case 'b':
 		return parse_size("--min", optarg, &bench->min_bytes);
 	case 'e':

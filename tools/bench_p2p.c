@@ -26,7 +26,7 @@ int p2p_count_gpus(int *count)
 {
 	struct berth_driver_info driver = { .size = sizeof(driver) };
 
-	if (berth_driver_info(&driver))
+	if (berth_driver_get_info(&driver))
 		return complain(EXIT_FAILED, "%s", berth_last_error());
 	*count = driver.gpus;
 	return driver.gpus ? EXIT_DONE : complain(EXIT_FAILED, "%s", driver.lacks);
@@ -113,7 +113,7 @@ static bool a_trial_failed(const struct bench *bench)
 {
 	struct berth_comm_info comm = { .size = sizeof(comm) };
 
-	return berth_comm_info(bench->comm, &comm) || strstr(comm.fallbacks, "no P2P");
+	return berth_comm_get_info(bench->comm, &comm) || strstr(comm.fallbacks, "no P2P");
 }
 
 /* Where the driver can copy to by itself. *@spare is for the caller to free. */
@@ -125,7 +125,7 @@ static int find_driver_target(const struct p2p *p2p, int peer, void **target, in
 	/* Where berth's trial failed, this copy might hang. */
 	if (ret || *target || a_trial_failed(p2p->bench))
 		return ret;
-	for (int ordinal = 0; !berth_gpu_info(ordinal, &gpu); ordinal++) {
+	for (int ordinal = 0; !berth_gpu_get_info(ordinal, &gpu); ordinal++) {
 		if (!strcmp(gpu.uuid, p2p->gpus[peer].uuid)) {
 			*spare = ordinal;
 			return berth_gpu_alloc(ordinal, p2p->bench->max_bytes, target);
@@ -194,7 +194,7 @@ static int describe(struct p2p *p2p)
 	const struct bench *bench = p2p->bench;
 	struct berth_gpu_info gpu = { .size = sizeof(gpu) };
 	struct p2p_gpu *own = &p2p->gpus[bench->rank];
-	int ret = berth_gpu_info(bench->gpu, &gpu);
+	int ret = berth_gpu_get_info(bench->gpu, &gpu);
 
 	if (ret)
 		return ret;
@@ -221,7 +221,7 @@ static int measure(struct p2p *p2p, struct p2p_cell *cells)
 	const struct bench *bench = p2p->bench;
 	int ret = describe(p2p);
 
-	ret = ret ?: berth_gpu_stream_open(bench->gpu, &p2p->opts.stream);
+	ret = ret ?: berth_gpu_stream_create(bench->gpu, &p2p->opts.stream);
 	ret = ret ?: berth_gpu_alloc(bench->gpu, bench->max_bytes, &p2p->source);
 	ret = ret
 		      ?: berth_window_create(bench->comm, bench->max_bytes, &opts, BERTH_FOREVER,

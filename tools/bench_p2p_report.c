@@ -82,7 +82,7 @@ int p2p_report(const struct bench *bench, const struct p2p_gpu *gpus, const stru
 	struct berth_driver_info driver = { .size = sizeof(driver), .library = "" };
 	long long wrong = 0;
 
-	berth_driver_info(&driver);
+	berth_driver_get_info(&driver);
 	for (int at = 0; at < bench->ranks * bench->ranks; at++)
 		wrong += cells[at].wrong;
 	if (!bench->json)

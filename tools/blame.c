@@ -14,7 +14,7 @@
 #include "tool.h"
 
 static int listener = -1;
-static bool lost_a_peer[BERTH_MAX_RANKS];
+static bool lost_a_peer[BERTH_RANKS_MAX];
 
 bool blame_listen(const char *job)
 {
@@ -32,14 +32,14 @@ bool blame_is_elsewhere(int rank)
 {
 	/* A rank sends before it ends, so by now its word is in the backlog. */
 	for (int fd; (fd = accept4(listener, NULL, NULL, SOCK_CLOEXEC)) >= 0; close(fd)) {
-		unsigned long sender = BERTH_MAX_RANKS;
+		unsigned long sender = BERTH_RANKS_MAX;
 		char text[8] = "";
 
 		/* Another may be between connecting and sending. */
 		if (poll(&(struct pollfd){ .fd = fd, .events = POLLIN }, 1, 100) > 0 &&
 		    recv(fd, text, sizeof(text) - 1, MSG_DONTWAIT) > 0)
 			sender = strtoul(text, NULL, 10);
-		if (sender < BERTH_MAX_RANKS)
+		if (sender < BERTH_RANKS_MAX)
 			lost_a_peer[sender] = true;
 	}
 	return lost_a_peer[rank];

@@ -16,8 +16,8 @@
 static const char usage[] =
 	"usage: berth cache ls [PATTERN]       count the entries of each category\n"
 	"       berth cache show [PATTERN]     print entries, and the profile results in them\n"
-	"       berth cache import FILE...     add the entries of MegEngine cache files\n"
-	"       berth cache export FILE        write all entries as a MegEngine cache file\n"
+	"       berth cache import FILE...     add the entries of MegEngine cache files; - is stdin\n"
+	"       berth cache export FILE        write all entries as a MegEngine cache file; - is stdout\n"
 	"       berth cache merge FILE...      add the entries of other berth caches\n"
 	"       berth cache prune [PATTERN]    remove the entries that meet every condition given\n"
 	"\n"
@@ -111,21 +111,22 @@ static void report(json_t *reports, const char *file, const char *verb, uint64_t
 		       verb);
 }
 
-typedef int (*transfer_fn)(struct berth_cache *cache, const char *path, int64_t timeout_ns,
-			   uint64_t *entries);
+typedef int (*transfer_fn)(struct berth_cache *cache, const char *path, uint64_t *entries,
+			   int64_t timeout_ns);
 
-/* @transfer returns a negative errno, or an exit status that it has explained. */
+/* @transfer returns a negative errno, or an exit status that it has explained. "-" is @dash. */
 static int transfer_files(struct berth_cache *cache, const struct cache_request *request,
-			  transfer_fn transfer, const char *verb)
+			  transfer_fn transfer, const char *dash, const char *verb)
 {
 	json_t *reports = request->json ? json_array() : NULL;
 	int ret = 0;
 
 	for (int i = 0; !ret && i < request->file_count; i++) {
+		const char *path = strcmp(request->files[i], "-") != 0 ? request->files[i] : dash;
 		uint64_t entries;
 
-		ret = transfer(cache, request->files[i], request->timeout_ns, &entries);
-		if (!ret && strcmp(request->files[i], "/dev/stdout") != 0)
+		ret = transfer(cache, path, &entries, request->timeout_ns);
+		if (!ret && strcmp(path, "/dev/stdout") != 0)
 			report(reports, request->files[i], verb, entries);
 	}
 	if (ret < 0)
@@ -133,15 +134,15 @@ static int transfer_files(struct berth_cache *cache, const struct cache_request 
 	return request->json ? print_json(reports) ?: ret : ret;
 }
 
-static int merge_file(struct berth_cache *cache, const char *path, int64_t timeout_ns,
-		      uint64_t *entries)
+static int merge_file(struct berth_cache *cache, const char *path, uint64_t *entries,
+		      int64_t timeout_ns)
 {
 	struct berth_cache *source;
 	int ret = open_cache(path, false, timeout_ns, &source);
 
 	if (ret)
 		return ret;
-	ret = berth_cache_merge(cache, source, timeout_ns, entries);
+	ret = berth_cache_merge(cache, source, entries, timeout_ns);
 	ret = ret ? complain_of_cache(ret) : EXIT_DONE;
 	berth_cache_close(source);
 	return ret;
@@ -149,17 +150,17 @@ static int merge_file(struct berth_cache *cache, const char *path, int64_t timeo
 
 static int import_files(struct berth_cache *cache, const struct cache_request *request)
 {
-	return transfer_files(cache, request, berth_cache_import, "imported");
+	return transfer_files(cache, request, berth_cache_import, "/dev/stdin", "imported");
 }
 
 static int export_file(struct berth_cache *cache, const struct cache_request *request)
 {
-	return transfer_files(cache, request, berth_cache_export, "exported");
+	return transfer_files(cache, request, berth_cache_export, "/dev/stdout", "exported");
 }
 
 static int merge_files(struct berth_cache *cache, const struct cache_request *request)
 {
-	return transfer_files(cache, request, merge_file, "merged");
+	return transfer_files(cache, request, merge_file, "-", "merged");
 }
 
 struct pruning {

@@ -163,7 +163,7 @@ static json_t *result_to_json(const struct berth_profile_result *result)
 {
 	json_t *descriptor = json_null();
 
-	if (result->flags & BERTH_PROFILE_DESCRIPTOR)
+	if (result->flags & BERTH_PROFILE_RESULT_DESCRIPTOR)
 		descriptor = json_pack("{sI sI so}", "handle_type", (json_int_t)result->handle_type,
 				       "algorithm_type", (json_int_t)result->algorithm_type,
 				       "params", json_hex(result->params, result->param_bytes));
@@ -204,7 +204,7 @@ static void print_result(const struct berth_profile_result *result)
 	printf("    %12.3f us  %10s  ", result->seconds * 1e6,
 	       human_bytes(result->workspace_bytes));
 	print_escaped(result->name, strlen(result->name));
-	if (result->flags & BERTH_PROFILE_DESCRIPTOR)
+	if (result->flags & BERTH_PROFILE_RESULT_DESCRIPTOR)
 		printf(" (handle %u, type %u)", result->handle_type, result->algorithm_type);
 	for (size_t i = 0; i < ARRAY_SIZE(attributes); i++)
 		if (result->attributes & 1U << i)

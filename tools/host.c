@@ -26,7 +26,7 @@ int open_host(struct host *host)
 		return complain_of_library(
 			ret == -ENOENT || ret == -ENOTDIR || ret == -EISDIR ? -EINVAL : ret);
 	host->info.size = sizeof(host->info);
-	berth_wiring_info(host->wiring, &host->info);
+	berth_wiring_get_info(host->wiring, &host->info);
 	host->parts = calloc(host->info.parts + 1, sizeof(*host->parts));
 	if (!host->parts)
 		return complain(EXIT_FAILED, "out of memory");
@@ -42,7 +42,7 @@ int plan_host(struct host *host, const struct berth_plan_opts *opts)
 	if (ret)
 		return complain_of_library(ret);
 	host->plan_info.size = sizeof(host->plan_info);
-	berth_plan_info(host->plan, &host->plan_info);
+	berth_plan_get_info(host->plan, &host->plan_info);
 	return EXIT_DONE;
 }
 

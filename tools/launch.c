@@ -24,7 +24,7 @@
 struct supervisor {
 	const struct launch *job;
 	sigset_t signals, old_mask;
-	pid_t pids[BERTH_MAX_RANKS];
+	pid_t pids[BERTH_RANKS_MAX];
 	int running;
 	int failed_rank, failed_status; /* as wait() gives it; 0 if none has */
 	bool found_cause; /* that rank did not fail for want of a peer */
@@ -246,7 +246,7 @@ int launch(const struct launch *job)
 		SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2
 	};
 	struct supervisor supervisor = { .job = job };
-	struct place places[BERTH_MAX_RANKS] = { 0 };
+	struct place places[BERTH_RANKS_MAX] = { 0 };
 	int ret = job->unbound ? 0 : find_places(job, places);
 
 	if (ret)

@@ -11,7 +11,7 @@ struct placer {
 	struct berth_topo *topo;
 	struct berth_wiring *wiring; /* NULL for --policy cpu */
 	struct berth_wiring_info host;
-	int32_t gpus[BERTH_MAX_RANKS];
+	int32_t gpus[BERTH_RANKS_MAX];
 };
 
 /* The N of "gpu_N", or -1. */
@@ -78,7 +78,7 @@ static int find_place(const struct placer *placer, int rank, struct place *place
 	if (ret)
 		return complain_of_library(ret);
 	place->info.size = sizeof(place->info);
-	berth_policy_info(place->policy, &place->info);
+	berth_policy_get_info(place->policy, &place->info);
 	return EXIT_DONE;
 }
 
@@ -89,7 +89,7 @@ static int find_gpus(struct placer *placer)
 
 	if (!chosen || strcmp(chosen, "cpu") != 0)
 		ret = berth_wiring_open(placer->topo, NULL, &placer->wiring)
-			      ?: berth_wiring_info(placer->wiring, &placer->host);
+			      ?: berth_wiring_get_info(placer->wiring, &placer->host);
 	for (int rank = 0; rank < placer->job->ranks; rank++) {
 		if (named >= 0 && named < placer->host.gpus)
 			placer->gpus[rank] = named;

@@ -6,7 +6,7 @@
 
 static const char *memory_mode(const struct place *place)
 {
-	return place->info.memory_mode == BERTH_MEMORY_BOUND ? "bound to" : "preferring";
+	return place->info.memory_mode == BERTH_MEMORY_MODE_BOUND ? "bound to" : "preferring";
 }
 
 static void tell_place(int rank, const struct place *place)
@@ -16,7 +16,7 @@ static void tell_place(int rank, const struct place *place)
 
 	if (info->node != BERTH_NO_NODE)
 		snprintf(node, sizeof(node), " of node %d", info->node);
-	if (info->memory_mode != BERTH_MEMORY_UNCHANGED)
+	if (info->memory_mode != BERTH_MEMORY_MODE_UNCHANGED)
 		snprintf(memory, sizeof(memory), ", with memory %s node %s", memory_mode(place),
 			 set_text(info->memory_nodes));
 	complain(0, "rank %d runs on CPUs %s%s%s%s%s%s", rank,
@@ -45,9 +45,10 @@ static json_t *place_to_json(const struct place *place, int rank)
 	const struct berth_policy_info *info = &place->info;
 	json_t *memory = json_null();
 
-	if (info->memory_mode != BERTH_MEMORY_UNCHANGED)
+	if (info->memory_mode != BERTH_MEMORY_MODE_UNCHANGED)
 		memory = json_pack("{ss so}", "mode",
-				   info->memory_mode == BERTH_MEMORY_BOUND ? "bound" : "preferred",
+				   info->memory_mode == BERTH_MEMORY_MODE_BOUND ? "bound"
+										: "preferred",
 				   "nodes", json_ids(info->memory_nodes));
 	return json_pack("{si so so so so so si sb so so}", "rank", rank, "policy",
 			 json_unless_empty(place->name), "gpu", json_unless(place->gpu, -1),
@@ -67,7 +68,7 @@ static void print_place(const struct place *place, int rank)
 		snprintf(gpu, sizeof(gpu), "%d at %s", place->gpu, place->bus_id);
 	if (info->node != BERTH_NO_NODE)
 		snprintf(node, sizeof(node), "%d", info->node);
-	if (info->memory_mode != BERTH_MEMORY_UNCHANGED)
+	if (info->memory_mode != BERTH_MEMORY_MODE_UNCHANGED)
 		snprintf(memory, sizeof(memory), "%s node %s", memory_mode(place),
 			 set_text(info->memory_nodes));
 	printf("%4d  %-8s  %-18s  %-18s  %4s  %5d  %s%s\n", rank,

@@ -42,7 +42,7 @@ static bool take_option(struct request *request, int option)
 		return parse_count("--hosts", optarg, 1, MAX_HOSTS, &number) &&
 		       (job->hosts = request->opts.hosts = (int)number);
 	case 'C':
-		return parse_count("--channels", optarg, 1, BERTH_PLAN_MAX_CHANNELS, &number) &&
+		return parse_count("--channels", optarg, 1, BERTH_PLAN_CHANNELS_MAX, &number) &&
 		       (request->opts.channels = (int)number);
 	case 'N':
 		return (request->opts.flags = BERTH_PLAN_NATIVE);

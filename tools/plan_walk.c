@@ -71,7 +71,7 @@ static int walk_pair(struct walk *walk, int from, int to)
 	const struct berth_connection_info *info = &walk->connection.info;
 	int send_nic = 0, receive_nic = 0;
 
-	for (int channel = 0; channel < BERTH_PLAN_MAX_CHANNELS; channel++) {
+	for (int channel = 0; channel < BERTH_PLAN_CHANNELS_MAX; channel++) {
 		int ret = connect_ranks(walk, from, to, channel);
 
 		if (ret ||

@@ -45,14 +45,14 @@ static bool take_option(struct request *request, int option)
 
 	switch (option) {
 	case 'n':
-		return parse_count("-n", optarg, 1, BERTH_MAX_RANKS, &ranks) &&
+		return parse_count("-n", optarg, 1, BERTH_RANKS_MAX, &ranks) &&
 		       (job->ranks = (int)ranks);
 	case 'N':
-		return parse_count("--hosts", optarg, 1, BERTH_MAX_RANKS, &ranks) &&
+		return parse_count("--hosts", optarg, 1, BERTH_RANKS_MAX, &ranks) &&
 		       (job->hosts = (int)ranks);
 	case 'I':
 		request->indexed =
-			parse_count("--host-index", optarg, 0, BERTH_MAX_RANKS - 1, &ranks);
+			parse_count("--host-index", optarg, 0, BERTH_RANKS_MAX - 1, &ranks);
 		job->host = request->indexed ? (int)ranks : 0;
 		return request->indexed;
 	case 'A':
@@ -82,7 +82,7 @@ static bool take_option(struct request *request, int option)
 
 static int rehearse(const struct launch *job, bool json)
 {
-	struct place places[BERTH_MAX_RANKS] = { 0 };
+	struct place places[BERTH_RANKS_MAX] = { 0 };
 	int status = find_places(job, places) ?: print_places(job, places, json);
 
 	close_places(job, places);
@@ -106,8 +106,8 @@ static int check_hosts(struct request *request)
 	if (job->host >= job->hosts)
 		return complain(EXIT_USAGE, "there is no host %d; the hosts are 0 to %d", job->host,
 				job->hosts - 1);
-	if (job->hosts * job->ranks > BERTH_MAX_RANKS)
-		return complain(EXIT_USAGE, "a job has at most %d ranks, not %d", BERTH_MAX_RANKS,
+	if (job->hosts * job->ranks > BERTH_RANKS_MAX)
+		return complain(EXIT_USAGE, "a job has at most %d ranks, not %d", BERTH_RANKS_MAX,
 				job->hosts * job->ranks);
 	if (!request->dry && !job_has_key())
 		return complain(

@@ -77,7 +77,7 @@ static int size_windows(const char *const *texts, bool json)
 		int ret;
 
 		layouts[mode].size = sizeof(*layouts);
-		ret = berth_sched_layout(mode, &shape, &layouts[mode]);
+		ret = berth_sched_get_layout(mode, &shape, &layouts[mode]);
 		if (ret)
 			return complain_of_library(ret);
 	}
@@ -94,7 +94,7 @@ static int size_windows(const char *const *texts, bool json)
 	return EXIT_DONE;
 }
 
-static const char *state_of(const struct berth_sched_peer *peer)
+static const char *state_of(const struct berth_sched_peer_info *peer)
 {
 	return peer->flags & BERTH_SCHED_PEER_IS_DROPPED   ? "dropped"
 	       : peer->flags & BERTH_SCHED_PEER_IS_GONE	   ? "gone"
@@ -127,7 +127,7 @@ static json_t *fields_to_json(char *description)
 
 static json_t *peers_to_json(const struct berth_sched *sched)
 {
-	struct berth_sched_peer peer = { .size = sizeof(peer) };
+	struct berth_sched_peer_info peer = { .size = sizeof(peer) };
 	json_t *peers = json_array();
 
 	for (int i = 0; !berth_sched_peer(sched, i, &peer); i++)
@@ -160,7 +160,7 @@ static void print_fields(json_t *fields)
 
 static void print_peers(const struct berth_sched *sched)
 {
-	struct berth_sched_peer peer = { .size = sizeof(peer) }, slowest = { 0 };
+	struct berth_sched_peer_info peer = { .size = sizeof(peer) }, slowest = { 0 };
 	int count = 0, slowest_index = 0;
 
 	for (; !berth_sched_peer(sched, count, &peer); count++) {
@@ -198,10 +198,10 @@ static int show(const char *name, struct report *report)
 	char description[1024];
 	const char *mode, *memory;
 	json_t *fields;
-	int ret = berth_sched_attach(name, 0, &sched);
+	int ret = berth_sched_attach(name, NULL, 0, &sched);
 
 	if (!ret)
-		ret = berth_sched_info(sched, &info);
+		ret = berth_sched_get_info(sched, &info);
 	if (!ret)
 		ret = berth_sched_describe(sched, description, sizeof(description));
 	if (ret) {
@@ -239,7 +239,7 @@ static int show_with_ranks(const char *name, struct report *report)
 
 	if (ret != -ETIMEDOUT)
 		return ret ? complain_of_library(ret) : EXIT_DONE;
-	for (int rank = 0; rank < BERTH_MAX_RANKS; rank++) {
+	for (int rank = 0; rank < BERTH_RANKS_MAX; rank++) {
 		snprintf(text, sizeof(text), "%s.%d", name, rank);
 		ret = show(text, report);
 		/* A name that leaves no room for a rank is no job's. */

@@ -29,7 +29,7 @@ static int report(enum format format)
 	int ret = berth_module_open(NULL, &module), status = EXIT_DONE;
 
 	if (!ret)
-		ret = berth_module_info(module, &info);
+		ret = berth_module_get_info(module, &info);
 	if (format == FORMAT_PROMETHEUS)
 		print_metrics(ret ? NULL : module, &info);
 	if (ret)

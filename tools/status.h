@@ -11,8 +11,8 @@
 #define for_each_holder(item, module, region)  \
 	info_for_each(item, berth_holder_info, \
 		      berth_module_holder(module, region, item.index, &item.info))
-#define for_each_usage(item, module, region)    \
-	info_for_each(item, berth_module_usage, \
+#define for_each_usage(item, module, region)         \
+	info_for_each(item, berth_module_usage_info, \
 		      berth_module_usage(module, region, item.index, &item.info))
 
 /* status_table.c */
@@ -20,7 +20,7 @@
 extern const char *const holder_state_names[];
 
 /* The sum over all nodes. */
-struct berth_module_usage region_usage(const struct berth_module *module, int region);
+struct berth_module_usage_info region_usage(const struct berth_module *module, int region);
 int count_present(const struct berth_module *module, int region);
 const char *region_state(const struct berth_module_region_info *region);
 void print_regions(const struct berth_module *module);

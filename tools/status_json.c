@@ -7,7 +7,7 @@ static json_t *number(uint64_t value)
 	return value > INT64_MAX ? json_null() : json_integer((json_int_t)value);
 }
 
-static json_t *add_usage(json_t *json, const struct berth_module_usage *usage)
+static json_t *add_usage(json_t *json, const struct berth_module_usage_info *usage)
 {
 	json_object_set_new(json, "resident_bytes", number(usage->resident_bytes));
 	json_object_set_new(json, "pinned_bytes", number(usage->pinned_bytes));
@@ -48,7 +48,7 @@ json_t *regions_to_json(const struct berth_module *module)
 	json_t *array = json_array();
 
 	for_each_region(region, module) {
-		struct berth_module_usage usage = region_usage(module, region.index);
+		struct berth_module_usage_info usage = region_usage(module, region.index);
 		const struct berth_module_region_info *info = &region.info;
 		bool expiring = info->flags & BERTH_MODULE_REGION_IS_EXPIRING;
 		json_t *json = json_pack("{so ss so ss so sb so}", "id", number(info->id), "kind",

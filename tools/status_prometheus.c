@@ -27,7 +27,7 @@ static void print_label(const char *text)
 		printf(*at == '\\' ? "\\%c" : "%c", *at);
 }
 
-static uint64_t field_of(const struct berth_module_usage *usage, size_t field)
+static uint64_t field_of(const struct berth_module_usage_info *usage, size_t field)
 {
 	return field == 0   ? usage->resident_bytes
 	       : field == 1 ? usage->pinned_bytes
@@ -61,7 +61,7 @@ static void print_usage(const struct berth_module *module)
 			       (unsigned long long)field_of(&usage.info, i));
 		begin_family(fields[i].of_region, fields[i].help);
 		for_each_region(region, module) {
-			struct berth_module_usage usage = region_usage(module, region.index);
+			struct berth_module_usage_info usage = region_usage(module, region.index);
 
 			print_region_sample(fields[i].of_region, &region.info, field_of(&usage, i));
 		}

@@ -6,9 +6,9 @@
 
 const char *const holder_state_names[] = { "present", "left", "dead" };
 
-struct berth_module_usage region_usage(const struct berth_module *module, int region)
+struct berth_module_usage_info region_usage(const struct berth_module *module, int region)
 {
-	struct berth_module_usage sum = { 0 };
+	struct berth_module_usage_info sum = { 0 };
 
 	for_each_usage(usage, module, region) {
 		sum.resident_bytes += usage.info.resident_bytes;
@@ -74,7 +74,7 @@ void print_regions(const struct berth_module *module)
 	printf("%5s  %-7s  %-10s %10s %10s %10s  %-5s  %s\n", "ID", "KIND", "STATE", "RESIDENT",
 	       "PINNED", "ORPHANED", "NODES", "NAME");
 	for_each_region(region, module) {
-		struct berth_module_usage usage = region_usage(module, region.index);
+		struct berth_module_usage_info usage = region_usage(module, region.index);
 
 		printf("%5llu  %-7s  %-10s %10s %10s %10s", (unsigned long long)region.info.id,
 		       region.info.kind, region_state(&region.info),

@@ -56,7 +56,7 @@ static int show(struct host *host, int format, bool all)
 	const struct berth_topo_info *live = host->file_count ? NULL : &info;
 	json_t *json;
 
-	berth_topo_info(host->topo, &info);
+	berth_topo_get_info(host->topo, &info);
 	if (format == 'X' || format == 'D') {
 		print_notes(host, stderr);
 		return format == 'X' ? print_xml(host) : print_dot(host);

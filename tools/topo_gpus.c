@@ -11,7 +11,7 @@ static struct berth_driver_info driver_info(void)
 {
 	struct berth_driver_info driver = { .size = sizeof(driver) };
 
-	berth_driver_info(&driver);
+	berth_driver_get_info(&driver);
 	return driver;
 }
 
@@ -49,7 +49,7 @@ void print_gpus(const struct host *host)
 	}
 	printf("\n%d GPU%s through %s %s (%s)\n", driver.gpus, plural(driver.gpus),
 	       platform_names[driver.platform], version_of(&driver).text, driver.library);
-	info_for_each(gpu, berth_gpu_info, berth_gpu_info(gpu.index, &gpu.info))
+	info_for_each(gpu, berth_gpu_info, berth_gpu_get_info(gpu.index, &gpu.info))
 		printf("  %d  %s  %s  %s  capability %u.%u  %s\n", gpu.index, gpu.info.bus_id,
 		       gpu.info.name, human_bytes(gpu.info.memory_bytes), gpu.info.capability_major,
 		       gpu.info.capability_minor, gpu.info.uuid);
@@ -67,7 +67,7 @@ json_t *driver_to_json(void)
 	struct berth_driver_info driver = driver_info();
 	json_t *gpus = json_array();
 
-	info_for_each(gpu, berth_gpu_info, berth_gpu_info(gpu.index, &gpu.info))
+	info_for_each(gpu, berth_gpu_info, berth_gpu_get_info(gpu.index, &gpu.info))
 		json_array_append_new(gpus,
 				      json_pack("{si so so so sI so}", "ordinal", gpu.index,
 						"bus_id", json_text(gpu.info.bus_id), "uuid",

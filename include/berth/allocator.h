@@ -15,9 +15,9 @@ extern "C" {
 #endif
 
 /* Every block is aligned to this, and takes a multiple of it. */
-#define BERTH_ALLOC_ALIGN 256
+#define BERTH_ALLOCATOR_ALIGN 256
 
-/* In berth_alloc(): the node of the CPU that the caller runs on. */
+/* In berth_allocator_alloc(): the node of the CPU that the caller runs on. */
 #define BERTH_LOCAL_NODE (-2)
 
 /* Pools are strict regions, and a full pool is an error even if another has room. */
@@ -41,16 +41,17 @@ BERTH_API int berth_allocator_create(const struct berth_allocator_opts *opts,
 BERTH_API void berth_allocator_close(struct berth_allocator *allocator);
 
 /* Takes @bytes from the pool nearest to @node that has room. They are not zeroed. */
-BERTH_API int berth_alloc(struct berth_allocator *allocator, size_t bytes, int node, void **block);
+BERTH_API int berth_allocator_alloc(struct berth_allocator *allocator, size_t bytes, int node,
+				    void **block);
 
 /* Gives -EINVAL for anything but NULL or a block in use. */
-BERTH_API int berth_free(struct berth_allocator *allocator, void *block);
+BERTH_API int berth_allocator_free(struct berth_allocator *allocator, void *block);
 
 /* The region that holds @address, so that another process can be told where it is. */
 BERTH_API int berth_allocator_locate(const struct berth_allocator *allocator, const void *address,
 				     const struct berth_region **region, size_t *offset);
 
-struct berth_allocator_info {
+struct berth_allocator_pool_info {
 	uint32_t size;
 	int32_t node;
 	const struct berth_region *region;
@@ -60,8 +61,8 @@ struct berth_allocator_info {
 };
 
 /* Describes pool @index; -ENOENT past the last. */
-BERTH_API int berth_allocator_info(struct berth_allocator *allocator, int index,
-				   struct berth_allocator_info *info);
+BERTH_API int berth_allocator_pool(struct berth_allocator *allocator, int index,
+				   struct berth_allocator_pool_info *info);
 
 #ifdef __cplusplus
 }

@@ -157,15 +157,15 @@ BERTH_API int berth_cache_prune(struct berth_cache *cache, const char *category,
  * combined, and of other values the later is kept.
  */
 BERTH_API int berth_cache_merge(struct berth_cache *cache, struct berth_cache *source,
-				int64_t timeout_ns, uint64_t *entries);
+				uint64_t *entries, int64_t timeout_ns);
 
 /* Puts the entries of a MegEngine cache file. A malformed one gives -EBADMSG. */
-BERTH_API int berth_cache_import(struct berth_cache *cache, const char *path, int64_t timeout_ns,
-				 uint64_t *entries);
+BERTH_API int berth_cache_import(struct berth_cache *cache, const char *path, uint64_t *entries,
+				 int64_t timeout_ns);
 
 /* Writes a MegEngine cache file, which replaces @path only once it is whole. */
-BERTH_API int berth_cache_export(struct berth_cache *cache, const char *path, int64_t timeout_ns,
-				 uint64_t *entries);
+BERTH_API int berth_cache_export(struct berth_cache *cache, const char *path, uint64_t *entries,
+				 int64_t timeout_ns);
 
 #define BERTH_CACHE_IS_READ_ONLY (1U << 0)
 /* The file was last seen with a write-ahead log, which serves one host only. */
@@ -181,7 +181,7 @@ struct berth_cache_info {
 	uint64_t evictions; /* entries that the table dropped for room */
 };
 
-BERTH_API int berth_cache_info(struct berth_cache *cache, struct berth_cache_info *info);
+BERTH_API int berth_cache_get_info(struct berth_cache *cache, struct berth_cache_info *info);
 
 #ifdef __cplusplus
 }

@@ -106,11 +106,11 @@ struct berth_channel_info {
 	uint64_t position; /* the number of this handle's next message, from 0 */
 	const char *fallbacks; /* what it did not get and why, a line each; or "" */
 	uint32_t readers; /* attached and alive */
-	uint32_t reserved;
+	int32_t node; /* of the queue, known to the writer only; or BERTH_NO_NODE */
 };
 
-BERTH_API int berth_channel_info(const struct berth_channel *channel,
-				 struct berth_channel_info *info);
+BERTH_API int berth_channel_get_info(const struct berth_channel *channel,
+				     struct berth_channel_info *info);
 
 #ifdef __cplusplus
 }

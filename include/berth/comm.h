@@ -32,7 +32,7 @@
 extern "C" {
 #endif
 
-#define BERTH_MAX_RANKS 256
+#define BERTH_RANKS_MAX 256
 #define BERTH_ANY_PEER (-1)
 
 struct berth_comm;
@@ -133,7 +133,7 @@ struct berth_comm_info {
 	uint32_t reserved;
 };
 
-BERTH_API int berth_comm_info(const struct berth_comm *comm, struct berth_comm_info *info);
+BERTH_API int berth_comm_get_info(const struct berth_comm *comm, struct berth_comm_info *info);
 
 enum berth_peer_state {
 	BERTH_PEER_ALIVE = 0,

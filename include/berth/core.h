@@ -5,6 +5,10 @@
  * Results   A call returns 0 or a negative errno, and berth_last_error() then
  *           says what failed. The library never prints, exits, aborts or
  *           installs a signal handler.
+ * Order     A call that waits ends in its options and its timeout, and only a new
+ *           handle comes after those. Any other call ends in its results.
+ * Buffers   One that is too small gives -EMSGSIZE, but the calls named _format
+ *           cannot fail, and return the full length as snprintf() does.
  * Structs   Option and result structs begin with their size, which the caller
  *           sets. In options zero means default and NULL means all defaults;
  *           unknown flags give -EINVAL and a non-zero unknown tail -E2BIG. In
@@ -35,6 +39,7 @@ extern "C" {
 #define BERTH_VERSION_PATCH 0
 
 #define BERTH_FOREVER INT64_C(-1)
+#define BERTH_USEC INT64_C(1000)
 #define BERTH_MSEC INT64_C(1000000)
 #define BERTH_SEC INT64_C(1000000000)
 
@@ -47,7 +52,7 @@ extern "C" {
 /* The running library's version, as "MAJOR.MINOR.PATCH". */
 BERTH_API const char *berth_version(void);
 
-/* Why this thread's last failed call failed. Valid until its next berth call. */
+/* Why this thread's last call failed. As with errno, after a success it means nothing. */
 BERTH_API const char *berth_last_error(void);
 
 enum berth_log_level {
@@ -70,10 +75,10 @@ struct berth_setting_info {
 };
 
 /* @flags: the value is malformed, and berth_last_error() says how. */
-#define BERTH_SETTING_MALFORMED (1U << 0)
+#define BERTH_SETTING_IS_MALFORMED (1U << 0)
 
 /* Describes the environment variables that berth reads; -ENOENT past the last. */
-BERTH_API int berth_setting_info(int index, struct berth_setting_info *info);
+BERTH_API int berth_setting_get_info(int index, struct berth_setting_info *info);
 
 #ifdef __cplusplus
 }

@@ -54,7 +54,7 @@ struct berth_driver_info {
 };
 
 /* Succeeds whatever the state. */
-BERTH_API int berth_driver_info(struct berth_driver_info *info);
+BERTH_API int berth_driver_get_info(struct berth_driver_info *info);
 
 struct berth_gpu_info {
 	uint32_t size;
@@ -68,7 +68,7 @@ struct berth_gpu_info {
 };
 
 /* Gives -ENOENT past the last. */
-BERTH_API int berth_gpu_info(int gpu, struct berth_gpu_info *info);
+BERTH_API int berth_gpu_get_info(int gpu, struct berth_gpu_info *info);
 
 /* Freeing waits for all of the GPU's streams, as the driver does. It accepts NULL. */
 BERTH_API int berth_gpu_alloc(int gpu, size_t bytes, void **memory);
@@ -81,7 +81,7 @@ BERTH_API void berth_gpu_free(int gpu, void *memory);
 BERTH_API int berth_gpu_enable_peer(int gpu, int peer);
 
 /* A stream that does not wait for the default one. Closing lets its work finish. */
-BERTH_API int berth_gpu_stream_open(int gpu, void **stream);
+BERTH_API int berth_gpu_stream_create(int gpu, void **stream);
 BERTH_API void berth_gpu_stream_close(int gpu, void *stream);
 
 /*

@@ -94,7 +94,7 @@ struct berth_holder_info {
 	uint32_t reserved;
 };
 
-struct berth_module_usage {
+struct berth_module_usage_info {
 	uint32_t size;
 	int32_t node;
 	uint64_t resident_bytes;
@@ -103,7 +103,8 @@ struct berth_module_usage {
 	uint64_t orphaned_bytes;
 };
 
-BERTH_API int berth_module_info(const struct berth_module *module, struct berth_module_info *info);
+BERTH_API int berth_module_get_info(const struct berth_module *module,
+				    struct berth_module_info *info);
 BERTH_API int berth_module_region(const struct berth_module *module, int index,
 				  struct berth_module_region_info *info);
 BERTH_API int berth_module_holder(const struct berth_module *module, int region, int index,
@@ -113,7 +114,7 @@ BERTH_API int berth_module_holder(const struct berth_module *module, int region,
 
 /* What the region at index @region, or all those listed, have on each of the host's nodes. */
 BERTH_API int berth_module_usage(const struct berth_module *module, int region, int index,
-				 struct berth_module_usage *usage);
+				 struct berth_module_usage_info *usage);
 
 /* Takes away the name and the persistence of the region with @id. Its holders keep it. */
 BERTH_API int berth_module_remove(const struct berth_module *module, uint64_t id);

@@ -17,7 +17,7 @@
 extern "C" {
 #endif
 
-#define BERTH_PLAN_MAX_CHANNELS 64
+#define BERTH_PLAN_CHANNELS_MAX 64
 
 struct berth_plan;
 
@@ -50,7 +50,7 @@ struct berth_plan_info {
 	const char *fallbacks; /* what was ignored or not proved, a line each; or "" */
 };
 
-BERTH_API int berth_plan_info(const struct berth_plan *plan, struct berth_plan_info *info);
+BERTH_API int berth_plan_get_info(const struct berth_plan *plan, struct berth_plan_info *info);
 
 /* The classes of route. Nearer ones are lower. */
 enum berth_reach {

@@ -68,12 +68,12 @@ BERTH_API int berth_policy_read(int thread, const struct berth_policy_opts *opts
 BERTH_API void berth_policy_close(struct berth_policy *policy);
 
 enum berth_memory_mode {
-	BERTH_MEMORY_UNCHANGED = 0, /* the policy says nothing of memory */
-	BERTH_MEMORY_DEFAULT = 1, /* the thread has no memory policy */
-	BERTH_MEMORY_PREFERRED = 2, /* other nodes serve when these are full */
-	BERTH_MEMORY_BOUND = 3,
-	BERTH_MEMORY_INTERLEAVED = 4,
-	BERTH_MEMORY_OTHER = 5,
+	BERTH_MEMORY_MODE_UNCHANGED = 0, /* the policy says nothing of memory */
+	BERTH_MEMORY_MODE_DEFAULT = 1, /* the thread has no memory policy */
+	BERTH_MEMORY_MODE_PREFERRED = 2, /* other nodes serve when these are full */
+	BERTH_MEMORY_MODE_BOUND = 3,
+	BERTH_MEMORY_MODE_INTERLEAVED = 4,
+	BERTH_MEMORY_MODE_OTHER = 5,
 };
 
 /* @flags: another rank has the same CPU. */
@@ -91,7 +91,8 @@ struct berth_policy_info {
 	const char *fallbacks; /* how it differs from what was asked and why, a line each; or "" */
 };
 
-BERTH_API int berth_policy_info(const struct berth_policy *policy, struct berth_policy_info *info);
+BERTH_API int berth_policy_get_info(const struct berth_policy *policy,
+				    struct berth_policy_info *info);
 
 /* Any fallback is an error. */
 #define BERTH_BINDING_STRICT (1U << 0)
@@ -128,8 +129,8 @@ struct berth_binding_info {
 	const char *fallbacks; /* what the thread did not get and why, a line each; or "" */
 };
 
-BERTH_API int berth_binding_info(const struct berth_binding *binding,
-				 struct berth_binding_info *info);
+BERTH_API int berth_binding_get_info(const struct berth_binding *binding,
+				     struct berth_binding_info *info);
 
 /*
  * Puts back what the binding replaced. If that includes memory, only the bound

@@ -18,7 +18,7 @@
 extern "C" {
 #endif
 
-#define BERTH_MAX_THREADS 1024
+#define BERTH_THREADS_MAX 1024
 
 struct berth_pool;
 struct berth_ticket;
@@ -90,7 +90,7 @@ struct berth_pool_info {
 	const char *fallbacks; /* a line for each; starting the workers may add to them */
 };
 
-BERTH_API int berth_pool_info(struct berth_pool *pool, struct berth_pool_info *info);
+BERTH_API int berth_pool_get_info(struct berth_pool *pool, struct berth_pool_info *info);
 
 /* What a task, or the body of a loop, is told. Only the library makes these. */
 struct berth_task {

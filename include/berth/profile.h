@@ -23,7 +23,7 @@ extern "C" {
  * @flags: @gpu is set, and its driver gives the fields that are left zero. Give
  * @runtime_version yourself if the program has not loaded CUDA's shared runtime.
  */
-#define BERTH_PROFILE_GPU (1U << 0)
+#define BERTH_PROFILE_DEVICE_GPU (1U << 0)
 
 /*
  * What results depend on. A CPU's fields default to this host's, and a GPU's must
@@ -84,7 +84,7 @@ BERTH_API int berth_profile_key(const struct berth_profile_layout *layouts, size
 #define BERTH_ALGORITHM_PARAMS_MAX 256
 
 /* @flags: the algorithm is more than its name, as in MegEngine 1.4 and later. */
-#define BERTH_PROFILE_DESCRIPTOR (1U << 0)
+#define BERTH_PROFILE_RESULT_DESCRIPTOR (1U << 0)
 
 struct berth_profile_result {
 	uint32_t size;
@@ -123,7 +123,7 @@ BERTH_API int berth_profile_decode(const void *value, size_t bytes,
 				   size_t *count);
 
 /* @flags: @workspace_bytes is set. */
-#define BERTH_PROFILE_WORKSPACE (1U << 0)
+#define BERTH_PROFILE_LIMITS_WORKSPACE (1U << 0)
 
 struct berth_profile_limits {
 	uint32_t size;

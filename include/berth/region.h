@@ -87,10 +87,9 @@ BERTH_API int berth_region_attach_fd(int fd, const struct berth_region_opts *opt
  * publishes it. The others wait for that and attach, and if the creator goes
  * first, one of them takes over. A region of another size gives -EINVAL.
  */
-BERTH_API int berth_region_create_or_attach(const char *name, size_t bytes,
+BERTH_API int berth_region_create_or_attach(const char *name, size_t bytes, int *created,
 					    const struct berth_region_opts *opts,
-					    int64_t timeout_ns, struct berth_region **region,
-					    int *created);
+					    int64_t timeout_ns, struct berth_region **region);
 
 BERTH_API void berth_region_close(struct berth_region *region);
 
@@ -122,7 +121,8 @@ struct berth_region_info {
 	const char *fallbacks; /* what it did not get and why, a line each; or "" */
 };
 
-BERTH_API int berth_region_info(const struct berth_region *region, struct berth_region_info *info);
+BERTH_API int berth_region_get_info(const struct berth_region *region,
+				    struct berth_region_info *info);
 
 /* Asks the kernel how many of the region's bytes lie on @node now. */
 BERTH_API int berth_region_placement(const struct berth_region *region, int node, size_t *bytes);

@@ -54,8 +54,9 @@ struct berth_sched_layout {
 };
 
 /* The window that @shape needs in @mode. A refusal names the parameter. */
-BERTH_API int berth_sched_layout(enum berth_sched_mode mode, const struct berth_sched_shape *shape,
-				 struct berth_sched_layout *layout);
+BERTH_API int berth_sched_get_layout(enum berth_sched_mode mode,
+				     const struct berth_sched_shape *shape,
+				     struct berth_sched_layout *layout);
 
 /* Any fallback is an error. */
 #define BERTH_SCHED_STRICT (1U << 0)
@@ -75,6 +76,8 @@ struct berth_sched_opts {
 	struct berth_comm *comm;
 	/* For berth_sched_attach(). With @comm, a dot and the rank are appended. */
 	const char *name;
+	const char *key; /* as for a region */
+	const char *socket_dir;
 	/*
 	 * The window, if berth is not to allocate it: memory aligned to 64 bytes that
 	 * outlives the context. With @region it lies there, and is by default all of it.
@@ -107,9 +110,11 @@ BERTH_API int berth_sched_init(struct berth_sched *sched, int64_t timeout_ns);
 
 /*
  * Waits for the context called @name to be initialised, and is seen by those who
- * would see a region. The handle can do all but schedule, exchange and drop.
+ * would see a region. Of @opts only the key and the folder count. The handle can
+ * do all but schedule, exchange and drop.
  */
-BERTH_API int berth_sched_attach(const char *name, int64_t timeout_ns, struct berth_sched **sched);
+BERTH_API int berth_sched_attach(const char *name, const struct berth_sched_opts *opts,
+				 int64_t timeout_ns, struct berth_sched **sched);
 
 /*
  * The creator's handle is stopped first, which ends a call in progress on it. A
@@ -163,8 +168,8 @@ struct berth_sched_context {
 };
 
 /* The live context. It and the scheduler's results are in host memory, wherever the window is. */
-BERTH_API int berth_sched_context(const struct berth_sched *sched,
-				  struct berth_sched_context **context);
+BERTH_API int berth_sched_get_context(const struct berth_sched *sched,
+				      struct berth_sched_context **context);
 
 /* Writes the live context as name=value pairs, or gives -EMSGSIZE. 1024 bytes always do. */
 BERTH_API int berth_sched_describe(const struct berth_sched *sched, char *text, size_t capacity);
@@ -210,14 +215,15 @@ struct berth_sched_info {
 	uint32_t size;
 	uint32_t flags;
 	void *data; /* the window; NULL if this process has no mapping of it from berth */
-	struct berth_window
-		*window; /* with a communicator, for the creator; its other signals are berth's */
+	/* With a communicator, for the creator. All signals but BERTH_SCHED_SIGNAL are berth's.
+	 */
+	struct berth_window *window;
 	const char *fallbacks; /* what it did not get and why, a line each; or "" */
 	int32_t rank; /* -1 without a communicator */
 	int32_t pid; /* of the creator, in its own PID namespace */
 };
 
-BERTH_API int berth_sched_info(const struct berth_sched *sched, struct berth_sched_info *info);
+BERTH_API int berth_sched_get_info(const struct berth_sched *sched, struct berth_sched_info *info);
 
 /* @flags */
 #define BERTH_SCHED_PEER_IS_AWAITED (1U << 0)
@@ -228,7 +234,7 @@ BERTH_API int berth_sched_info(const struct berth_sched *sched, struct berth_sch
  * A wait counts against every peer whose part is missing, for as long as it is. So
  * does a group's wait for one of its sessions, while other groups are served.
  */
-struct berth_sched_peer {
+struct berth_sched_peer_info {
 	uint32_t size;
 	uint32_t flags;
 	uint64_t rounds; /* micro-batches taken from it */
@@ -242,7 +248,7 @@ struct berth_sched_peer {
 
 /* An FFN context's peers are its sessions, and a session's the FFN ranks. Then -ENOENT. */
 BERTH_API int berth_sched_peer(const struct berth_sched *sched, int index,
-			       struct berth_sched_peer *peer);
+			       struct berth_sched_peer_info *peer);
 
 #ifdef __cplusplus
 }

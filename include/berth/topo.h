@@ -116,7 +116,7 @@ struct berth_pci_info {
 	uint32_t iommu; /* enum berth_iommu_mode */
 };
 
-BERTH_API int berth_topo_info(const struct berth_topo *topo, struct berth_topo_info *info);
+BERTH_API int berth_topo_get_info(const struct berth_topo *topo, struct berth_topo_info *info);
 BERTH_API int berth_topo_cpu(const struct berth_topo *topo, int index, struct berth_cpu_info *info);
 BERTH_API int berth_topo_cache(const struct berth_topo *topo, int index,
 			       struct berth_cpu_cache_info *info);

@@ -66,8 +66,8 @@ struct berth_tune_winner {
  */
 BERTH_API int berth_tune(struct berth_cache *cache, const char *category, const void *key,
 			 size_t key_bytes, const struct berth_tune_candidate *candidates,
-			 size_t count, const struct berth_tune_opts *opts, int64_t timeout_ns,
-			 struct berth_tune_winner *winner);
+			 size_t count, struct berth_tune_winner *winner,
+			 const struct berth_tune_opts *opts, int64_t timeout_ns);
 
 #ifdef __cplusplus
 }

@@ -130,7 +130,8 @@ struct berth_window_info {
 	uint32_t signals;
 };
 
-BERTH_API int berth_window_info(const struct berth_window *window, struct berth_window_info *info);
+BERTH_API int berth_window_get_info(const struct berth_window *window,
+				    struct berth_window_info *info);
 
 #ifdef __cplusplus
 }

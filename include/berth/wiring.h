@@ -27,8 +27,7 @@ struct berth_wiring;
  * true order of the GPUs. It is implied once berth has loaded the driver anyway.
  */
 #define BERTH_WIRING_ASK_DRIVER (1U << 1)
-/* Keep the live GPUs that this process cannot use, as another rank may. Numbers are then not
- * ordinals. */
+/* Keep the live GPUs that only another process can use. Numbers are then not ordinals. */
 #define BERTH_WIRING_ALL_GPUS (1U << 2)
 
 /* Both lists end in NULL. All that they hold is merged by bus id, and the first value wins. */
@@ -125,7 +124,8 @@ struct berth_link_info {
 	uint32_t reserved;
 };
 
-BERTH_API int berth_wiring_info(const struct berth_wiring *wiring, struct berth_wiring_info *info);
+BERTH_API int berth_wiring_get_info(const struct berth_wiring *wiring,
+				    struct berth_wiring_info *info);
 BERTH_API int berth_wiring_part(const struct berth_wiring *wiring, int index,
 				struct berth_part_info *info);
 BERTH_API int berth_wiring_link(const struct berth_wiring *wiring, int index,

@@ -162,8 +162,8 @@ static int merge_body(struct berth_cache *cache, void *arg)
 }
 
 /* Through a copy, so that two merges in opposite directions cannot wait for each other. */
-int berth_cache_merge(struct berth_cache *cache, struct berth_cache *source, int64_t timeout_ns,
-		      uint64_t *entries)
+int berth_cache_merge(struct berth_cache *cache, struct berth_cache *source, uint64_t *entries,
+		      int64_t timeout_ns)
 {
 	struct merge merge = { 0 };
 	int ret;

@@ -262,7 +262,7 @@ int berth_cache_refresh(struct berth_cache *cache)
 	return 0;
 }
 
-int berth_cache_info(struct berth_cache *cache, struct berth_cache_info *info)
+int berth_cache_get_info(struct berth_cache *cache, struct berth_cache_info *info)
 {
 	/* A copy, since another thread may add to the handle's. */
 	static __thread char fallbacks[sizeof(cache->fallbacks.text)];

@@ -179,14 +179,14 @@ static int read_device(struct berth_profile_device *device,
 		       const struct berth_profile_device *given)
 {
 	int ret =
-		opts_read(berth_profile_device, runtime_version, device, given, BERTH_PROFILE_GPU);
+		opts_read(berth_profile_device, reserved, device, given, BERTH_PROFILE_DEVICE_GPU);
 
 	if (!ret)
 		ret = check_reserved(device->reserved)
-			      ?: check_flagged(device, gpu, BERTH_PROFILE_GPU);
+			      ?: check_flagged(device, gpu, BERTH_PROFILE_DEVICE_GPU);
 	if (!ret && device->platform > BERTH_PLATFORM_HIP)
 		ret = fail(-EINVAL, "there is no platform %u", device->platform);
-	return ret || !(device->flags & BERTH_PROFILE_GPU) ? ret : ask_driver(device);
+	return ret || !(device->flags & BERTH_PROFILE_DEVICE_GPU) ? ret : ask_driver(device);
 }
 
 static int deliver(const char *text, size_t length, char *category, size_t capacity)

@@ -109,8 +109,8 @@ static int write_file(const char *path, const struct buffer *contents)
 	return ret;
 }
 
-int berth_cache_export(struct berth_cache *cache, const char *path, int64_t timeout_ns,
-		       uint64_t *entries)
+int berth_cache_export(struct berth_cache *cache, const char *path, uint64_t *entries,
+		       int64_t timeout_ns)
 {
 	struct buffer contents = { 0 };
 	struct batch batch = { 0 };

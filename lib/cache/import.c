@@ -202,8 +202,8 @@ static int import_body(struct berth_cache *cache, void *arg)
 	return ret;
 }
 
-int berth_cache_import(struct berth_cache *cache, const char *path, int64_t timeout_ns,
-		       uint64_t *entries)
+int berth_cache_import(struct berth_cache *cache, const char *path, uint64_t *entries,
+		       int64_t timeout_ns)
 {
 	struct import import = { .path = path };
 	int ret;

@@ -26,13 +26,13 @@ int berth_element_read(void *copy, size_t size, size_t least, const void *array,
 int berth_limits_read(const struct berth_profile_limits *given, struct berth_profile_limits *limits)
 {
 	int ret = opts_read(berth_profile_limits, workspace_bytes, limits, given,
-			    BERTH_PROFILE_WORKSPACE)
-			  ?: check_flagged(limits, workspace_bytes, BERTH_PROFILE_WORKSPACE);
+			    BERTH_PROFILE_LIMITS_WORKSPACE)
+			  ?: check_flagged(limits, workspace_bytes, BERTH_PROFILE_LIMITS_WORKSPACE);
 
 	if (!ret && limits->required & limits->forbidden)
 		return fail(-EINVAL, "attributes %#x are both required and forbidden",
 			    limits->required & limits->forbidden);
-	if (!(limits->flags & BERTH_PROFILE_WORKSPACE))
+	if (!(limits->flags & BERTH_PROFILE_LIMITS_WORKSPACE))
 		limits->workspace_bytes = UINT64_MAX;
 	return ret;
 }
@@ -68,7 +68,7 @@ int berth_results_fetch(struct berth_cache *cache, const struct berth_cache_entr
 static int check_result(const struct berth_profile_result *given, size_t index)
 {
 	size_t name_bytes = strnlen(given->name, sizeof(given->name));
-	bool is_descriptor = given->flags & BERTH_PROFILE_DESCRIPTOR;
+	bool is_descriptor = given->flags & BERTH_PROFILE_RESULT_DESCRIPTOR;
 
 	if (!isfinite(given->seconds) || given->seconds < 0)
 		return fail(-EINVAL, "result %zu has a time of %g seconds", index, given->seconds);
@@ -78,9 +78,9 @@ static int check_result(const struct berth_profile_result *given, size_t index)
 	if (given->param_bytes > BERTH_ALGORITHM_PARAMS_MAX)
 		return fail(-EINVAL, "result %zu has %u parameter bytes, of at most %d", index,
 			    given->param_bytes, BERTH_ALGORITHM_PARAMS_MAX);
-	return check_flagged(given, handle_type, BERTH_PROFILE_DESCRIPTOR)
-		       ?: check_flagged(given, algorithm_type, BERTH_PROFILE_DESCRIPTOR)
-		       ?: check_flagged(given, param_bytes, BERTH_PROFILE_DESCRIPTOR);
+	return check_flagged(given, handle_type, BERTH_PROFILE_RESULT_DESCRIPTOR)
+		       ?: check_flagged(given, algorithm_type, BERTH_PROFILE_RESULT_DESCRIPTOR)
+		       ?: check_flagged(given, param_bytes, BERTH_PROFILE_RESULT_DESCRIPTOR);
 }
 
 static struct result view_of(const struct berth_profile_result *given)
@@ -88,7 +88,7 @@ static struct result view_of(const struct berth_profile_result *given)
 	return (struct result){ .seconds = given->seconds,
 				.workspace_bytes = given->workspace_bytes,
 				.attributes = given->attributes,
-				.is_descriptor = given->flags & BERTH_PROFILE_DESCRIPTOR,
+				.is_descriptor = given->flags & BERTH_PROFILE_RESULT_DESCRIPTOR,
 				.handle_type = given->handle_type,
 				.algorithm_type = given->algorithm_type,
 				.name = given->name,
@@ -100,7 +100,7 @@ static struct result view_of(const struct berth_profile_result *given)
 static int hand_over(const struct result *result, struct berth_profile_result *user)
 {
 	struct berth_profile_result copy = {
-		.flags = result->is_descriptor ? BERTH_PROFILE_DESCRIPTOR : 0,
+		.flags = result->is_descriptor ? BERTH_PROFILE_RESULT_DESCRIPTOR : 0,
 		.seconds = result->seconds,
 		.workspace_bytes = result->workspace_bytes,
 		.attributes = result->attributes,
@@ -156,7 +156,7 @@ int berth_profile_put(struct berth_cache *cache, const char *category, const voi
 	ret = berth_entry_init(&addition.entry, category, key, key_bytes);
 	for (size_t i = 0; !ret && i < count; i++)
 		ret = element_read(berth_profile_result, name, &addition.results[i], results, i,
-				   BERTH_PROFILE_DESCRIPTOR)
+				   BERTH_PROFILE_RESULT_DESCRIPTOR)
 			      ?: check_result(&addition.results[i], i);
 	if (!ret)
 		ret = berth_cache_change(cache, &work, &addition.entry);

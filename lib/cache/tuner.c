@@ -388,8 +388,8 @@ static int find_or_tune(struct tuning *tuning, int64_t timeout_ns)
 
 int berth_tune(struct berth_cache *cache, const char *category, const void *key, size_t key_bytes,
 	       const struct berth_tune_candidate *candidates, size_t count,
-	       const struct berth_tune_opts *opts, int64_t timeout_ns,
-	       struct berth_tune_winner *winner)
+	       struct berth_tune_winner *winner, const struct berth_tune_opts *opts,
+	       int64_t timeout_ns)
 {
 	char value[RESULTS_USUAL_BYTES], tried[RESULTS_USUAL_BYTES];
 	char tried_category[BERTH_CACHE_CATEGORY_MAX + 1];

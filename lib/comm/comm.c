@@ -198,7 +198,7 @@ int berth_comm_arm(struct berth_comm *comm)
 	return 0;
 }
 
-int berth_comm_info(const struct berth_comm *comm, struct berth_comm_info *info)
+int berth_comm_get_info(const struct berth_comm *comm, struct berth_comm_info *info)
 {
 	struct berth_comm_info result = { 0 };
 	const struct endpoint *endpoint;

@@ -158,8 +158,8 @@ static int number_rank(struct berth_comm_opts *opts, const struct launch *launch
 		return missing("BERTH_RANKS");
 	if (rank < 0 && !(opts->flags & BERTH_COMM_RANK))
 		return missing("BERTH_RANK");
-	if (ranks < 1 || ranks > BERTH_MAX_RANKS)
-		return fail(-EINVAL, "a job has 1 to %d ranks, not %lld", BERTH_MAX_RANKS,
+	if (ranks < 1 || ranks > BERTH_RANKS_MAX)
+		return fail(-EINVAL, "a job has 1 to %d ranks, not %lld", BERTH_RANKS_MAX,
 			    (long long)ranks);
 	if (rank < 0 || rank >= ranks)
 		return fail(-EINVAL, "there is no rank %lld; the ranks are 0 to %lld",

@@ -112,8 +112,8 @@ enum call_kind {
 /* Over all pairs these add up to zero, if each rank expects what the other sends. */
 static inline uint64_t balance_with(int rank, int peer, size_t sends, size_t expects)
 {
-	return mix_bits(mix_bits((uint64_t)rank * BERTH_MAX_RANKS + peer) + sends) -
-	       mix_bits(mix_bits((uint64_t)peer * BERTH_MAX_RANKS + rank) + expects);
+	return mix_bits(mix_bits((uint64_t)rank * BERTH_RANKS_MAX + peer) + sends) -
+	       mix_bits(mix_bits((uint64_t)peer * BERTH_RANKS_MAX + rank) + expects);
 }
 
 struct algorithm;

@@ -67,7 +67,7 @@ struct board {
 	uint32_t rounds; /* that had ended when the rank closed */
 	uint32_t has_route; /* of another host's leader */
 	unsigned char route[16]; /* the address by which our own has reached it */
-	uint64_t senders[BERTH_MAX_RANKS / 64] __cacheline_aligned; /* whose queues exist */
+	uint64_t senders[BERTH_RANKS_MAX / 64] __cacheline_aligned; /* whose queues exist */
 	uint32_t gpu_phase; /* how far it is in connecting its GPU; 0 if it has none */
 	uint64_t depot; /* where it then keeps its lanes, in the arena */
 };
@@ -90,10 +90,10 @@ struct hosts {
 	int count;
 	int own;
 	int most; /* ranks on any one */
-	uint8_t of[BERTH_MAX_RANKS];
-	uint8_t place[BERTH_MAX_RANKS]; /* of each rank, among those of its host */
-	uint8_t ranks[BERTH_MAX_RANKS]; /* by host, and then by place */
-	uint16_t first[BERTH_MAX_RANKS + 1]; /* where each host's begin there */
+	uint8_t of[BERTH_RANKS_MAX];
+	uint8_t place[BERTH_RANKS_MAX]; /* of each rank, among those of its host */
+	uint8_t ranks[BERTH_RANKS_MAX]; /* by host, and then by place */
+	uint16_t first[BERTH_RANKS_MAX + 1]; /* where each host's begin there */
 };
 
 static inline int host_size(const struct hosts *hosts, int host)

@@ -113,7 +113,7 @@ static int host_job(struct join *join)
 /* Whether a rank has left a job of another size. Survivors join again with fewer. */
 static bool is_breaking_up(struct arena *arena, uint32_t ranks)
 {
-	if (ranks > BERTH_MAX_RANKS ||
+	if (ranks > BERTH_RANKS_MAX ||
 	    berth_arena_map_fixed(arena,
 				  align_up((ranks + 1) * sizeof(struct seat), berth_page_bytes())))
 		return false;

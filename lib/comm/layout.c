@@ -4,7 +4,7 @@
 
 void berth_hosts_arrange(struct hosts *hosts, int rank, int ranks, const uint64_t *names)
 {
-	bool placed[BERTH_MAX_RANKS] = { 0 };
+	bool placed[BERTH_RANKS_MAX] = { 0 };
 	int total = 0;
 
 	*hosts = (struct hosts){ 0 };

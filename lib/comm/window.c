@@ -256,7 +256,7 @@ bool berth_windows_signalled(struct berth_comm *comm)
 	return changed;
 }
 
-int berth_window_info(const struct berth_window *window, struct berth_window_info *info)
+int berth_window_get_info(const struct berth_window *window, struct berth_window_info *info)
 {
 	struct berth_window_info result = { 0 };
 	int ret = check_window(window, 0, false);

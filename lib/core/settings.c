@@ -46,7 +46,7 @@ static const struct definition table[SETTING_COUNT] = {
 	[SETTING_THREADS] = { .name = "BERTH_THREADS",
 			      .help = "the threads of a pool, with the caller",
 			      .min = 1,
-			      .max = BERTH_MAX_THREADS },
+			      .max = BERTH_THREADS_MAX },
 	[SETTING_ISA] = { .name = "BERTH_ISA",
 			  .help = "the instruction set for copying and reducing",
 			  .choices = "auto|generic|avx2|avx512|neon" },
@@ -152,12 +152,12 @@ static const struct definition table[SETTING_COUNT] = {
 	[SETTING_TVM_NUM_THREADS] = { .name = "TVM_NUM_THREADS",
 				      .help = "the default pool's threads, after BERTH_THREADS",
 				      .min = 1,
-				      .max = BERTH_MAX_THREADS,
+				      .max = BERTH_THREADS_MAX,
 				      .listed = true },
 	[SETTING_OMP_NUM_THREADS] = { .name = "OMP_NUM_THREADS",
 				      .help = "the default pool's threads, after TVM_NUM_THREADS",
 				      .min = 1,
-				      .max = BERTH_MAX_THREADS,
+				      .max = BERTH_THREADS_MAX,
 				      .listed = true },
 	[SETTING_TVM_BIND_THREADS] = { .name = "TVM_BIND_THREADS",
 				       .help = "1 pins the default pool's workers" },
@@ -285,7 +285,7 @@ int berth_setting_number(enum setting setting, int64_t *value)
 	return 0;
 }
 
-int berth_setting_info(int index, struct berth_setting_info *info)
+int berth_setting_get_info(int index, struct berth_setting_info *info)
 {
 	struct berth_setting_info result = { 0 };
 	int64_t number;
@@ -298,6 +298,6 @@ int berth_setting_info(int index, struct berth_setting_info *info)
 	if (result.value && table[index].secret)
 		result.value = "(hidden)";
 	if (berth_setting_number(index, &number))
-		result.flags = BERTH_SETTING_MALFORMED;
+		result.flags = BERTH_SETTING_IS_MALFORMED;
 	return result_write(berth_setting_info, help, info, &result);
 }

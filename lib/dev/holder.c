@@ -82,7 +82,7 @@ static int take_from_device(unsigned long command, void *args, uint32_t size, in
 
 static uint32_t access_flags(bool read_only)
 {
-	return read_only ? BERTH_IOC_READ_ONLY : 0;
+	return read_only ? BERTH_IOC_F_READ_ONLY : 0;
 }
 
 int berth_dev_create(const struct dev_name *name, int *holder)

@@ -45,7 +45,7 @@ int berth_dev_ioctl(int fd, unsigned long command, void *args, uint32_t size);
 
 struct dev_name {
 	struct berth_ioc_name name;
-	uint32_t flags; /* BERTH_IOC_KEYED or 0 */
+	uint32_t flags; /* BERTH_IOC_F_KEYED or 0 */
 };
 
 /* These three may return NO_MODULE. */
@@ -69,7 +69,7 @@ void berth_dev_leave(int holder);
 
 struct dev_choice {
 	struct berth_ioc_selector select;
-	uint32_t flags; /* BERTH_IOC_KEYED or 0 */
+	uint32_t flags; /* BERTH_IOC_F_KEYED or 0 */
 };
 
 int berth_dev_describe(int fd, const struct dev_choice *choice, struct berth_ioc_region *region);

@@ -31,7 +31,7 @@ int berth_dev_next_region(int device, const struct dev_choice *choice,
 {
 	struct dev_choice next = *choice;
 
-	next.flags |= BERTH_IOC_NEXT;
+	next.flags |= BERTH_IOC_F_NEXT;
 	return berth_dev_describe(device, &next, region);
 }
 

@@ -141,7 +141,7 @@ int berth_gpu_enable_peer(int ordinal, int peer_ordinal)
 	return ret ? ret : berth_gpu_reach(gpu, peer);
 }
 
-int berth_gpu_stream_open(int ordinal, void **stream)
+int berth_gpu_stream_create(int ordinal, void **stream)
 {
 	struct gpu_stream *made = NULL;
 	struct gpu *gpu;

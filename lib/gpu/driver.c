@@ -229,7 +229,7 @@ void berth_gpu_versions(uint32_t *driver_version, uint32_t *runtime_version)
 	*runtime_version = version;
 }
 
-int berth_driver_info(struct berth_driver_info *info)
+int berth_driver_get_info(struct berth_driver_info *info)
 {
 	struct berth_driver_info result = { 0 };
 
@@ -241,7 +241,7 @@ int berth_driver_info(struct berth_driver_info *info)
 	return result_write(berth_driver_info, lacks, info, &result);
 }
 
-int berth_gpu_info(int ordinal, struct berth_gpu_info *info)
+int berth_gpu_get_info(int ordinal, struct berth_gpu_info *info)
 {
 	struct berth_gpu_info result = { 0 };
 	struct gpu *gpu;

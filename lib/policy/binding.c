@@ -117,7 +117,7 @@ int berth_policy_apply(const struct berth_policy *policy,
 	return ret;
 }
 
-int berth_binding_info(const struct berth_binding *binding, struct berth_binding_info *info)
+int berth_binding_get_info(const struct berth_binding *binding, struct berth_binding_info *info)
 {
 	return binding ? result_write(berth_binding_info, fallbacks, info, &binding->info)
 		       : fail_null();

@@ -224,7 +224,7 @@ static int follow_gpu(const struct job *job, struct berth_policy *policy)
 
 static int derive(struct job *job, struct berth_policy *policy)
 {
-	int ret = job->wiring ? berth_wiring_info(job->wiring, &job->host) : 0;
+	int ret = job->wiring ? berth_wiring_get_info(job->wiring, &job->host) : 0;
 
 	for (int rank = 0; !ret && job->gpus && rank < job->ranks; rank++)
 		if (job->gpus[rank] < -1 || job->gpus[rank] >= job->host.gpus)

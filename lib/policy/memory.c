@@ -115,19 +115,19 @@ int berth_memory_set(const struct memory_policy *memory)
 enum berth_memory_mode berth_memory_mode(const struct memory_policy *memory)
 {
 	if (memory->mode == MEMORY_UNCHANGED)
-		return BERTH_MEMORY_UNCHANGED;
+		return BERTH_MEMORY_MODE_UNCHANGED;
 	switch (memory->mode & ~MODE_FLAGS) {
 	case MPOL_DEFAULT:
-		return BERTH_MEMORY_DEFAULT;
+		return BERTH_MEMORY_MODE_DEFAULT;
 	case MPOL_PREFERRED:
 	case MODE_PREFERRED_MANY:
-		return BERTH_MEMORY_PREFERRED;
+		return BERTH_MEMORY_MODE_PREFERRED;
 	case MPOL_BIND:
-		return BERTH_MEMORY_BOUND;
+		return BERTH_MEMORY_MODE_BOUND;
 	case MPOL_INTERLEAVE:
 	case MODE_WEIGHTED_INTERLEAVE:
-		return BERTH_MEMORY_INTERLEAVED;
+		return BERTH_MEMORY_MODE_INTERLEAVED;
 	default:
-		return BERTH_MEMORY_OTHER;
+		return BERTH_MEMORY_MODE_OTHER;
 	}
 }

@@ -5,7 +5,7 @@
 int berth_policy_begin(const struct berth_policy_opts *user_opts, bool derived,
 		       struct berth_policy_opts *opts, struct berth_policy **policy)
 {
-	int ret = opts_read(berth_policy_opts, flags, opts, user_opts,
+	int ret = opts_read(berth_policy_opts, gpus, opts, user_opts,
 			    BERTH_POLICY_STRICT | BERTH_POLICY_NO_GPU);
 	bool no_gpu = opts->flags & BERTH_POLICY_NO_GPU;
 
@@ -102,7 +102,8 @@ void berth_policy_close(struct berth_policy *policy)
 	free(policy);
 }
 
-int berth_policy_info(const struct berth_policy *policy, struct berth_policy_info *info)
+int berth_policy_get_info(const struct berth_policy *policy, struct berth_policy_info *info)
 {
-	return policy ? result_write(berth_policy_info, cores, info, &policy->info) : fail_null();
+	return policy ? result_write(berth_policy_info, fallbacks, info, &policy->info)
+		      : fail_null();
 }

@@ -82,7 +82,7 @@ static int take_node(struct plan *plan, int id)
 static int take_policy(struct plan *plan)
 {
 	struct berth_policy_info info = { .size = sizeof(info) };
-	int ret = berth_policy_info(plan->asked.policy, &info);
+	int ret = berth_policy_get_info(plan->asked.policy, &info);
 
 	if (ret)
 		return ret;
@@ -171,7 +171,7 @@ static int map_nodes(struct plan *plan)
 	return 0;
 }
 
-int berth_plan_choose_cpus(struct plan *plan)
+int berth_pool_plan_choose_cpus(struct plan *plan)
 {
 	int ret;
 

@@ -35,7 +35,7 @@ static void init_worker(struct crew *crew, int index)
 	worker->task.worker = worker;
 	worker->busy = plan->waiter;
 	worker->busy.ignores_signals = true;
-	worker->busy.crowding = berth_plan_crowding(plan, plan->threads);
+	worker->busy.crowding = berth_pool_plan_crowding(plan, plan->threads);
 	worker->busy.senses_crowding = plan->waiter.adaptive && !worker->busy.crowding;
 	worker->idle = worker->busy;
 	worker->idle.bell = index ? &worker->posted : &crew->pool->submit_bell;
@@ -54,7 +54,7 @@ int berth_crew_create(struct berth_pool *pool, const struct berth_pool_opts *opt
 {
 	struct plan plan = { 0 };
 	struct crew *crew = NULL;
-	int ret = berth_plan_make(&plan, opts, pool == &berth_default_pool);
+	int ret = berth_pool_plan_make(&plan, opts, pool == &berth_default_pool);
 	size_t bytes;
 
 	plan.threads = (int)min_size(plan.threads, most);
@@ -62,7 +62,7 @@ int berth_crew_create(struct berth_pool *pool, const struct berth_pool_opts *opt
 	if (!ret)
 		crew = aligned_alloc(_Alignof(struct crew), bytes);
 	if (!crew) {
-		berth_plan_clear(&plan);
+		berth_pool_plan_clear(&plan);
 		return ret ? ret : fail_no_memory();
 	}
 	memset(crew, 0, bytes);
@@ -109,7 +109,8 @@ static void apply_policy(struct crew *crew, const struct berth_policy *policy)
 {
 	struct berth_binding_info info = { .size = sizeof(info) };
 	struct berth_binding *binding = NULL;
-	int ret = berth_policy_apply(policy, NULL, &binding) ?: berth_binding_info(binding, &info);
+	int ret = berth_policy_apply(policy, NULL, &binding)
+			  ?: berth_binding_get_info(binding, &info);
 
 	if (!ret && info.memory_error)
 		ret = fail(info.memory_error, "%.*s", (int)strcspn(info.fallbacks, "\n"),
@@ -229,6 +230,6 @@ void berth_crew_close(struct crew *crew)
 
 void berth_crew_forget(struct crew *crew)
 {
-	berth_plan_clear(&crew->plan);
+	berth_pool_plan_clear(&crew->plan);
 	free(crew);
 }

@@ -170,16 +170,17 @@ struct work {
 /* plan.c */
 
 /* Checks what can be checked without the host. */
-int berth_plan_read_opts(struct berth_pool_opts *opts, const struct berth_pool_opts *user_opts);
+int berth_pool_plan_read_opts(struct berth_pool_opts *opts,
+			      const struct berth_pool_opts *user_opts);
 /* Fills in a zeroed plan, which is to be cleared even if this fails. */
-int berth_plan_make(struct plan *plan, const struct berth_pool_opts *opts, bool is_default);
-void berth_plan_clear(struct plan *plan);
-enum crowding berth_plan_crowding(const struct plan *plan, int threads);
+int berth_pool_plan_make(struct plan *plan, const struct berth_pool_opts *opts, bool is_default);
+void berth_pool_plan_clear(struct plan *plan);
+enum crowding berth_pool_plan_crowding(const struct plan *plan, int threads);
 
 /* cpus.c */
 
 /* Sets the plan's CPUs, their order and their nodes. Returns the number of their cores. */
-int berth_plan_choose_cpus(struct plan *plan);
+int berth_pool_plan_choose_cpus(struct plan *plan);
 
 /* crew.c */
 

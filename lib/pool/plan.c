@@ -20,7 +20,7 @@ static int check_mode(const struct berth_pool_opts *opts, bool given, const char
 
 #define check_field(opts, field, mode) check_mode(opts, (opts)->field, #field, mode, #mode)
 
-int berth_plan_read_opts(struct berth_pool_opts *opts, const struct berth_pool_opts *user_opts)
+int berth_pool_plan_read_opts(struct berth_pool_opts *opts, const struct berth_pool_opts *user_opts)
 {
 	int ret = opts_read(berth_pool_opts, reserved, opts, user_opts, POOL_FLAGS);
 
@@ -80,7 +80,7 @@ static int quota_cpus(const struct plan *plan)
 	return millicpus ? (int)max_size(millicpus / 1000, 1) : INT32_MAX;
 }
 
-enum crowding berth_plan_crowding(const struct plan *plan, int threads)
+enum crowding berth_pool_plan_crowding(const struct plan *plan, int threads)
 {
 	int cpus = berth_set_count(&plan->cpus);
 
@@ -103,14 +103,14 @@ static int undo_narrowing(struct plan *plan)
 	return ret;
 }
 
-int berth_plan_make(struct plan *plan, const struct berth_pool_opts *opts, bool is_default)
+int berth_pool_plan_make(struct plan *plan, const struct berth_pool_opts *opts, bool is_default)
 {
 	int64_t threads = opts->threads, spin_ns = opts->spin_ns;
 	bool spin_is_set = opts->flags & BERTH_POOL_SPIN;
 	int cores, ret;
 
-	if (threads < 0 || threads > BERTH_MAX_THREADS)
-		return fail(-EINVAL, "a pool has 1 to %d threads, not %d", BERTH_MAX_THREADS,
+	if (threads < 0 || threads > BERTH_THREADS_MAX)
+		return fail(-EINVAL, "a pool has 1 to %d threads, not %d", BERTH_THREADS_MAX,
 			    opts->threads);
 	plan->asked = *opts;
 	plan->asked.cpus = opts->cpus ? &plan->asked_cpus : NULL;
@@ -132,11 +132,11 @@ int berth_plan_make(struct plan *plan, const struct berth_pool_opts *opts, bool 
 	if (ret)
 		return ret;
 
-	cores = berth_plan_choose_cpus(plan);
+	cores = berth_pool_plan_choose_cpus(plan);
 	if (cores < 0)
 		return cores;
 	if (!threads)
-		threads = (int64_t)min_size(min_size(cores, quota_cpus(plan)), BERTH_MAX_THREADS);
+		threads = (int64_t)min_size(min_size(cores, quota_cpus(plan)), BERTH_THREADS_MAX);
 	plan->threads = (int)threads;
 
 	if (!plan->pinned || threads <= berth_set_count(&plan->cpus))
@@ -147,7 +147,7 @@ int berth_plan_make(struct plan *plan, const struct berth_pool_opts *opts, bool 
 			       plan->threads, berth_set_count(&plan->cpus));
 }
 
-void berth_plan_clear(struct plan *plan)
+void berth_pool_plan_clear(struct plan *plan)
 {
 	berth_set_clear(&plan->asked_cpus);
 	berth_set_clear(&plan->cpus);

@@ -51,7 +51,7 @@ static void copy_from_crew(struct berth_pool *pool)
 	store_relaxed(&pool->threads, plan->threads);
 	store_relaxed(&pool->no_caller, plan->no_caller);
 	store_relaxed(&pool->guest_spin_ns, plan->waiter.spin_ns);
-	store_relaxed(&pool->guest_crowding, berth_plan_crowding(plan, plan->threads + 1));
+	store_relaxed(&pool->guest_crowding, berth_pool_plan_crowding(plan, plan->threads + 1));
 	store_release(&pool->deputy_serves, pool->crew->has_deputy);
 }
 
@@ -138,7 +138,7 @@ static int set_up(struct berth_pool *pool, const struct change *change)
 	if (!pool_is_ready(pool)) {
 		struct berth_pool_opts opts = opts_after(pool, change);
 		/* No larger unasked: a child may use arrays that were sized by its parent's. */
-		int most = pool->crew && !change ? pool->crew->plan.threads : BERTH_MAX_THREADS;
+		int most = pool->crew && !change ? pool->crew->plan.threads : BERTH_THREADS_MAX;
 
 		ret = begin_afresh(pool, &opts, most) ?: 1;
 	}
@@ -185,7 +185,7 @@ int berth_pool_create(const struct berth_pool_opts *user_opts, struct berth_pool
 {
 	struct berth_pool_opts opts;
 	struct berth_pool *pool;
-	int ret = berth_plan_read_opts(&opts, user_opts);
+	int ret = berth_pool_plan_read_opts(&opts, user_opts);
 
 	if (ret)
 		return ret;
@@ -219,7 +219,7 @@ void berth_pool_close(struct berth_pool *pool)
 static int replace_crew(struct berth_pool *pool, const struct berth_pool_opts *opts)
 {
 	struct crew *crew, *old = pool->crew;
-	int ret = make_crew(pool, opts, BERTH_MAX_THREADS, old->has_deputy, &crew);
+	int ret = make_crew(pool, opts, BERTH_THREADS_MAX, old->has_deputy, &crew);
 
 	if (ret)
 		return ret;
@@ -258,7 +258,7 @@ static int replan(struct berth_pool *pool, const struct change *change)
 int berth_pool_configure(struct berth_pool *pool, const struct berth_pool_opts *user_opts)
 {
 	struct berth_pool_opts opts;
-	int ret = berth_plan_read_opts(&opts, user_opts);
+	int ret = berth_pool_plan_read_opts(&opts, user_opts);
 
 	return ret ? ret : replan(pool, &(struct change){ .opts = &opts });
 }
@@ -282,7 +282,7 @@ int berth_pool_threads(struct berth_pool *pool)
 	return ret ? ret : load_relaxed(&pool->threads);
 }
 
-int berth_pool_info(struct berth_pool *pool, struct berth_pool_info *info)
+int berth_pool_get_info(struct berth_pool *pool, struct berth_pool_info *info)
 {
 	struct berth_pool_info result = { 0 };
 	const struct crew *crew;
@@ -299,7 +299,7 @@ int berth_pool_info(struct berth_pool *pool, struct berth_pool_info *info)
 		result.flags |= BERTH_POOL_IS_STARTED;
 	if (crew->plan.pinned && !load_relaxed(&crew->unbound))
 		result.flags |= BERTH_POOL_IS_PINNED;
-	if (berth_plan_crowding(&crew->plan, result.threads))
+	if (berth_pool_plan_crowding(&crew->plan, result.threads))
 		result.flags |= BERTH_POOL_IS_CROWDED;
 	result.cpus = &crew->plan.cpus;
 	result.node = berth_topo_node_of_cpus(crew->plan.topo, result.cpus);

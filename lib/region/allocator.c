@@ -78,7 +78,7 @@ static int add_pool(struct berth_allocator *allocator, int node,
 	pthread_mutex_init(&pool->lock, NULL);
 	pool->node = node;
 	if (bytes <= MAX_BYTES)
-		bytes = align_up(bytes, BERTH_ALLOC_ALIGN);
+		bytes = align_up(bytes, BERTH_ALLOCATOR_ALIGN);
 	ret = berth_region_create(NULL, bytes, &region_opts, &pool->region);
 	if (ret)
 		return fail(ret, "cannot make the pool of node %d: %s", node, berth_last_error());
@@ -175,18 +175,18 @@ static int take(struct pool *pool, size_t bytes, bool overflow, void **block)
 	return ret;
 }
 
-static void describe(struct pool *pool, struct berth_allocator_info *info)
+static void describe(struct pool *pool, struct berth_allocator_pool_info *info)
 {
-	*info = (struct berth_allocator_info){ .node = pool->node, .region = pool->region };
+	*info = (struct berth_allocator_pool_info){ .node = pool->node, .region = pool->region };
 	pthread_mutex_lock(&pool->lock);
 	berth_heap_usage(pool->heap, &info->used_bytes, &info->largest_free_bytes);
 	info->overflows = pool->overflows;
 	pthread_mutex_unlock(&pool->lock);
 }
 
-int berth_alloc(struct berth_allocator *allocator, size_t bytes, int node, void **block)
+int berth_allocator_alloc(struct berth_allocator *allocator, size_t bytes, int node, void **block)
 {
-	struct berth_allocator_info nearest;
+	struct berth_allocator_pool_info nearest;
 	const struct topo_node *from;
 	int ret = check_handle(allocator);
 	const int *order;
@@ -206,7 +206,7 @@ int berth_alloc(struct berth_allocator *allocator, size_t bytes, int node, void 
 	order = allocator->orders + (from ? from - allocator->topo->nodes : 0) * allocator->count;
 
 	for (int i = 0; bytes <= MAX_BYTES && i < (allocator->strict ? 1 : allocator->count); i++) {
-		ret = take(&allocator->pools[order[i]], align_up(bytes, BERTH_ALLOC_ALIGN), i,
+		ret = take(&allocator->pools[order[i]], align_up(bytes, BERTH_ALLOCATOR_ALIGN), i,
 			   block);
 		if (ret != -ENOSPC)
 			return ret;
@@ -233,7 +233,7 @@ static int find_pool(const struct berth_allocator *allocator, const void *addres
 	return ret ? ret : fail(-EINVAL, "%p is in none of the allocator's pools", address);
 }
 
-int berth_free(struct berth_allocator *allocator, void *block)
+int berth_allocator_free(struct berth_allocator *allocator, void *block)
 {
 	struct pool *pool;
 	size_t offset;
@@ -264,10 +264,10 @@ int berth_allocator_locate(const struct berth_allocator *allocator, const void *
 	return ret;
 }
 
-int berth_allocator_info(struct berth_allocator *allocator, int index,
-			 struct berth_allocator_info *info)
+int berth_allocator_pool(struct berth_allocator *allocator, int index,
+			 struct berth_allocator_pool_info *info)
 {
-	struct berth_allocator_info result;
+	struct berth_allocator_pool_info result;
 	int ret = check_handle(allocator);
 
 	if (ret)
@@ -276,5 +276,5 @@ int berth_allocator_info(struct berth_allocator *allocator, int index,
 		return fail(-ENOENT, "there is no index %d among the allocator's %d pools", index,
 			    allocator->count);
 	describe(&allocator->pools[index], &result);
-	return result_write(berth_allocator_info, overflows, info, &result);
+	return result_write(berth_allocator_pool_info, overflows, info, &result);
 }

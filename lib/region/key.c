@@ -52,5 +52,5 @@ int berth_key_read(struct key *key, const char *given, bool or_the_jobs)
 uint32_t berth_key_for_module(const struct key *key, uint8_t *bytes)
 {
 	memcpy(bytes, key->bytes, BERTH_IOC_KEY_BYTES);
-	return key->is_set ? BERTH_IOC_KEYED : 0;
+	return key->is_set ? BERTH_IOC_F_KEYED : 0;
 }

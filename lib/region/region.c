@@ -266,9 +266,9 @@ int berth_region_attach(const char *name, const struct berth_region_opts *opts, 
 	return region ? open_named(name, 0, opts, timeout_ns, region, NULL) : fail_null();
 }
 
-int berth_region_create_or_attach(const char *name, size_t bytes,
+int berth_region_create_or_attach(const char *name, size_t bytes, int *created,
 				  const struct berth_region_opts *opts, int64_t timeout_ns,
-				  struct berth_region **region, int *created)
+				  struct berth_region **region)
 {
 	return region && created ? open_named(name, bytes, opts, timeout_ns, region, created)
 				 : fail_null();
@@ -309,7 +309,7 @@ int berth_region_fd(const struct berth_region *region)
 	return region ? region->fd : fail_null();
 }
 
-int berth_region_info(const struct berth_region *region, struct berth_region_info *info)
+int berth_region_get_info(const struct berth_region *region, struct berth_region_info *info)
 {
 	struct berth_region_info result = { .pages = BERTH_PAGES_HUGETLB };
 

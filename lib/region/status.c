@@ -144,7 +144,7 @@ static uint32_t flag_if(uint32_t state, uint32_t bit, uint32_t flag)
 	return state & bit ? flag : 0;
 }
 
-int berth_module_info(const struct berth_module *module, struct berth_module_info *info)
+int berth_module_get_info(const struct berth_module *module, struct berth_module_info *info)
 {
 	const struct berth_ioc_info *from;
 	struct berth_module_info result;
@@ -241,9 +241,9 @@ int berth_module_holder(const struct berth_module *module, int region, int index
 }
 
 int berth_module_usage(const struct berth_module *module, int region, int index,
-		       struct berth_module_usage *usage)
+		       struct berth_module_usage_info *usage)
 {
-	struct berth_module_usage result = { .node = -1 };
+	struct berth_module_usage_info result = { .node = -1 };
 	bool all = region == BERTH_ALL_REGIONS;
 	int ret = module && all ? 0 : check_region(module, region);
 
@@ -261,7 +261,7 @@ int berth_module_usage(const struct berth_module *module, int region, int index,
 		result.orphaned_bytes += module->regions[i].region.holders ? from->punched_bytes
 									   : from->pinned_bytes;
 	}
-	return result_write(berth_module_usage, orphaned_bytes, usage, &result);
+	return result_write(berth_module_usage_info, orphaned_bytes, usage, &result);
 }
 
 int berth_module_remove(const struct berth_module *module, uint64_t id)

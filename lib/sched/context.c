@@ -152,7 +152,7 @@ static size_t describe_fields(const struct berth_sched_context *context, const s
 int berth_sched_describe(const struct berth_sched *sched, char *text, size_t capacity)
 {
 	struct berth_sched_context *context = NULL;
-	int ret = text ? berth_sched_context(sched, &context) : fail_null();
+	int ret = text ? berth_sched_get_context(sched, &context) : fail_null();
 	char common[512], side[768];
 	size_t length;
 	bool ffn;

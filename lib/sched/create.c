@@ -36,7 +36,7 @@ static int read_window(struct berth_sched *sched, const struct berth_sched_opts 
 			return fail(-EINVAL, "window and window_bytes do not lie within region");
 		if (sched->on_device)
 			return fail(-EINVAL, "region is host memory, but BERTH_SCHED_GPU is set");
-		if (!berth_region_info(opts->region, &info) &&
+		if (!berth_region_get_info(opts->region, &info) &&
 		    (info.flags & BERTH_REGION_IS_READ_ONLY))
 			return fail(-EACCES, "region is read-only");
 	}
@@ -52,8 +52,7 @@ static int read_window(struct berth_sched *sched, const struct berth_sched_opts 
 	return 0;
 }
 
-static int read_opts(struct berth_sched *sched, struct berth_sched_opts *opts,
-		     const struct berth_sched_opts *user)
+static int check_opts(struct berth_sched_opts *opts, const struct berth_sched_opts *user)
 {
 	int ret = opts_read(berth_sched_opts, reserved, opts, user,
 			    BERTH_SCHED_STRICT | BERTH_SCHED_SPIN | BERTH_SCHED_GPU);
@@ -62,8 +61,14 @@ static int read_opts(struct berth_sched *sched, struct berth_sched_opts *opts,
 		ret = check_reserved(opts->reserved);
 	if (!ret)
 		ret = check_flagged(opts, spin_ns, BERTH_SCHED_SPIN);
-	if (!ret)
-		ret = check_flagged(opts, gpu, BERTH_SCHED_GPU);
+	return ret ? ret : check_flagged(opts, gpu, BERTH_SCHED_GPU);
+}
+
+static int read_opts(struct berth_sched *sched, struct berth_sched_opts *opts,
+		     const struct berth_sched_opts *user)
+{
+	int ret = check_opts(opts, user);
+
 	if (ret)
 		return ret;
 	sched->comm = opts->comm;
@@ -104,11 +109,21 @@ static void place_results(struct berth_sched *sched, char *block, size_t array_b
 	};
 }
 
-static int create_control(struct berth_sched *sched, const char *name)
+static struct berth_region_opts control_opts(const struct berth_sched_opts *opts, uint32_t flags)
 {
-	struct berth_region_opts opts = { .size = sizeof(opts),
-					  .flags = sched->fallbacks.strict ? BERTH_REGION_STRICT
-									   : 0 };
+	return (struct berth_region_opts){
+		.size = sizeof(struct berth_region_opts),
+		.flags = flags,
+		.key = opts->key,
+		.socket_dir = opts->socket_dir,
+	};
+}
+
+static int create_control(struct berth_sched *sched, const struct berth_sched_opts *given)
+{
+	struct berth_region_opts opts =
+		control_opts(given, sched->fallbacks.strict ? BERTH_REGION_STRICT : 0);
+	const char *name = given->name;
 	struct berth_region_info info = { .size = sizeof(info) };
 	const struct layout *layout = &sched->layout;
 	bool ffn = sched->mode == BERTH_SCHED_FFN;
@@ -131,7 +146,7 @@ static int create_control(struct berth_sched *sched, const char *name)
 		ret = berth_region_create(name ? text : NULL, extra + extra_bytes, &opts,
 					  &sched->region);
 	if (!ret)
-		ret = berth_region_info(sched->region, &info);
+		ret = berth_region_get_info(sched->region, &info);
 	if (ret)
 		return ret;
 	inherit_fallbacks(sched, info.fallbacks);
@@ -180,7 +195,7 @@ static int prepare(struct berth_sched *sched, enum berth_sched_mode mode,
 		ret = berth_waiter_init(&sched->waiter,
 					opts->flags & BERTH_SCHED_SPIN ? &opts->spin_ns : NULL);
 	if (!ret)
-		ret = create_control(sched, opts->name);
+		ret = create_control(sched, opts);
 	if (ret)
 		return ret;
 	sched->waiter.bell = &sched->control->bell;
@@ -233,7 +248,7 @@ static int create_window(struct berth_sched *sched, struct berth_region *region,
 		ret = berth_window_part(sched->window, sched->comm->rank, (void **)&sched->data,
 					NULL);
 	if (!ret)
-		ret = berth_window_info(sched->window, &info);
+		ret = berth_window_get_info(sched->window, &info);
 	if (ret)
 		return ret;
 	inherit_fallbacks(sched, info.fallbacks);
@@ -369,15 +384,18 @@ static int check_control(struct berth_sched *sched, const char *name)
 	return 0;
 }
 
-int berth_sched_attach(const char *name, int64_t timeout_ns, struct berth_sched **out)
+int berth_sched_attach(const char *name, const struct berth_sched_opts *user_opts,
+		       int64_t timeout_ns, struct berth_sched **out)
 {
-	struct berth_region_opts opts = { .size = sizeof(opts), .flags = BERTH_REGION_NO_PIN };
+	struct berth_region_opts opts;
+	struct berth_sched_opts given;
 	char text[BERTH_NAME_MAX + 1];
 	struct berth_sched *sched;
-	int ret;
+	int ret = name && out ? check_opts(&given, user_opts) : fail_null();
 
-	if (!name || !out)
-		return fail_null();
+	if (ret)
+		return ret;
+	opts = control_opts(&given, BERTH_REGION_NO_PIN);
 	sched = new_handle();
 	if (!sched)
 		return fail_no_memory();

@@ -296,7 +296,7 @@ static int read_operation(struct berth_sched *sched, const void *rows,
 
 	if (likely(!user))
 		return rows ? berth_check_on_host(rows, "a buffer of rows") : 0;
-	ret = opts_read(berth_op_opts, flags, &opts, user,
+	ret = opts_read(berth_op_opts, stream, &opts, user,
 			BERTH_OP_HOST_MEMORY | BERTH_OP_DEVICE_MEMORY | BERTH_OP_STREAM);
 	if (!ret)
 		ret = check_flagged(&opts, stream, BERTH_OP_STREAM);

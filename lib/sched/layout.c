@@ -100,8 +100,8 @@ int berth_layout_read(struct layout *layout, enum berth_sched_mode mode,
 				 "to_attention_bytes");
 }
 
-int berth_sched_layout(enum berth_sched_mode mode, const struct berth_sched_shape *shape,
-		       struct berth_sched_layout *result)
+int berth_sched_get_layout(enum berth_sched_mode mode, const struct berth_sched_shape *shape,
+			   struct berth_sched_layout *result)
 {
 	struct layout layout;
 	int ret = berth_layout_read(&layout, mode, shape);

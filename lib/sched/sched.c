@@ -101,7 +101,7 @@ void berth_sched_close(struct berth_sched *sched)
 	berth_sched_free(sched);
 }
 
-int berth_sched_context(const struct berth_sched *sched, struct berth_sched_context **context)
+int berth_sched_get_context(const struct berth_sched *sched, struct berth_sched_context **context)
 {
 	int ret = context ? check_initialised(sched) : fail_null();
 
@@ -110,7 +110,7 @@ int berth_sched_context(const struct berth_sched *sched, struct berth_sched_cont
 	return ret;
 }
 
-int berth_sched_info(const struct berth_sched *sched, struct berth_sched_info *info)
+int berth_sched_get_info(const struct berth_sched *sched, struct berth_sched_info *info)
 {
 	struct berth_sched_info result = { 0 };
 
@@ -127,9 +127,9 @@ int berth_sched_info(const struct berth_sched *sched, struct berth_sched_info *i
 	return result_write(berth_sched_info, pid, info, &result);
 }
 
-int berth_sched_peer(const struct berth_sched *sched, int index, struct berth_sched_peer *peer)
+int berth_sched_peer(const struct berth_sched *sched, int index, struct berth_sched_peer_info *peer)
 {
-	struct berth_sched_peer result = { 0 };
+	struct berth_sched_peer_info result = { 0 };
 	const struct peer_record *record;
 	int ret = check_initialised(sched);
 	int64_t since;
@@ -153,5 +153,5 @@ int berth_sched_peer(const struct berth_sched *sched, int index, struct berth_sc
 	result.rounds = load_relaxed(&record->rounds);
 	result.bad_ids = load_relaxed(&record->bad_ids);
 	result.rank = record->rank;
-	return result_write(berth_sched_peer, reserved, peer, &result);
+	return result_write(berth_sched_peer_info, reserved, peer, &result);
 }

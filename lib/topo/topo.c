@@ -79,7 +79,7 @@ void berth_topo_close(struct berth_topo *topo)
 	free(topo);
 }
 
-int berth_topo_info(const struct berth_topo *topo, struct berth_topo_info *info)
+int berth_topo_get_info(const struct berth_topo *topo, struct berth_topo_info *info)
 {
 	if (!topo)
 		return fail_null();

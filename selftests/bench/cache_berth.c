@@ -32,7 +32,7 @@ void store_close(void)
 void store_import(const char *path, const char *file)
 {
 	store_open(path);
-	check(berth_cache_import(cache, file, BERTH_SEC, NULL));
+	check(berth_cache_import(cache, file, NULL, BERTH_SEC));
 	store_close();
 }
 

@@ -23,7 +23,7 @@
 static struct board {
 	int ready, done;
 	double start_ns;
-	double ns[BERTH_MAX_RANKS], kib[BERTH_MAX_RANKS];
+	double ns[BERTH_RANKS_MAX], kib[BERTH_RANKS_MAX];
 } * board;
 
 static void check(int ret, int expected)
@@ -96,7 +96,7 @@ static void measure_joining(int rank, int ranks)
 	check(berth_allreduce(comm, tensor, tensor, 3584, BERTH_F32, BERTH_SUM, NULL,
 			      BERTH_FOREVER),
 	      0);
-	check(berth_comm_info(comm, &info), 0);
+	check(berth_comm_get_info(comm, &info), 0);
 	board->kib[rank] =
 		kib_in_use() - before + (double)info.shared_bytes / 1024 * HOSTS_USED / ranks;
 	meet(&board->done, ranks);
@@ -170,7 +170,7 @@ static double finish(int ranks)
 
 static void report_joining(int ranks)
 {
-	static const char bytes[BERTH_MAX_RANKS];
+	static const char bytes[BERTH_RANKS_MAX];
 	double ms[JOINS], kib = 0;
 
 	for (int i = 0; i < JOINS; i++) {

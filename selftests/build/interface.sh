@@ -9,7 +9,7 @@ test_each_header_stands_alone_in_c_and_cpp_with_no_hidden_padding() {
 	need g++
 	for header in include/berth.h include/berth/*.h; do
 		gcc -std=c99 -pedantic -Wall -Wextra -Wpadded -Werror -Iinclude -fsyntax-only -xc "$header"
-		g++ -std=c++11 -pedantic -Wall -Wextra -Werror -Iinclude -fsyntax-only -xc++ "$header"
+		g++ -std=c++11 -pedantic -Wall -Wextra -Wshadow -Werror -Iinclude -fsyntax-only -xc++ "$header"
 	done
 }
 

@@ -99,9 +99,9 @@ TEST(misses_reach_it_and_hits_do_not)
 	CHECK(bytes == sizeof(large) && has_pattern(large, bytes, 7));
 
 	OK(put(source, "merged", "v"));
-	OK(berth_cache_merge(cache, source, 0, NULL));
+	OK(berth_cache_merge(cache, source, NULL, 0));
 	CHECK(holds(_metadata, in_scratch("test.merged"), "v", 1));
-	FAILS(EOPNOTSUPP, "listed", berth_cache_merge(source, cache, 0, NULL));
+	FAILS(EOPNOTSUPP, "listed", berth_cache_merge(source, cache, NULL, 0));
 	berth_cache_close(source);
 	berth_cache_close(cache);
 	ASSERT_EQ(1, closes);
@@ -148,7 +148,7 @@ static void tune_in_process(TESTER, int index)
 	struct berth_tune_winner winner = { .size = sizeof(winner) };
 	struct berth_cache *cache = open_backend(_metadata);
 
-	OK(berth_tune(cache, "p", "k", 1, &candidate, 1, NULL, PATIENCE, &winner));
+	OK(berth_tune(cache, "p", "k", 1, &candidate, 1, &winner, NULL, PATIENCE));
 	if (winner.flags & BERTH_TUNE_WAS_MEASURED)
 		announce(0);
 	berth_cache_close(cache);

@@ -170,13 +170,13 @@ TEST(garbled_entry_is_a_miss_until_it_is_put_again)
 		    "UPDATE entries SET key = CAST('key 9' AS BLOB) WHERE id = 3");
 	cache = OPEN(DB, BERTH_CACHE_STRICT);
 	FAILS(EUCLEAN, "an entry of \"test\"", get(cache, "key 0"));
-	FAILS(EUCLEAN, "damaged", berth_cache_merge(copy, cache, 0, NULL));
+	FAILS(EUCLEAN, "damaged", berth_cache_merge(copy, cache, NULL, 0));
 	berth_cache_close(cache);
 
 	cache = OPEN(DB, 0);
 	ASSERT_EQ(2, count_found(_metadata, cache, 10));
 	CHECK_TEXT(info_of(cache).fallbacks, "is damaged");
-	OK(berth_cache_merge(copy, cache, 0, &entries));
+	OK(berth_cache_merge(copy, cache, &entries, 0));
 	CHECK(entries == 2);
 	fill(_metadata, cache, 0, 1);
 	OK(berth_cache_prune(cache, NULL, doom_damaged, NULL, 0));

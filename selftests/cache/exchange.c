@@ -41,7 +41,7 @@ static void compose(const char *words)
 static int import(TESTER, size_t bytes)
 {
 	save(_metadata, INPUT, file.data, bytes);
-	return berth_cache_import(cache, INPUT, 0, &entries);
+	return berth_cache_import(cache, INPUT, &entries, 0);
 }
 
 TEST(order_is_free_and_a_repeated_key_takes_the_last_value)
@@ -54,7 +54,7 @@ TEST(order_is_free_and_a_repeated_key_takes_the_last_value)
 		OK(import(_metadata, file.bytes));
 		CHECK(entries == 5);
 		HAS(cache, "b", "6");
-		OK(berth_cache_export(cache, OUTPUT, 0, &entries));
+		OK(berth_cache_export(cache, OUTPUT, &entries, 0));
 		compose("#2 other #1 b 5 test #4 a 7 b 6 sixteen-bytes-and-1 3 sixteen-bytes-and-2 2");
 		CHECK(entries == 5 && holds(_metadata, OUTPUT, file.data, file.bytes));
 		berth_cache_close(cache);
@@ -67,7 +67,7 @@ TEST(what_megengine_cannot_read_is_kept_with_a_warning)
 		cache = OPEN(NULL, i % 2 ? BERTH_CACHE_STRICT : 0);
 		compose(i < 2 ? "#1 test #2 - v k -" : text("#1 %0256d #1 k v", 0));
 		OK(import(_metadata, file.bytes));
-		FAILS(i % 2 ? EINVAL : 0, "", berth_cache_export(cache, OUTPUT, 0, NULL));
+		FAILS(i % 2 ? EINVAL : 0, "", berth_cache_export(cache, OUTPUT, NULL, 0));
 		CHECK(holds(_metadata, OUTPUT, file.data, file.bytes));
 		CHECK(i % 2 || strstr(info_of(cache).fallbacks, "MegEngine cannot"));
 		berth_cache_close(cache);
@@ -93,19 +93,19 @@ TEST(malformed_file_is_refused_with_the_offset_and_changes_nothing)
 	FAILS(EBADMSG, "offset 4, a name is empty", import(_metadata, file.bytes));
 	compose("#0 #0 #0");
 	FAILS(EBADMSG, "offset 4, 8 bytes follow", import(_metadata, file.bytes));
-	FAILS(ENOENT, "missing", berth_cache_import(cache, in_scratch("missing"), 0, NULL));
-	FAILS(EINVAL, "device", berth_cache_import(cache, "/dev/zero", 0, NULL));
+	FAILS(ENOENT, "missing", berth_cache_import(cache, in_scratch("missing"), NULL, 0));
+	FAILS(EINVAL, "device", berth_cache_import(cache, "/dev/zero", NULL, 0));
 	CHECK(!exists(DB));
 
 	compose("#1 test #1 k v trailing");
 	OK(import(_metadata, file.bytes));
 	CHECK_TEXT(info_of(cache).fallbacks, "12 bytes follow");
-	FAILS(EINVAL, "own file", berth_cache_import(cache, DB, 0, NULL));
-	FAILS(EINVAL, "own file", berth_cache_export(cache, DB, 0, NULL));
-	FAILS(EINVAL, "own file", berth_cache_export(cache, in_scratch("cache.db-lock"), 0, NULL));
+	FAILS(EINVAL, "own file", berth_cache_import(cache, DB, NULL, 0));
+	FAILS(EINVAL, "own file", berth_cache_export(cache, DB, NULL, 0));
+	FAILS(EINVAL, "own file", berth_cache_export(cache, in_scratch("cache.db-lock"), NULL, 0));
 	if (info_of(cache).flags & BERTH_CACHE_IS_WRITE_AHEAD)
 		FAILS(EINVAL, "own file",
-		      berth_cache_export(cache, in_scratch("cache.db-wal"), 0, NULL));
+		      berth_cache_export(cache, in_scratch("cache.db-wal"), NULL, 0));
 	HAS(cache, "k", "v");
 	berth_cache_close(cache);
 }
@@ -117,10 +117,10 @@ TEST(export_follows_a_link_and_leaves_no_draft)
 	cache = OPEN(NULL, 0);
 	save(_metadata, OUTPUT, "old", 3);
 	CHECK(!chmod(OUTPUT, 0600) && !symlink("output", in_scratch("link")));
-	OK(berth_cache_export(cache, in_scratch("link"), 0, NULL));
+	OK(berth_cache_export(cache, in_scratch("link"), NULL, 0));
 	CHECK(holds(_metadata, OUTPUT, "\0\0\0", 4) && (status_of(OUTPUT).st_mode & 0777) == 0600);
-	FAILS(ENOSPC, "/dev/full", berth_cache_export(cache, "/dev/full", 0, NULL));
-	FAILS(ENOENT, "no/folder", berth_cache_export(cache, in_scratch("no/folder"), 0, NULL));
+	FAILS(ENOSPC, "/dev/full", berth_cache_export(cache, "/dev/full", NULL, 0));
+	FAILS(ENOENT, "no/folder", berth_cache_export(cache, in_scratch("no/folder"), NULL, 0));
 	CHECK(!glob(in_scratch("*"), 0, NULL, &found) && found.gl_pathc == 2);
 	globfree(&found);
 	berth_cache_close(cache);
@@ -152,7 +152,7 @@ TEST(merge_keeps_the_later_value_and_all_results)
 	put_result(_metadata, cache, 'a', 4);
 
 	for (int pass = 0; pass < 3; pass++) {
-		OK(berth_cache_merge(cache, pass == 2 ? cache : source, 0, &entries));
+		OK(berth_cache_merge(cache, pass == 2 ? cache : source, &entries, 0));
 		CHECK(entries == 4);
 		HAS(cache, "ours is later", "ours");
 		HAS(cache, "theirs is later", "theirs");
@@ -207,8 +207,8 @@ static void check_real_file(TESTER, const char *path, const char *stated)
 		OK(import(_metadata, file.bytes));
 		CHECK(entries == strtoul(stated, NULL, 10));
 		ASSERT_EQ(entries, count_entries(_metadata, cache));
-		OK(berth_cache_export(cache, OUTPUT, 0, NULL));
-		OK(berth_cache_import(copy, OUTPUT, 0, NULL));
+		OK(berth_cache_export(cache, OUTPUT, NULL, 0));
+		OK(berth_cache_import(copy, OUTPUT, NULL, 0));
 		check_has_all_of_file(_metadata, copy);
 		CHECK(status_of(OUTPUT).st_size == (off_t)file.bytes);
 	}
@@ -260,13 +260,13 @@ TEST(file_of_format_1_opens_whole)
 	check_has_all_of_file(_metadata, cache);
 	ASSERT_EQ(7, count_entries(_metadata, cache));
 
-	OK(berth_tune(cache, "profile:tuned", "k", 1, candidates, 2, NULL, 0, &winner));
+	OK(berth_tune(cache, "profile:tuned", "k", 1, candidates, 2, &winner, NULL, 0));
 	CHECK(winner.index == 1 && winner.seconds == 1.5e-6 && !winner.flags);
 	OK(berth_profile_put(cache, "profile:tuned", "k", 1, &gone, 1, 0));
-	OK(berth_tune(cache, "profile:tuned", "k", 1, candidates, 2, NULL, 0, &winner));
+	OK(berth_tune(cache, "profile:tuned", "k", 1, candidates, 2, &winner, NULL, 0));
 	CHECK(winner.index == 1 && winner.seconds == 1.5e-6 && !winner.flags);
 	FAILS(ENOEXEC, "all 3",
-	      berth_tune(cache, "profile:tuned", "k", 1, candidates, 3, NULL, 0, &winner));
+	      berth_tune(cache, "profile:tuned", "k", 1, candidates, 3, &winner, NULL, 0));
 	OK(put(cache, "k", "v"));
 	berth_cache_close(cache);
 }

@@ -48,7 +48,7 @@ static int tune(const char *name)
 							.run = run_briefly, .context = &runs };
 	struct berth_tune_winner winner = { .size = sizeof(winner) };
 
-	return berth_tune(cache, "profile:x", "k", 1, &candidate, 1, NULL, PATIENCE, &winner)
+	return berth_tune(cache, "profile:x", "k", 1, &candidate, 1, &winner, NULL, PATIENCE)
 		       ?: (int)winner.flags;
 }
 
@@ -324,7 +324,7 @@ TEST(busy_rename_is_retried_and_then_a_miss)
 
 	save(_metadata, in_scratch("export"), "old", 3);
 	failing_renames = 1;
-	FAILS(EBUSY, "cannot replace", berth_cache_export(cache, in_scratch("export"), 0, NULL));
+	FAILS(EBUSY, "cannot replace", berth_cache_export(cache, in_scratch("export"), NULL, 0));
 	CHECK(holds(_metadata, in_scratch("export"), "old", 3));
 	berth_cache_close(cache);
 }

@@ -72,7 +72,7 @@ TEST(both_algorithm_encodings_are_read_and_written)
 
 	cache = OPEN(NULL, 0);
 	OK(berth_profile_decode(by_descriptor, sizeof(by_descriptor), results, 1, &count));
-	CHECK(results->flags == BERTH_PROFILE_DESCRIPTOR && !strcmp(results->name, "GEMM"));
+	CHECK(results->flags == BERTH_PROFILE_RESULT_DESCRIPTOR && !strcmp(results->name, "GEMM"));
 	CHECK(results->handle_type == 6 && results->algorithm_type == 2);
 	CHECK(results->param_bytes == 3 && !memcmp(results->params, "\7\0\x08", 3));
 	CHECK(results->attributes == 9 && results->seconds == 2.5e-5);
@@ -195,7 +195,7 @@ TEST(results_that_could_not_be_read_back_are_refused)
 	}
 	FAILS(EFBIG, "1 MiB", put_results(many, ARRAY_SIZE(many)));
 	many->handle_type = 1;
-	FAILS(EINVAL, "BERTH_PROFILE_DESCRIPTOR", put_results(many, 1));
+	FAILS(EINVAL, "BERTH_PROFILE_RESULT_DESCRIPTOR", put_results(many, 1));
 
 	CHECK(!strcmp("a", stored_names(_metadata)));
 	CHECK(results->seconds == 1.0 / 3 && results->attributes == UINT32_MAX);
@@ -233,7 +233,7 @@ TEST(pick_agrees_with_a_search_of_everything_ever_put)
 			FAILS(required & forbidden ? EINVAL
 			      : isinf(best)	   ? ENOENT
 						   : 0,
-			      "", PICK(BERTH_PROFILE_WORKSPACE, required, forbidden, most));
+			      "", PICK(BERTH_PROFILE_LIMITS_WORKSPACE, required, forbidden, most));
 			CHECK(required & forbidden || isinf(best) ||
 			      (results->seconds == best && results->workspace_bytes <= most &&
 			       (results->attributes & (required | forbidden)) == required));
@@ -248,10 +248,10 @@ TEST(pick_looks_in_the_file_when_nothing_in_the_table_suits)
 
 	cache = OPEN(DB, 0);
 	OK(PUT(RESULT("large", 1, 100, 0)));
-	FAILS(EINVAL, "BERTH_PROFILE_WORKSPACE", PICK(.workspace_bytes = 1));
-	FAILS(ENOENT, "can be used", PICK(BERTH_PROFILE_WORKSPACE));
+	FAILS(EINVAL, "BERTH_PROFILE_LIMITS_WORKSPACE", PICK(.workspace_bytes = 1));
+	FAILS(ENOENT, "can be used", PICK(BERTH_PROFILE_LIMITS_WORKSPACE));
 	OK(berth_profile_put(other, "profile:x", "k", 1, &RESULT("small", 2, 0, 0), 1, 0));
-	OK(PICK(BERTH_PROFILE_WORKSPACE));
+	OK(PICK(BERTH_PROFILE_LIMITS_WORKSPACE));
 	ASSERT_STREQ("small", results->name);
 	OK(PICK(0));
 	ASSERT_STREQ("large", results->name);

@@ -196,7 +196,7 @@ TEST(opening_and_one_get_read_a_few_pages)
 
 	fill(_metadata, source, 0, 10000);
 	cache = OPEN(DB, 0);
-	OK(berth_cache_merge(cache, source, 0, NULL));
+	OK(berth_cache_merge(cache, source, NULL, 0));
 	berth_cache_close(source);
 	berth_cache_close(cache);
 	before = bytes_read();

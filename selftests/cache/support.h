@@ -112,7 +112,7 @@ static inline struct berth_cache_info info_of(struct berth_cache *cache)
 {
 	struct berth_cache_info info = { .size = sizeof(info), .path = "", .fallbacks = "" };
 
-	berth_cache_info(cache, &info);
+	berth_cache_get_info(cache, &info);
 	return info;
 }
 

@@ -204,8 +204,8 @@ static int hit_in_each_way(void)
 	size_t count;
 
 	return get(cache, "key 1")
-		       ?: berth_tune(cache, "given", "k", 1, &candidate, 1, &read_only, PATIENCE, &winner)
-		       ?: berth_tune(cache, "p", "k", 1, &candidate, 1, NULL, PATIENCE, &winner)
+		       ?: berth_tune(cache, "given", "k", 1, &candidate, 1, &winner, &read_only, PATIENCE)
+		       ?: berth_tune(cache, "p", "k", 1, &candidate, 1, &winner, NULL, PATIENCE)
 		       ?: berth_profile_pick(cache, "p", "k", 1, NULL, &result, 0)
 		       ?: berth_profile_get(cache, "p", "k", 1, &result, 1, &count, 0);
 }

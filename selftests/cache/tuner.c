@@ -44,7 +44,7 @@ static void begin(TESTER, const char *path)
 
 static int tune(const struct berth_tune_candidate *first, size_t count, int64_t timeout_ns)
 {
-	return berth_tune(cache, "profile:x", "k", 1, first, count, &opts, timeout_ns, &winner);
+	return berth_tune(cache, "profile:x", "k", 1, first, count, &winner, &opts, timeout_ns);
 }
 
 /* @expected is the winner's name, with "!" if this call must measure. */
@@ -137,7 +137,7 @@ TEST(limits_keep_candidates_from_running_but_not_for_ever)
 	begin(_metadata, DB);
 	candidates[3].workspace_bytes = 100;
 	candidates[2].attributes = BERTH_ALGORITHM_NAIVE;
-	limits.flags = BERTH_PROFILE_WORKSPACE;
+	limits.flags = BERTH_PROFILE_LIMITS_WORKSPACE;
 	limits.forbidden = BERTH_ALGORITHM_NAIVE;
 	WINS("b!", 0, 4);
 	CHECK(!scripts[2].runs && !scripts[3].runs);
@@ -187,7 +187,7 @@ TEST(next_best_wins_when_the_winner_goes)
 	cache = OPEN(DB, BERTH_CACHE_READ_ONLY);
 	WINS("b", 0, 2);
 	WINS("c", 1, 2);
-	limits.flags = BERTH_PROFILE_WORKSPACE;
+	limits.flags = BERTH_PROFILE_LIMITS_WORKSPACE;
 	limits.workspace_bytes = 100;
 	candidates[3].workspace_bytes = 101;
 	WINS("c", 0, 4);
@@ -208,7 +208,7 @@ TEST(imported_results_are_used_and_unknown_names_skipped)
 {
 	const struct berth_profile_result results[] = {
 		{ sizeof(*results), .name = "gone", .seconds = 1, .workspace_bytes = 1 },
-		{ sizeof(*results), BERTH_PROFILE_DESCRIPTOR, .name = "b", .seconds = 2 },
+		{ sizeof(*results), BERTH_PROFILE_RESULT_DESCRIPTOR, .name = "b", .seconds = 2 },
 	};
 
 	begin(_metadata, DB);
@@ -336,7 +336,7 @@ TEST(when_the_tuner_dies_one_other_takes_over)
 	interrupt_every(5);
 	FAILS(EINTR, "whoever is tuning", tune(candidates, 2, BERTH_FOREVER));
 	interrupt_every(0);
-	OK(berth_tune(cache, "profile:x", "other key", 9, candidates, 1, NULL, PATIENCE, &winner));
+	OK(berth_tune(cache, "profile:x", "other key", 9, candidates, 1, &winner, NULL, PATIENCE));
 
 	kill_and_reap(_metadata, (pid_t)shared->values[0]);
 	for (int i = 0; i < RANKS; i++)
@@ -379,7 +379,7 @@ static int tune_another_key(void *context, int64_t *ns)
 {
 	struct berth_tune_winner inner = { .size = sizeof(inner) };
 
-	return berth_tune(cache, "profile:x", "inner", 5, candidates + 1, 3, NULL, 0, &inner);
+	return berth_tune(cache, "profile:x", "inner", 5, candidates + 1, 3, &inner, NULL, 0);
 }
 
 TEST(candidate_may_itself_tune)

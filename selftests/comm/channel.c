@@ -38,7 +38,7 @@ static struct berth_channel_info channel_info(TESTER, const struct berth_channel
 {
 	struct berth_channel_info info = { .size = sizeof(info) };
 
-	OK(berth_channel_info(channel, &info));
+	OK(berth_channel_get_info(channel, &info));
 	return info;
 }
 
@@ -247,6 +247,17 @@ TEST(both_ends_work_from_event_loops)
 	berth_channel_close(channel);
 	reap(_metadata, first);
 	reap(_metadata, second);
+}
+
+TEST(the_writer_is_told_its_node)
+{
+	struct berth_channel *channel = create(_metadata, OPTS(.flags = BERTH_CHANNEL_NODE));
+	struct berth_channel *reader = attach(_metadata);
+
+	ASSERT_EQ(0, channel_info(_metadata, channel).node);
+	ASSERT_EQ(BERTH_NO_NODE, channel_info(_metadata, reader).node);
+	berth_channel_close(reader);
+	berth_channel_close(channel);
 }
 
 TEST(misuse_is_an_error)

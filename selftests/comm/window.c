@@ -14,7 +14,7 @@ TEST_JOB(each_rank_sizes_its_part_and_all_can_reach_it, 4)
 	struct berth_window_info info = { .size = sizeof(info) };
 	size_t bytes;
 
-	OK(berth_window_info(window, &info));
+	OK(berth_window_get_info(window, &info));
 	ASSERT_EQ(64, info.signals);
 	CHECK(!(info.flags & BERTH_WINDOW_IS_PINNED) == !!strstr(info.fallbacks, "not pinned"));
 	CHECK(!((uintptr_t)own & 4095) && (rank == 1 || !own[part_size(rank) - 1]));

@@ -44,9 +44,9 @@ TEST(newer_results_come_back_zeroed)
 		uint64_t future;
 	} info = { .known.size = sizeof(info), .future = 1 };
 
-	OK(berth_setting_info(0, &info.known));
+	OK(berth_setting_get_info(0, &info.known));
 	CHECK(info.known.size == sizeof(info) && !info.future);
-	FAILS(EINVAL, "NULL", berth_setting_info(0, NULL));
+	FAILS(EINVAL, "NULL", berth_setting_get_info(0, NULL));
 }
 
 static void fail_in_own_words(TESTER, int index)
@@ -131,9 +131,9 @@ TEST(settings_are_listed_and_keys_hidden)
 
 	setenv("BERTH_JOB_KEY", "a-key-of-some-length", 1);
 	setenv("BERTH_SPIN_US", "soon", 1);
-	for (int i = 0; !berth_setting_info(i, &info); i++) {
+	for (int i = 0; !berth_setting_get_info(i, &info); i++) {
 		CHECK(!fnmatch("[A-Z]*([A-Za-z0-9_])", info.name, FNM_EXTMATCH) && *info.help);
-		malformed += info.flags & BERTH_SETTING_MALFORMED ? 1 : 0;
+		malformed += info.flags & BERTH_SETTING_IS_MALFORMED ? 1 : 0;
 		hidden += info.value && !strcmp(info.value, "(hidden)");
 	}
 	CHECK(malformed == 1 && hidden == 1);

@@ -128,7 +128,7 @@ static void use_mapped_memory(RANK)
 		ASSERT_EQ(2, get_knob(FD_MAPPINGS));
 
 	window = WINDOW(PART_BYTES, &own, .memory = memory + MAPPED_PIECE - 256);
-	OK(berth_window_info(window, &info));
+	OK(berth_window_get_info(window, &info));
 	CHECK(!direct || strstr(info.fallbacks, "do not lie in one allocation"));
 	pass_round(_metadata, comm, rank, ranks, window, own, 20);
 	berth_window_close(window);

@@ -95,7 +95,7 @@ static void stage_for_want_of_registration(RANK)
 	set_knob(FAIL_REGISTER, 2);
 	window = new_window(_metadata, comm, PART_BYTES, &own);
 	set_knob(FAIL_REGISTER, 0);
-	OK(berth_window_info(window, &info));
+	OK(berth_window_get_info(window, &info));
 	CHECK_TEXT(info.fallbacks, "puts from the GPU are staged");
 	OK(berth_window_put_signal(window, !rank, 0, source, PART_BYTES, 0, BERTH_SIGNAL_SET, 1,
 				   &on_stream, PATIENCE));
@@ -168,7 +168,7 @@ static void fail_to_export(RANK)
 
 	set_knob(FAIL_IPC_EXPORT, rank);
 	window = DEVICE_WINDOW(PART_BYTES, &own);
-	OK(berth_window_info(window, &info));
+	OK(berth_window_get_info(window, &info));
 	ASSERT_EQ(rank, !!part_of(_metadata, window, !rank));
 	CHECK(rank || strstr(info.fallbacks, "IpcGetMemHandle"));
 	pass_round(_metadata, comm, rank, ranks, window, own, 10);

@@ -54,12 +54,12 @@ int main(void)
 	const char *rank = getenv("BERTH_RANK");
 	struct berth_comm *comm = NULL;
 	void *stream = NULL;
-	int ret = berth_driver_info(&driver);
+	int ret = berth_driver_get_info(&driver);
 
 	if (rank && driver.gpus)
 		opts.gpu = (int)(strtoul(rank, NULL, 10) % driver.gpus);
 	ret = ret ?: berth_comm_join(&opts, 30 * BERTH_SEC, &comm);
-	ret = ret ?: berth_gpu_stream_open(opts.gpu, &stream);
+	ret = ret ?: berth_gpu_stream_create(opts.gpu, &stream);
 	ret = ret ?: pass_on(comm, opts.gpu, stream);
 	if (ret)
 		fprintf(stderr, "%s\n", berth_last_error());

@@ -8,7 +8,7 @@ static int show(const char *when)
 {
 	struct berth_policy_info info = { .size = sizeof(info) };
 	struct berth_policy *now = NULL;
-	int failed = berth_policy_read(0, NULL, &now) || berth_policy_info(now, &info);
+	int failed = berth_policy_read(0, NULL, &now) || berth_policy_get_info(now, &info);
 
 	if (!failed)
 		printf("%s: %d CPUs\n", when, berth_set_count(info.cpus));
@@ -26,7 +26,7 @@ int main(int argc, char **argv)
 		     berth_policy_parse(topo, (const char *const *)argv + 1, argc - 1, "cpu", NULL,
 					&policy) ||
 		     berth_policy_apply(policy, NULL, &binding) ||
-		     berth_binding_info(binding, &got);
+		     berth_binding_get_info(binding, &got);
 
 	if (!failed && *got.fallbacks)
 		puts(got.fallbacks);

@@ -100,7 +100,7 @@ VARIANT(16)
 VARIANT(64)
 
 static float (*const variants[])(const void *, const void *, size_t) = { by8, by16, by64 };
-static bf16 middle[BERTH_MAX_RANKS / 2 * MAX_TOKENS][WIDTH];
+static bf16 middle[BERTH_RANKS_MAX / 2 * MAX_TOKENS][WIDTH];
 static const bf16 *weights;
 
 /* An expert, a SwiGLU, reads rows where they arrived and writes them where they are wanted. */
@@ -163,8 +163,8 @@ static struct berth_region *share_weights(const char *job)
 	struct berth_region *region;
 	int created;
 
-	check(berth_region_create_or_attach(job, count * sizeof(bf16), &opts, PATIENCE, &region,
-					    &created));
+	check(berth_region_create_or_attach(job, count * sizeof(bf16), &created, &opts, PATIENCE,
+					    &region));
 	weights = berth_region_data(region);
 	if (created) {
 		check(berth_pool_for(NULL, count, 4096, fill_weights, berth_region_data(region),
@@ -196,7 +196,7 @@ static size_t tune(void)
 	}
 	check(berth_cache_default(PATIENCE, &cache));
 	check(berth_profile_category(NULL, "moe-swiglu-v1", category, sizeof(category)));
-	ret = berth_tune(cache, category, key, sizeof(key), candidates, 3, NULL, PATIENCE, &winner);
+	ret = berth_tune(cache, category, key, sizeof(key), candidates, 3, &winner, NULL, PATIENCE);
 	/* Where tuning is read-only, a miss leaves the first. */
 	check(ret == -ENOENT ? 0 : ret);
 	berth_cache_close(cache);
@@ -348,7 +348,7 @@ static void place(const char *role, char **settings, int count)
 			      ?: berth_policy_apply(policy, NULL, NULL));
 	else
 		check(berth_policy_read(0, NULL, &policy));
-	check(berth_policy_info(policy, &info));
+	check(berth_policy_get_info(policy, &info));
 	berth_set_format(info.cpus, cpus, sizeof(cpus));
 	printf("rank %d: %s, on CPUs %s\n", rank, role, *cpus ? cpus : "as before");
 	berth_policy_close(policy);

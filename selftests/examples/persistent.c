@@ -19,8 +19,8 @@ int main(int argc, char **argv)
 	struct berth_region_info info = { .size = sizeof(info) };
 	struct berth_region *region = NULL;
 	int created;
-	int ret = berth_region_create_or_attach(argv[1], COUNT * sizeof(float), &opts,
-						30 * BERTH_SEC, &region, &created);
+	int ret = berth_region_create_or_attach(argv[1], COUNT * sizeof(float), &created, &opts,
+						30 * BERTH_SEC, &region);
 	float *weights = berth_region_data(region);
 
 	if (!ret && created) {
@@ -29,7 +29,7 @@ int main(int argc, char **argv)
 		ret = berth_region_publish(region);
 	}
 	if (!ret)
-		ret = berth_region_info(region, &info);
+		ret = berth_region_get_info(region, &info);
 	if (ret)
 		fprintf(stderr, "%s\n", berth_last_error());
 	else

@@ -11,7 +11,7 @@ static int describe(const struct berth_wiring *wiring, const struct berth_plan *
 	struct berth_plan_end from = { .size = sizeof(from), .process = 1 };
 	struct berth_plan_end to = { .size = sizeof(to), .process = 2 };
 	struct berth_connection_info connection = { .size = sizeof(connection) };
-	int ret = berth_wiring_info(wiring, &host);
+	int ret = berth_wiring_get_info(wiring, &host);
 
 	if (ret)
 		return ret;

@@ -6,7 +6,7 @@
 
 #define COUNT 100000
 
-static double values[COUNT], sums[BERTH_MAX_THREADS];
+static double values[COUNT], sums[BERTH_THREADS_MAX];
 
 static int fill(void *arg, const struct berth_task *task, size_t begin, size_t end)
 {

@@ -42,8 +42,8 @@ static int tune(struct berth_cache *cache)
 	if (!ret)
 		ret = berth_profile_key(&layout, 1, NULL, 0, key, sizeof(key), &key_bytes);
 	if (!ret)
-		ret = berth_tune(cache, category, key, key_bytes, candidates, 3, NULL,
-				 60 * BERTH_SEC, &winner);
+		ret = berth_tune(cache, category, key, key_bytes, candidates, 3, &winner, NULL,
+				 60 * BERTH_SEC);
 	if (!ret)
 		printf("%s %s: %.0f us\n",
 		       winner.flags & BERTH_TUNE_WAS_MEASURED ? "measured" : "found",

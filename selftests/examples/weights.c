@@ -12,8 +12,8 @@ static int share_weights(struct berth_region **region)
 	struct berth_region_opts opts = { .size = sizeof(opts),
 					  .flags = BERTH_REGION_SINGLE_WRITER };
 	int created;
-	int ret = berth_region_create_or_attach(getenv("BERTH_JOB"), COUNT * sizeof(float), &opts,
-						30 * BERTH_SEC, region, &created);
+	int ret = berth_region_create_or_attach(getenv("BERTH_JOB"), COUNT * sizeof(float),
+						&created, &opts, 30 * BERTH_SEC, region);
 	float *weights = berth_region_data(*region);
 
 	if (!ret && created) {

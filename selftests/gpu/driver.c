@@ -8,7 +8,7 @@ static struct berth_gpu_info info_of(TESTER, int gpu)
 {
 	struct berth_gpu_info info = { .size = sizeof(info) };
 
-	OK(berth_gpu_info(gpu, &info));
+	OK(berth_gpu_get_info(gpu, &info));
 	return info;
 }
 
@@ -20,10 +20,10 @@ static void check_refusal(TESTER, enum berth_driver_state state, const char *tex
 	struct gpu_pointer pointer;
 	void *memory;
 
-	OK(berth_driver_info(&driver));
+	OK(berth_driver_get_info(&driver));
 	CHECK_TEXT(driver.lacks, text);
 	CHECK(driver.state == state && !driver.gpus && !berth_gpu_is_loaded());
-	FAILS(ENODEV, text, berth_gpu_info(0, &info));
+	FAILS(ENODEV, text, berth_gpu_get_info(0, &info));
 	FAILS(ENODEV, text, berth_gpu_alloc(0, 1, &memory));
 	FAILS(ENODEV, text, berth_gpu_locate(&memory, &pointer));
 	OK(berth_region_create(NULL, 4096, NULL, &region));
@@ -37,7 +37,7 @@ TEST_GPU(each_gpu_has_an_identity_of_its_own)
 	struct berth_gpu_info info = { .size = sizeof(info) };
 	struct gpu_id stranger = { .bus_id = "0000:00:00.0" };
 
-	OK(berth_driver_info(&driver));
+	OK(berth_driver_get_info(&driver));
 	CHECK(driver.state == BERTH_DRIVER_READY && driver.gpus == gpu_count() && driver.version);
 	CHECK(!*driver.lacks && !access(driver.library, R_OK));
 	for (int i = 0; i < driver.gpus; i++) {
@@ -48,8 +48,8 @@ TEST_GPU(each_gpu_has_an_identity_of_its_own)
 		CHECK(berth_gpu_find(&gpu_at(_metadata, i)->id) == gpu_at(_metadata, i));
 	}
 	CHECK(!berth_gpu_find(&stranger));
-	FAILS(ENOENT, "there is no GPU", berth_gpu_info(driver.gpus, &info));
-	FAILS(ENOENT, "there is no GPU -1", berth_gpu_info(-1, &info));
+	FAILS(ENOENT, "there is no GPU", berth_gpu_get_info(driver.gpus, &info));
+	FAILS(ENOENT, "there is no GPU -1", berth_gpu_get_info(-1, &info));
 }
 
 TEST_STAND_IN(an_ordinal_is_private_but_the_identity_is_not)
@@ -156,7 +156,7 @@ static void use_gpu(TESTER, int gpu)
 	OK(berth_region_create(NULL, 4096, NULL, &region));
 	UNDISTURBED(OK(berth_gpu_alloc(gpu, 4096, &memory)));
 	UNDISTURBED(FAILS(ENOMEM, "gave 2 (", berth_gpu_alloc(gpu, MAX_BYTES, &address)));
-	UNDISTURBED(OK(berth_gpu_stream_open(gpu, &stream)));
+	UNDISTURBED(OK(berth_gpu_stream_create(gpu, &stream)));
 	UNDISTURBED(OK(berth_gpu_of_stream(stream, &found)));
 	UNDISTURBED(OK(berth_gpu_locate(memory, &pointer)));
 	UNDISTURBED(OK(berth_gpu_locate(&pointer, &pointer)));

@@ -9,7 +9,7 @@ static struct berth_driver_info driver = { .size = sizeof(driver) };
 static void check_state(TESTER, const char *choice, enum berth_driver_state state, const char *text)
 {
 	setenv("BERTH_GPU", choice, 1);
-	OK(berth_driver_info(&driver));
+	OK(berth_driver_get_info(&driver));
 	CHECK_TEXT(driver.lacks, text);
 	ASSERT_EQ(state, driver.state);
 }
@@ -78,7 +78,7 @@ TEST(the_real_hip_runtime_says_that_it_has_no_device)
 	if (!access("/dev/kfd", F_OK) || wants_real_driver())
 		SKIP(return, "this host may have an AMD GPU");
 	setenv("BERTH_GPU", "hip", 1);
-	OK(berth_driver_info(&driver));
+	OK(berth_driver_get_info(&driver));
 	if (driver.state == BERTH_DRIVER_ABSENT)
 		SKIP(return, "%s", driver.lacks);
 	check_state(_metadata, "hip", BERTH_DRIVER_NO_DEVICE, "the HIP runtime finds no GPU");
@@ -136,7 +136,7 @@ static void use_the_host(RANK)
 	berth_window_close(new_window(_metadata, comm, 4096, &own));
 	BARRIER();
 	CHECK(!has_a_driver());
-	berth_driver_info(&driver);
+	berth_driver_get_info(&driver);
 	CHECK(driver.state == BERTH_DRIVER_ABSENT || has_a_driver());
 }
 

@@ -22,7 +22,7 @@ static inline void bind_extras(void)
 	static const char *const cuda_symbols[] = { CUDA_EXTRA_CALLS(ABI_SYMBOL) NULL };
 	static const char *const hip_symbols[] = { HIP_EXTRA_CALLS(ABI_SYMBOL) NULL };
 	struct berth_driver_info info = { .size = sizeof(info) };
-	void *library = berth_driver_info(&info) ? NULL : dlopen(info.library, RTLD_LAZY);
+	void *library = berth_driver_get_info(&info) ? NULL : dlopen(info.library, RTLD_LAZY);
 
 	if (!library || (info.platform == BERTH_PLATFORM_HIP
 				 ? berth_abi_bind(library, hip_symbols, &hip_extra)
@@ -80,7 +80,7 @@ static inline void *new_stream(TESTER, int gpu)
 {
 	void *stream = NULL;
 
-	OK(berth_gpu_stream_open(gpu, &stream));
+	OK(berth_gpu_stream_create(gpu, &stream));
 	return stream;
 }
 

@@ -31,7 +31,7 @@ static void share_region(TESTER, int index)
 	char *memory = new_device_memory(_metadata, gpu, BYTES), *address;
 	struct berth_region *region = NULL;
 
-	OK(berth_region_create_or_attach(unique_name(), BYTES, NULL, PATIENCE, &region, &created));
+	OK(berth_region_create_or_attach(unique_name(), BYTES, &created, NULL, PATIENCE, &region));
 	address = address_on(_metadata, region, gpu);
 	if (created) {
 		fill_device(_metadata, gpu, memory, BYTES, 1);

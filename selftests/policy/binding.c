@@ -44,7 +44,7 @@ static int highest(const struct berth_set *set)
 static void begin(TESTER)
 {
 	OK(open_host(NULL));
-	OK(berth_topo_info(topo, &host));
+	OK(berth_topo_get_info(topo, &host));
 	cpu = highest(host.allowed_cpus);
 	node = highest(host.allowed_nodes);
 	all_cpus = berth_set_count(host.allowed_cpus);
@@ -56,14 +56,14 @@ static int apply(void)
 {
 	berth_binding_close(binding);
 	binding = NULL;
-	return berth_policy_apply(policy, &how, &binding) ?: berth_binding_info(binding, &got);
+	return berth_policy_apply(policy, &how, &binding) ?: berth_binding_get_info(binding, &got);
 }
 
 static int read_back(int thread)
 {
 	berth_policy_close(policy);
 	policy = NULL;
-	return berth_policy_read(thread, &opts, &policy) ?: berth_policy_info(policy, &info);
+	return berth_policy_read(thread, &opts, &policy) ?: berth_policy_get_info(policy, &info);
 }
 
 static int count_cpus(int thread)
@@ -110,7 +110,7 @@ TEST(apply_read_back_and_restore_what_was_there)
 	OK(read_back(0));
 	CHECK(is_list(strchr(on_cpu, '=') + 1, info.cpus) &&
 	      is_list(strchr(on_node, '=') + 1, info.memory_nodes));
-	CHECK(info.memory_mode == BERTH_MEMORY_BOUND && info.cores == 1);
+	CHECK(info.memory_mode == BERTH_MEMORY_MODE_BOUND && info.cores == 1);
 
 	OK(berth_binding_restore(binding));
 	CHECK(count_cpus(0) == all_cpus && mode_now() == before && node_of_a_new_page() == first);
@@ -155,7 +155,7 @@ TEST(a_rank_runs_and_allocates_on_the_node_of_its_gpu)
 		berth_policy_close(policy);
 		OK(berth_policy_derive(topo, 0, 1, &opts, &policy));
 		berth_wiring_close(wiring);
-		OK(berth_policy_info(policy, &info));
+		OK(berth_policy_get_info(policy, &info));
 		OK(apply());
 		CHECK(mode_now() == MPOL_PREFERRED && node_of_a_new_page() == each.id);
 		CHECK(berth_set_has(each.cpus, sched_getcpu()) ||
@@ -185,12 +185,12 @@ static void bind_or_be_bound(TESTER, int index)
 	      mode_now() == MPOL_DEFAULT);
 
 	OK(read_back(how.thread));
-	CHECK(berth_set_count(info.cpus) == 1 && info.memory_mode == BERTH_MEMORY_BOUND);
+	CHECK(berth_set_count(info.cpus) == 1 && info.memory_mode == BERTH_MEMORY_MODE_BOUND);
 	CHECK(is_list(strchr(on_node, '=') + 1, info.memory_nodes));
 	OK(berth_binding_restore(binding));
 	ASSERT_EQ(all_cpus, count_cpus(how.thread));
 	OK(read_back(getpid()));
-	ASSERT_EQ(BERTH_MEMORY_DEFAULT, info.memory_mode);
+	ASSERT_EQ(BERTH_MEMORY_MODE_DEFAULT, info.memory_mode);
 	announce(1);
 }
 
@@ -246,7 +246,7 @@ TEST(a_denied_memory_call_leaves_the_cpus_bound_unless_strict)
 	CHECK(got.flags == BERTH_BINDING_HAS_CPUS && !got.cpus_error && got.memory_error == -EPERM);
 	CHECK_TEXT(got.fallbacks, "set_mempolicy: Operation not permitted");
 	OK(read_back(0));
-	CHECK(berth_set_count(info.cpus) == 1 && info.memory_mode == BERTH_MEMORY_UNCHANGED);
+	CHECK(berth_set_count(info.cpus) == 1 && info.memory_mode == BERTH_MEMORY_MODE_UNCHANGED);
 	CHECK_TEXT(info.fallbacks, "get_mempolicy");
 	OK(berth_binding_restore(binding));
 	ASSERT_EQ(all_cpus, count_cpus(0));

@@ -8,7 +8,7 @@ static void derive(TESTER, int rank, int ranks)
 {
 	berth_policy_close(policy);
 	OK(berth_policy_derive(topo, rank, ranks, &opts, &policy));
-	OK(berth_policy_info(policy, &info));
+	OK(berth_policy_get_info(policy, &info));
 }
 
 /* @expected has "CPUS@NODE " for each rank. */
@@ -76,7 +76,7 @@ TEST(ranks_follow_their_gpus)
 	check_shares(_metadata, 1, "0-3,8-11@0 ");
 	check_shares(_metadata, 2, "0-1,8-9@0 2-3,10-11@0 ");
 	check_shares(_metadata, 4, "0-1,8-9@0 2-3,10-11@0 4-5,12-13@8 6-7,14-15@8 ");
-	CHECK(info.gpu == 3 && info.memory_mode == BERTH_MEMORY_PREFERRED && !*info.fallbacks);
+	CHECK(info.gpu == 3 && info.memory_mode == BERTH_MEMORY_MODE_PREFERRED && !*info.fallbacks);
 	CHECK(berth_set_count(info.memory_nodes) == 1 && berth_set_has(info.memory_nodes, 8));
 	check_shares(_metadata, 5, "0,8@0 1,9@0 4-5,12-13@8 6-7,14-15@8 2-3,10-11@0 ");
 	setenv("CUDA_VISIBLE_DEVICES", "3,0", 1);
@@ -90,7 +90,7 @@ TEST(ranks_without_a_gpu_fill_in_around_the_others)
 	OK(open_host(HOSTS "/gpus"));
 	opts.gpus = (const int32_t[]){ -1, 2, 3, -1, 4 };
 	check_shares(_metadata, 4, "0-1,8-9@0 4-5,12-13@8 6-7,14-15@8 2-3,10-11@0 ");
-	CHECK(info.gpu == -1 && info.memory_mode == BERTH_MEMORY_UNCHANGED);
+	CHECK(info.gpu == -1 && info.memory_mode == BERTH_MEMORY_MODE_UNCHANGED);
 	FAILS(EINVAL, "rank 4 is given GPU 4", berth_policy_derive(topo, 0, 5, &opts, &none));
 	opts.gpus = (const int32_t[]){ -1, 0, -1, -1 };
 	check_shares(_metadata, 4, "2-3,10-11@0 0-1,8-9@0 4-5,12-13@8 6-7,14-15@8 ");
@@ -112,7 +112,7 @@ TEST(an_unknown_node_is_not_node_0_and_can_be_given)
 {
 	OK(open_host(HOSTS "/vm"));
 	check_shares(_metadata, 1, "0-1@-1 ");
-	CHECK(info.memory_mode == BERTH_MEMORY_UNCHANGED);
+	CHECK(info.memory_mode == BERTH_MEMORY_MODE_UNCHANGED);
 	CHECK_TEXT(info.fallbacks, "BERTH_PCI_NODES");
 	setenv("BERTH_PCI_NODES", "0000:00:05.0=1", 1);
 	OK(open_host(HOSTS "/vm"));

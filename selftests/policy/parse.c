@@ -20,7 +20,7 @@ TEST(lists_have_the_kernels_syntax)
 	for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
 		OK(parse(cases[i][0]));
 		CHECK(is_list(cases[i][1], info.cpus) &&
-		      info.memory_mode == BERTH_MEMORY_UNCHANGED);
+		      info.memory_mode == BERTH_MEMORY_MODE_UNCHANGED);
 	}
 	OK(open_host(HOSTS "/bare"));
 	OK(parse("p,cpu-cores=1024-N"));
@@ -66,7 +66,7 @@ TEST(a_later_setting_wins_and_neither_implies_the_other)
 	OK(parse("p,cpu-cores=0-3", "p,numa-node=8", "pp,numa-node=0", "p,cpu-cores=4,12-13"));
 	CHECK(is_list("4,12-13", info.cpus) && is_list("8", info.memory_nodes));
 	CHECK(info.node == 8 && info.cores == 2 && info.gpu == -1 &&
-	      info.memory_mode == BERTH_MEMORY_BOUND);
+	      info.memory_mode == BERTH_MEMORY_MODE_BOUND);
 	OK(parse("p,numa-node=250"));
 	CHECK(is_list("", info.cpus) && is_list("250", info.memory_nodes) && !*info.fallbacks);
 	FAILS(ENOENT, "\"p\"", parse("pp,numa-node=0"));

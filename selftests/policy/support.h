@@ -27,7 +27,7 @@ static inline int parse_all(const char *const *settings)
 	berth_policy_close(policy);
 	policy = NULL;
 	return berth_policy_parse(topo, settings, count, "p", &opts, &policy)
-		       ?: berth_policy_info(policy, &info);
+		       ?: berth_policy_get_info(policy, &info);
 }
 
 #define parse(...) parse_all((const char *[]){ __VA_ARGS__, NULL })

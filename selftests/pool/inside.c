@@ -16,12 +16,13 @@ TEST(pinning_fills_every_core_before_any_sibling)
 
 	setenv("BERTH_SYSROOT", HOSTS "/server", 1);
 	OK(berth_set_create("0,4,5,8,9,12", &cpus));
-	OK(berth_plan_make(&plan, POOL_OPTS(.affinity = BERTH_AFFINITY_CPUS, .cpus = cpus), false));
+	OK(berth_pool_plan_make(&plan, POOL_OPTS(.affinity = BERTH_AFFINITY_CPUS, .cpus = cpus),
+				false));
 	for (int i = 0; i < 6; i++)
 		end += snprintf(end, 8, "%d ", plan.pin_order[i]);
 	ASSERT_STREQ("0 9 4 5 8 12 ", order);
 	ASSERT_EQ(4, plan.threads);
-	berth_plan_clear(&plan);
+	berth_pool_plan_clear(&plan);
 	berth_set_close(cpus);
 }
 
@@ -33,9 +34,9 @@ TEST(pinning_takes_the_fastest_cores_first)
 	PUT("sys/devices/system/cpu/cpu0/cpufreq/cpuinfo_max_freq", "1000000");
 	PUT("sys/devices/system/cpu/cpu1/cpufreq/cpuinfo_max_freq", "3000000");
 	setenv("BERTH_SYSROOT", scratch_folder(), 1);
-	OK(berth_plan_make(&plan, POOL_OPTS(), false));
+	OK(berth_pool_plan_make(&plan, POOL_OPTS(), false));
 	CHECK(plan.pin_order[0] == 1 && plan.pin_order[1] == 0);
-	berth_plan_clear(&plan);
+	berth_pool_plan_clear(&plan);
 }
 
 static struct bell bell;

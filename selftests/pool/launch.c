@@ -103,7 +103,7 @@ TEST(the_caller_takes_over_from_a_worker_that_does_not_come)
 /* Plain stores, so that ThreadSanitizer checks the barrier's ordering too. */
 static int pass_values_round(void *arg, const struct berth_task *task)
 {
-	static int values[2][BERTH_MAX_THREADS];
+	static int values[2][BERTH_THREADS_MAX];
 
 	for (int round = 0; round < *(int *)arg; round++) {
 		values[round % 2][task->index] = round + *(int *)arg;

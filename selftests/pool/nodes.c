@@ -15,7 +15,7 @@ static bool find_nodes(TESTER)
 	int found = 0;
 
 	OK(berth_topo_open(NULL, &topo));
-	OK(berth_topo_info(topo, &host));
+	OK(berth_topo_get_info(topo, &host));
 	for (int i = 0; found < 2 && !berth_topo_cpu(topo, i, &cpu); i++) {
 		if (!berth_set_has(host.allowed_cpus, cpu.id) || (found && cpu.node == nodes[0]))
 			continue;

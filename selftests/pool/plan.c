@@ -200,7 +200,7 @@ TEST(bad_options_are_named)
 	REFUSED(EINVAL, "empty", .affinity = BERTH_AFFINITY_CPUS, .cpus = empty);
 	REFUSED(ENOENT, "no node -1", .affinity = BERTH_AFFINITY_NODE, .node = -1);
 	FAILS(EINVAL, "NULL", berth_pool_create(NULL, NULL));
-	FAILS(EINVAL, "NULL", berth_pool_info(NULL, NULL));
+	FAILS(EINVAL, "NULL", berth_pool_get_info(NULL, NULL));
 	FAILS(EINVAL, "not -3", berth_pool_resize(NULL, -3));
 	berth_set_close(empty);
 }

@@ -36,7 +36,7 @@ __attribute__((constructor)) static void forget_settings(void)
 {
 	struct berth_setting_info info = { .size = sizeof(info) };
 
-	for (int i = 0; !berth_setting_info(i, &info); i++)
+	for (int i = 0; !berth_setting_get_info(i, &info); i++)
 		unsetenv(info.name);
 }
 
@@ -54,7 +54,7 @@ static inline struct berth_pool_info info_of(TESTER, struct berth_pool *of)
 {
 	struct berth_pool_info info = { .size = sizeof(info) };
 
-	OK(berth_pool_info(of, &info));
+	OK(berth_pool_get_info(of, &info));
 	return info;
 }
 
@@ -75,7 +75,7 @@ static struct note {
 	char name[16];
 	cpu_set_t cpus;
 	sigset_t blocked;
-} notes[BERTH_MAX_THREADS];
+} notes[BERTH_THREADS_MAX];
 
 static inline int note(void *arg, const struct berth_task *task)
 {

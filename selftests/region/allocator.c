@@ -22,11 +22,11 @@ static int create(const char *list, uint32_t flags)
 	return ret;
 }
 
-static struct berth_allocator_info pool_info(TESTER, int index)
+static struct berth_allocator_pool_info pool_info(TESTER, int index)
 {
-	struct berth_allocator_info info = { .size = sizeof(info) };
+	struct berth_allocator_pool_info info = { .size = sizeof(info) };
 
-	OK(berth_allocator_info(allocator, index, &info));
+	OK(berth_allocator_pool(allocator, index, &info));
 	return info;
 }
 
@@ -57,16 +57,16 @@ static void use_at_random(TESTER, int index)
 
 		if (block->data) {
 			CHECK(has_pattern(block->data, block->bytes, block->seed));
-			OK(berth_free(allocator, block->data));
+			OK(berth_allocator_free(allocator, block->data));
 		}
 		block->bytes = 1 + random_size(&random, 8 * KIB);
 		block->seed = next_random(&random);
-		OK(berth_alloc(allocator, block->bytes, BERTH_LOCAL_NODE, &block->data));
-		ASSERT_EQ(0, (uintptr_t)block->data & (BERTH_ALLOC_ALIGN - 1));
+		OK(berth_allocator_alloc(allocator, block->bytes, BERTH_LOCAL_NODE, &block->data));
+		ASSERT_EQ(0, (uintptr_t)block->data & (BERTH_ALLOCATOR_ALIGN - 1));
 		fill_pattern(block->data, block->bytes, block->seed);
 	}
 	for (size_t i = 0; i < ARRAY_SIZE(blocks); i++)
-		OK(berth_free(allocator, blocks[i].data));
+		OK(berth_allocator_free(allocator, blocks[i].data));
 }
 
 TEST(threads_never_get_the_same_bytes_and_all_comes_back)
@@ -78,7 +78,7 @@ TEST(threads_never_get_the_same_bytes_and_all_comes_back)
 	berth_allocator_close(allocator);
 }
 
-#define UNITS (POOL / BERTH_ALLOC_ALIGN)
+#define UNITS (POOL / BERTH_ALLOCATOR_ALIGN)
 
 static size_t longest_free_run(const bool *used)
 {
@@ -110,20 +110,21 @@ TEST(it_fails_only_when_a_bitmap_has_no_room_either)
 		size_t longest;
 
 		if (block->data)
-			memset(used + (block->data - base) / BERTH_ALLOC_ALIGN, false,
+			memset(used + (block->data - base) / BERTH_ALLOCATOR_ALIGN, false,
 			       block->units);
-		OK(berth_free(allocator, block->data));
+		OK(berth_allocator_free(allocator, block->data));
 		block->data = NULL;
 		block->units = 1 + random_size(&random, UNITS / 8);
 		longest = longest_free_run(used);
-		ASSERT_EQ(longest * BERTH_ALLOC_ALIGN, pool_info(_metadata, 0).largest_free_bytes);
+		ASSERT_EQ(longest * BERTH_ALLOCATOR_ALIGN,
+			  pool_info(_metadata, 0).largest_free_bytes);
 		ASSERT_EQ(block->units <= longest ? 0 : -ENOMEM,
-			  berth_alloc(allocator, block->units * BERTH_ALLOC_ALIGN - 1, 0,
-				      (void **)&block->data));
+			  berth_allocator_alloc(allocator, block->units * BERTH_ALLOCATOR_ALIGN - 1,
+						0, (void **)&block->data));
 		failures += !block->data;
 		for (size_t i = 0; block->data && i < block->units; i++) {
-			CHECK(!used[(block->data - base) / BERTH_ALLOC_ALIGN + i]);
-			used[(block->data - base) / BERTH_ALLOC_ALIGN + i] = true;
+			CHECK(!used[(block->data - base) / BERTH_ALLOCATOR_ALIGN + i]);
+			used[(block->data - base) / BERTH_ALLOCATOR_ALIGN + i] = true;
 		}
 	}
 	CHECK(failures);
@@ -142,7 +143,7 @@ TEST(a_thread_is_served_from_its_own_node)
 		CPU_SET(cpu, &cpus);
 		if (sched_setaffinity(0, sizeof(cpus), &cpus))
 			SKIP(break, "this needs CPUs 0 and 1");
-		OK(berth_alloc(allocator, 1, BERTH_LOCAL_NODE, &block));
+		OK(berth_allocator_alloc(allocator, 1, BERTH_LOCAL_NODE, &block));
 		ASSERT_EQ(cpu, node_of(_metadata, block));
 	}
 	berth_allocator_close(allocator);
@@ -157,11 +158,11 @@ TEST(a_full_pool_overflows_to_the_nearest)
 	FAILS(EINVAL, "no node 3", create("0,3", 0));
 	OK(create("0,8,250", 0));
 	for (size_t i = 0; i < ARRAY_SIZE(order); i++) {
-		OK(berth_alloc(allocator, POOL, 250, &block));
+		OK(berth_allocator_alloc(allocator, POOL, 250, &block));
 		ASSERT_EQ(order[i], node_of(_metadata, block));
 	}
 	CHECK(pool_info(_metadata, 0).overflows == 1 && !pool_info(_metadata, 2).overflows);
-	FAILS(ENOMEM, "pool of node 250", berth_alloc(allocator, 1, 250, &block));
+	FAILS(ENOMEM, "pool of node 250", berth_allocator_alloc(allocator, 1, 250, &block));
 	berth_allocator_close(allocator);
 }
 
@@ -169,7 +170,7 @@ static void use_in_child(TESTER, int index)
 {
 	void *block;
 
-	FAILS(EBADF, "forked child", berth_alloc(allocator, 1, BERTH_LOCAL_NODE, &block));
+	FAILS(EBADF, "forked child", berth_allocator_alloc(allocator, 1, BERTH_LOCAL_NODE, &block));
 	berth_allocator_close(allocator);
 }
 
@@ -178,15 +179,17 @@ TEST(misuse_is_an_error)
 	void *block;
 
 	OK(create(NULL, 0));
-	FAILS(EINVAL, "0 bytes", berth_alloc(allocator, 0, BERTH_LOCAL_NODE, &block));
-	FAILS(ENOMEM, "no room", berth_alloc(allocator, SIZE_MAX, BERTH_LOCAL_NODE, &block));
-	FAILS(EINVAL, "no node 4000", berth_alloc(allocator, 1, 4000, &block));
-	OK(berth_alloc(allocator, 1000, BERTH_NO_NODE, &block));
+	FAILS(EINVAL, "0 bytes", berth_allocator_alloc(allocator, 0, BERTH_LOCAL_NODE, &block));
+	FAILS(ENOMEM, "no room",
+	      berth_allocator_alloc(allocator, SIZE_MAX, BERTH_LOCAL_NODE, &block));
+	FAILS(EINVAL, "no node 4000", berth_allocator_alloc(allocator, 1, 4000, &block));
+	OK(berth_allocator_alloc(allocator, 1000, BERTH_NO_NODE, &block));
 	run_processes(_metadata, 1, use_in_child);
-	FAILS(EINVAL, "none of the allocator's pools", berth_free(allocator, &block));
-	FAILS(EINVAL, "not the start", berth_free(allocator, (char *)block + BERTH_ALLOC_ALIGN));
-	OK(berth_free(allocator, block));
-	FAILS(EINVAL, "freed twice", berth_free(allocator, block));
+	FAILS(EINVAL, "none of the allocator's pools", berth_allocator_free(allocator, &block));
+	FAILS(EINVAL, "not the start",
+	      berth_allocator_free(allocator, (char *)block + BERTH_ALLOCATOR_ALIGN));
+	OK(berth_allocator_free(allocator, block));
+	FAILS(EINVAL, "freed twice", berth_allocator_free(allocator, block));
 	berth_allocator_close(allocator);
 }
 

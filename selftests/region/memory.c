@@ -163,7 +163,7 @@ static size_t pinned_bytes(void)
 	struct berth_module *module = NULL;
 
 	if (!berth_module_open(NULL, &module))
-		berth_module_info(module, &module_info);
+		berth_module_get_info(module, &module_info);
 	berth_module_close(module);
 	free(status);
 	return locked + module_info.pinned_bytes;

@@ -126,7 +126,7 @@ static void contend(TESTER, int index)
 	struct berth_region *region;
 	int created;
 
-	OK(berth_region_create_or_attach(unique_name(), BYTES, NULL, PATIENCE, &region, &created));
+	OK(berth_region_create_or_attach(unique_name(), BYTES, &created, NULL, PATIENCE, &region));
 	if (created) {
 		announce(CREATED);
 		sleep_ms(20);
@@ -176,16 +176,16 @@ static void check_takeover(TESTER)
 
 	AWAIT(CREATED);
 	FAILS(ETIMEDOUT, "published",
-	      berth_region_create_or_attach(unique_name(), BYTES, NULL, BRIEFLY, &region,
-					    &created));
+	      berth_region_create_or_attach(unique_name(), BYTES, &created, NULL, BRIEFLY,
+					    &region));
 	kill_and_reap(_metadata, creator);
-	OK(berth_region_create_or_attach(unique_name(), BYTES, NULL, PATIENCE / 2, &region,
-					 &created));
+	OK(berth_region_create_or_attach(unique_name(), BYTES, &created, NULL, PATIENCE / 2,
+					 &region));
 	announce(DONE);
 	CHECK(created && !*(char *)berth_region_data(region));
 	OK(berth_region_publish(region));
 	FAILS(EINVAL, "exists with 3145733 bytes, not 7",
-	      berth_region_create_or_attach(unique_name(), 7, NULL, PATIENCE, &other, &created));
+	      berth_region_create_or_attach(unique_name(), 7, &created, NULL, PATIENCE, &other));
 	berth_region_close(region);
 }
 

@@ -12,7 +12,7 @@ static inline struct berth_region_info region_info(TESTER, const struct berth_re
 {
 	struct berth_region_info info = { .size = sizeof(info) };
 
-	OK(berth_region_info(region, &info));
+	OK(berth_region_get_info(region, &info));
 	return info;
 }
 

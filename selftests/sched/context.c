@@ -139,11 +139,11 @@ TEST(nothing_works_before_initialising)
 	char text[1024];
 
 	OK(berth_sched_create(FFN, &SMALL, OPTS(.name = unique_name()), 0, &sched));
-	FAILS(EINVAL, "not initialised", berth_sched_context(sched, &context));
+	FAILS(EINVAL, "not initialised", berth_sched_get_context(sched, &context));
 	FAILS(EINVAL, "not initialised", berth_sched_stop(sched));
 	FAILS(EINVAL, "not initialised", berth_sched_describe(sched, text, sizeof(text)));
 	FAILS(EINVAL, "not initialised", berth_sched_ffn(sched, 0, 0));
-	FAILS(ETIMEDOUT, NULL, berth_sched_attach(unique_name(), 0, &other));
+	FAILS(ETIMEDOUT, NULL, berth_sched_attach(unique_name(), NULL, 0, &other));
 	berth_sched_close(sched);
 	berth_sched_close(NULL);
 }
@@ -225,16 +225,34 @@ TEST(others_may_look_and_stop_but_not_schedule)
 
 	inherited = new_context(_metadata, FFN, SMALL, OPTS(.name = unique_name()));
 	FAILS(EEXIST, NULL, berth_sched_create(FFN, &SMALL, OPTS(.name = unique_name()), 0, &twin));
-	OK(berth_sched_attach(unique_name(), PATIENCE, &attached));
+	OK(berth_sched_attach(unique_name(), NULL, PATIENCE, &attached));
 	FAILS(EBADF, "the handle", berth_sched_ffn(attached, 0, 0));
 	ASSERT_EQ(getpid(), info_of(_metadata, attached).pid);
 	berth_sched_close(attached);
-	OK(berth_sched_attach(unique_name(), PATIENCE, &attached));
+	OK(berth_sched_attach(unique_name(), NULL, PATIENCE, &attached));
 	ASSERT_EQ(1, context_of(_metadata, attached)->control.run_flag);
 	berth_sched_close(inherited);
 	ASSERT_EQ(0, context_of(_metadata, attached)->control.run_flag);
 	berth_sched_close(attached);
 	ASSERT_EQ(fds, count_fds());
+}
+
+TEST(a_context_with_a_key_is_attached_only_with_it)
+{
+	const char *folder = scratch_folder(), *key = "the-key-of-this-context";
+	struct berth_sched *sched, *attached;
+
+	sched = new_context(_metadata, FFN, SMALL,
+			    OPTS(.name = unique_name(), .key = key, .socket_dir = folder));
+	FAILS(ETIMEDOUT, NULL, berth_sched_attach(unique_name(), NULL, 0, &attached));
+	FAILS(EACCES, "key",
+	      berth_sched_attach(unique_name(),
+				 OPTS(.key = "the-key-of-another-one", .socket_dir = folder),
+				 PATIENCE, &attached));
+	OK(berth_sched_attach(unique_name(), OPTS(.key = key, .socket_dir = folder), PATIENCE,
+			      &attached));
+	berth_sched_close(attached);
+	berth_sched_close(sched);
 }
 
 TEST(a_region_that_is_no_context_is_refused)
@@ -247,7 +265,7 @@ TEST(a_region_that_is_no_context_is_refused)
 	OK(berth_region_create(name, 4096, NULL, &region));
 	OK(berth_region_publish(region));
 	FAILS(EPROTO, "not a schedule context",
-	      berth_sched_attach(unique_name(), PATIENCE, &sched));
+	      berth_sched_attach(unique_name(), NULL, PATIENCE, &sched));
 	berth_region_close(region);
 }
 

@@ -250,7 +250,7 @@ TEST_SHM_AND_NET(a_stop_from_another_process_frees_the_rank_and_its_peers, 3, -1
 		FAILS(EPIPE, "rank 2 has stopped", get_token(BERTH_FOREVER));
 	} else {
 		snprintf(name, sizeof(name), "%s.2", unique_name());
-		OK(berth_sched_attach(name, PATIENCE, &other));
+		OK(berth_sched_attach(name, NULL, PATIENCE, &other));
 		EVENTUALLY(is_awaited(_metadata, other, 0) && !is_awaited(_metadata, other, 1) &&
 			   peer_of(_metadata, other, 0).waiting_ns > BRIEFLY);
 		CHECK(info_of(_metadata, other).rank == 2 && !info_of(_metadata, other).data);
@@ -368,7 +368,7 @@ TEST_JOB_ON_ONE_HOST(reserved_tokens_are_read_where_they_lie_until_their_round_i
 	size_t bytes;
 
 	open_exchange(_metadata, comm, 1, 0, 0);
-	OK(berth_sched_info(sched, &info));
+	OK(berth_sched_get_info(sched, &info));
 	OK(berth_window_part(info.window, 0, &part, &bytes));
 	for (int round = 0; !rank && round < IN_FLIGHT; round++) {
 		FAILS(EINVAL, "count is 2", berth_exchange_reserve(sched, 2, &tokens));

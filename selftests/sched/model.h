@@ -346,7 +346,7 @@ static inline void play(TESTER, struct berth_comm *comm, struct model model, str
 	ret = berth_comm_synchronize(comm, PATIENCE);
 	OK(rank < ffn_ranks && ret == -EPIPE ? 0 : ret);
 	berth_sched_close(player.sched);
-	OK(berth_pool_info(pool, &info));
+	OK(berth_pool_get_info(pool, &info));
 	ASSERT_EQ(model.threads > 1, !!(info.flags & BERTH_POOL_IS_STARTED));
 	berth_pool_close(pool);
 }

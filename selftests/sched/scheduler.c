@@ -204,7 +204,7 @@ TEST(another_process_feeds_and_stops_a_scheduler_that_sleeps)
 {
 	pid_t pid = spawn(_metadata, schedule_twice, 0);
 
-	OK(berth_sched_attach(unique_name(), PATIENCE, &sched));
+	OK(berth_sched_attach(unique_name(), NULL, PATIENCE, &sched));
 	context = context_of(_metadata, sched);
 	window = info_of(_metadata, sched).data;
 	EVENTUALLY(is_awaited(_metadata, sched, 1) && state_of(pid) == 'S');

@@ -35,7 +35,7 @@ static inline struct berth_sched_context *context_of(TESTER, const struct berth_
 {
 	struct berth_sched_context *context = NULL;
 
-	OK(berth_sched_context(sched, &context));
+	OK(berth_sched_get_context(sched, &context));
 	CHECK(context);
 	return context;
 }
@@ -44,13 +44,14 @@ static inline struct berth_sched_info info_of(TESTER, const struct berth_sched *
 {
 	struct berth_sched_info info = { .size = sizeof(info) };
 
-	OK(berth_sched_info(sched, &info));
+	OK(berth_sched_get_info(sched, &info));
 	return info;
 }
 
-static inline struct berth_sched_peer peer_of(TESTER, const struct berth_sched *sched, int index)
+static inline struct berth_sched_peer_info peer_of(TESTER, const struct berth_sched *sched,
+						   int index)
 {
-	struct berth_sched_peer peer = { .size = sizeof(peer) };
+	struct berth_sched_peer_info peer = { .size = sizeof(peer) };
 
 	OK(berth_sched_peer(sched, index, &peer));
 	return peer;

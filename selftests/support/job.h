@@ -59,7 +59,7 @@ static inline struct berth_comm_info comm_info(TESTER, const struct berth_comm *
 {
 	struct berth_comm_info info = { .size = sizeof(info) };
 
-	OK(berth_comm_info(comm, &info));
+	OK(berth_comm_get_info(comm, &info));
 	return info;
 }
 

@@ -33,8 +33,8 @@
 /* In memory that all of a test's processes share. */
 struct shared {
 	int flags[16];
-	int pids[BERTH_MAX_RANKS];
-	uint64_t values[BERTH_MAX_RANKS];
+	int pids[BERTH_RANKS_MAX];
+	uint64_t values[BERTH_RANKS_MAX];
 	char text[256];
 };
 
@@ -163,7 +163,7 @@ static inline void kill_and_reap(TESTER, pid_t pid)
 /* Runs @count children. All must pass, but @victim, which must die by SIGKILL. */
 static inline void run_with_victim(TESTER, int count, child_fn fn, int victim)
 {
-	pid_t pids[BERTH_MAX_RANKS];
+	pid_t pids[BERTH_RANKS_MAX];
 
 	for (int i = 0; i < count; i++)
 		pids[i] = spawn(_metadata, fn, i);
@@ -199,7 +199,7 @@ static inline void *thread_main(void *arg)
 
 static inline void run_threads(TESTER, int count, child_fn fn)
 {
-	static struct test_thread threads[BERTH_MAX_RANKS];
+	static struct test_thread threads[BERTH_RANKS_MAX];
 
 	for (int i = 0; i < count; i++) {
 		threads[i] = (struct test_thread){ .test = _metadata, .fn = fn, .index = i };

@@ -68,6 +68,9 @@ test_import_and_export() {
 	cmp out a.cache
 	berth cache export /dev/stdout --db a.db 2>/dev/null | berth cache import /dev/stdin --db b.db
 	same "[3,1,1,1,1]" "$(counts --db b.db)"
+	berth cache export - --db a.db | berth cache import - --db dash.db
+	same "[3,1,1,1,1]" "$(counts --db dash.db)"
+	[[ ! -e - ]] || fail "a file is named -"
 
 	head -c 100 a.cache >cut.cache
 	gives 2 "at offset" berth cache import cut.cache --db a.db

@@ -125,7 +125,7 @@ static void compare(TESTER, const char *root)
 	CHECK(!hwloc_topology_set_all_types_filter(theirs, HWLOC_TYPE_FILTER_KEEP_ALL));
 	CHECK(!hwloc_topology_load(theirs));
 	OK(berth_topo_open(NULL, &ours));
-	OK(berth_topo_info(ours, &host));
+	OK(berth_topo_get_info(ours, &host));
 
 	compare_cpus(_metadata, &host);
 	compare_caches(_metadata, &host);

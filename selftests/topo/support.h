@@ -42,7 +42,7 @@ static inline int open_wiring(const struct berth_topo *topo, const struct berth_
 	berth_wiring_close(wiring);
 	plan = NULL;
 	wiring = NULL;
-	return berth_wiring_open(topo, opts, &wiring) ?: berth_wiring_info(wiring, &host);
+	return berth_wiring_open(topo, opts, &wiring) ?: berth_wiring_get_info(wiring, &host);
 }
 
 static inline int open_texts(const char *const *texts)
@@ -68,7 +68,8 @@ static inline int replan(void)
 {
 	berth_plan_close(plan);
 	plan = NULL;
-	return berth_plan_create(wiring, &plan_opts, &plan) ?: berth_plan_info(plan, &plan_info);
+	return berth_plan_create(wiring, &plan_opts, &plan)
+		       ?: berth_plan_get_info(plan, &plan_info);
 }
 
 static inline int plan_text(const char *text)

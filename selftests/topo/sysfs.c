@@ -14,7 +14,7 @@ static int open_root(const char *root)
 	return berth_topo_open(&(struct berth_topo_opts){ .size = sizeof(struct berth_topo_opts),
 							  .root = root },
 			       &topo)
-		       ?: berth_topo_info(topo, &host);
+		       ?: berth_topo_get_info(topo, &host);
 }
 
 static const char *list(const struct berth_set *set)

@@ -16,7 +16,7 @@ static int count_listed(uint8_t key)
 	struct berth_ioc_region region = { .size = sizeof(region), .select.key = { key } };
 	int count = 0;
 
-	region.flags = BERTH_IOC_NEXT | (key ? BERTH_IOC_KEYED : 0);
+	region.flags = BERTH_IOC_F_NEXT | (key ? BERTH_IOC_F_KEYED : 0);
 	for (; !call(device(), BERTH_IOC_REGION, &region); region.select.id = region.id)
 		count++;
 	return count;
@@ -25,7 +25,7 @@ static int count_listed(uint8_t key)
 static void check_out_of_reach(TESTER, uint64_t id, uint8_t key)
 {
 	struct berth_ioc_selector select = { .id = id, .key = { key } };
-	uint32_t flags = key ? BERTH_IOC_KEYED : 0;
+	uint32_t flags = key ? BERTH_IOC_F_KEYED : 0;
 
 	ASSERT_EQ(-ENOENT,
 		  call(device(), BERTH_IOC_REGION, ARGS(region, .flags = flags, .select = select)));
@@ -51,7 +51,7 @@ static void be_outsider(TESTER)
 {
 	for (uint8_t key = 0; key <= 8; key += 8) {
 		ASSERT_EQ(-ENOENT, raw_open("plain", key, 0));
-		ASSERT_EQ(-ENOENT, raw_open("keyed", key, BERTH_IOC_READ_ONLY));
+		ASSERT_EQ(-ENOENT, raw_open("keyed", key, BERTH_IOC_F_READ_ONLY));
 		ASSERT_EQ(0, count_listed(key));
 		check_out_of_reach(_metadata, shared->values[0], key);
 		check_out_of_reach(_metadata, shared->values[1], key);
@@ -188,7 +188,7 @@ TEST(a_read_only_grant_cannot_be_upgraded)
 
 	CHECK(become_user(OWNER));
 	raw = raw_region(_metadata, "name", 0, PAGE);
-	reader = raw_open("name", 0, BERTH_IOC_READ_ONLY);
+	reader = raw_open("name", 0, BERTH_IOC_F_READ_ONLY);
 	data = map(reader, PAGE, PROT_READ);
 	check_unwritable(_metadata, data);
 	raw.data[0] = 5;

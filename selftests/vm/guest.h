@@ -88,14 +88,15 @@ static inline struct berth_ioc_name raw_name(const char *text, uint8_t key)
 
 static inline int raw_create(const char *text, uint8_t key)
 {
-	return call(device(), BERTH_IOC_CREATE,
-		    ARGS(create, .flags = key ? BERTH_IOC_KEYED : 0, .name = raw_name(text, key)));
+	return call(
+		device(), BERTH_IOC_CREATE,
+		ARGS(create, .flags = key ? BERTH_IOC_F_KEYED : 0, .name = raw_name(text, key)));
 }
 
 static inline int raw_open(const char *text, uint8_t key, uint32_t flags)
 {
 	return call(device(), BERTH_IOC_OPEN,
-		    ARGS(open, .flags = flags | (key ? BERTH_IOC_KEYED : 0),
+		    ARGS(open, .flags = flags | (key ? BERTH_IOC_F_KEYED : 0),
 			 .name = raw_name(text, key)));
 }
 

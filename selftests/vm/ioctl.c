@@ -162,7 +162,7 @@ TEST(names_keys_and_reserved_fields)
 	ASSERT_EQ(-E2BIG, call(device(), BERTH_IOC_OPEN_MEMFD, ARGS(open_memfd, .reserved = 1)));
 	ASSERT_EQ(-E2BIG, call(holder, BERTH_IOC_ADOPT, ARGS(adopt, .reserved = 1)));
 	ASSERT_EQ(-ENOENT, call(device(), BERTH_IOC_REGION,
-				ARGS(region, .flags = BERTH_IOC_NEXT, .select.id = UINT64_MAX)));
+				ARGS(region, .flags = BERTH_IOC_F_NEXT, .select.id = UINT64_MAX)));
 	ASSERT_EQ(-ESRCH, call(holder, BERTH_IOC_HOLDER, ARGS(holder, .after = UINT64_MAX)));
 	ASSERT_EQ(-ENOENT, raw_open("", 0, 0));
 }
@@ -203,9 +203,9 @@ TEST(only_a_sealed_writable_memfd_is_adopted)
 
 	for (size_t i = 0; i < ARRAY_SIZE(wrong); i++) {
 		ASSERT_EQ(-EINVAL, raw_adopt(holder, wrong[i], 0));
-		ASSERT_EQ(-ENOENT,
-			  call(device(), BERTH_IOC_OPEN_MEMFD,
-			       ARGS(open_memfd, .flags = BERTH_IOC_READ_ONLY, .memfd = wrong[i])));
+		ASSERT_EQ(-ENOENT, call(device(), BERTH_IOC_OPEN_MEMFD,
+					ARGS(open_memfd, .flags = BERTH_IOC_F_READ_ONLY,
+					     .memfd = wrong[i])));
 	}
 	snprintf(path, sizeof(path), "/proc/self/fd/%d", memfd);
 	ASSERT_EQ(-EACCES, raw_adopt(holder, open(path, O_RDONLY | O_CLOEXEC), 0));

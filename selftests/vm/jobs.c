@@ -113,7 +113,7 @@ TEST(a_channel_is_pinned_once_for_all_its_readers)
 	pinned = NOW(pinned_bytes);
 	CHECK(!unshare(CLONE_NEWIPC | CLONE_NEWNET));
 	OK(berth_channel_attach(berth_channel_handle(writer), &opts, PATIENCE, &reader));
-	OK(berth_channel_info(reader, &info));
+	OK(berth_channel_get_info(reader, &info));
 	ASSERT_EQ(BERTH_CHANNEL_IS_ADOPTED | BERTH_CHANNEL_IS_PINNED, info.flags);
 	CHECK(pinned > MIB && NOW(pinned_bytes) == pinned);
 }

@@ -180,7 +180,7 @@ static void succeed(TESTER, int index)
 	int created;
 
 	CHECK(!unshare(CLONE_NEWIPC | CLONE_NEWNET) && limit_memlock(0) && become_user(1000));
-	OK(berth_region_create_or_attach(unique_name(), MIB, PERSISTENT, 0, &region, &created));
+	OK(berth_region_create_or_attach(unique_name(), MIB, &created, PERSISTENT, 0, &region));
 	CHECK(!created && has_pattern(berth_region_data(region), MIB, 1));
 	ASSERT_EQ(BERTH_REGION_IS_ADOPTED | BERTH_REGION_IS_PINNED | BERTH_REGION_IS_PERSISTENT,
 		  region_info(_metadata, region).flags);

@@ -238,9 +238,9 @@ TEST(a_pin_that_moves_pages_off_a_movable_node_says_so)
 	ASSERT_EQ(0, failed);
 }
 
-static struct berth_module_usage usage_on(TESTER, int node)
+static struct berth_module_usage_info usage_on(TESTER, int node)
 {
-	struct berth_module_usage usage = { .size = sizeof(usage) };
+	struct berth_module_usage_info usage = { .size = sizeof(usage) };
 	struct berth_module *module;
 
 	OK(berth_module_open(NULL, &module));
@@ -253,7 +253,7 @@ TEST(a_punched_hole_shows_as_orphaned)
 {
 	struct berth_region *region =
 		create(_metadata, MIB, OPTS(.flags = BERTH_REGION_NODE, .node = 2));
-	struct berth_module_usage usage = usage_on(_metadata, 2);
+	struct berth_module_usage_info usage = usage_on(_metadata, 2);
 
 	CHECK(usage.resident_bytes == MIB && usage.pinned_bytes == MIB && !usage.orphaned_bytes);
 	CHECK(!madvise(berth_region_data(region), 3 * PAGE, MADV_REMOVE));

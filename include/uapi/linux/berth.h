@@ -205,9 +205,9 @@ struct berth_table_device {
  */
 
 /* @key is set. Without it a name belongs to one user in one IPC namespace. */
-#define BERTH_IOC_KEYED (1U << 0)
+#define BERTH_IOC_F_KEYED (1U << 0)
 /* The holder can never write, and its mappings cannot be made writable. */
-#define BERTH_IOC_READ_ONLY (1U << 1)
+#define BERTH_IOC_F_READ_ONLY (1U << 1)
 
 /* Names differ if their tags do. */
 struct berth_ioc_name {
@@ -331,7 +331,7 @@ struct berth_ioc_selector {
 };
 
 /* For REGION on the device: take the first region with a higher id. */
-#define BERTH_IOC_NEXT (1U << 2)
+#define BERTH_IOC_F_NEXT (1U << 2)
 
 #define BERTH_STATE_NAMED (1U << 0) /* it still has its name */
 #define BERTH_STATE_KEYED (1U << 1)

@@ -291,7 +291,7 @@ void berth_channel_stop(struct berth_channel *channel)
 		berth_endpoint_stop(&channel->endpoint);
 }
 
-int berth_channel_info(const struct berth_channel *channel, struct berth_channel_info *info)
+int berth_channel_get_info(const struct berth_channel *channel, struct berth_channel_info *info)
 {
 	struct berth_channel_info result = { 0 };
 	int ret = check_handle(channel);
@@ -304,5 +304,7 @@ int berth_channel_info(const struct berth_channel *channel, struct berth_channel
 	result.position = channel->writing ? channel->writer.head : channel->reader.next;
 	result.fallbacks = channel->endpoint.fallbacks.text;
 	result.readers = berth_channel_count_readers(channel);
-	return result_write(berth_channel_info, reserved, info, &result);
+	result.node = channel->writing ? berth_placement_node(&channel->endpoint.placement)
+				       : BERTH_NO_NODE;
+	return result_write(berth_channel_info, node, info, &result);
 }

@@ -24,7 +24,7 @@ static __hot_inline void reduce(const struct berth_comm *comm, void *const *targ
 static void reduce_stages(const struct berth_comm *comm, void *const *targets, int target_count,
 			  size_t stage_offset, const char *own, size_t bytes)
 {
-	const void *sources[BERTH_MAX_RANKS];
+	const void *sources[BERTH_RANKS_MAX];
 
 	for (int rank = 0; rank < comm->ranks; rank++)
 		sources[rank] = stage_of(comm, rank) + stage_offset;
@@ -42,7 +42,7 @@ static void inline_fill(struct berth_comm *comm)
 static int inline_drain(struct berth_comm *comm)
 {
 	const struct call *call = &comm->collective.call;
-	const void *sources[BERTH_MAX_RANKS];
+	const void *sources[BERTH_RANKS_MAX];
 
 	for (int rank = 0; rank < comm->ranks; rank++)
 		sources[rank] = post_of(comm, rank)->data;
@@ -170,7 +170,7 @@ static int direct_drain(struct berth_comm *comm)
 {
 	size_t total = comm->collective.call.send_bytes, slice = slice_bytes(comm, total);
 	size_t bytes = piece_bytes(total, slice, comm->rank);
-	void *sources[BERTH_MAX_RANKS], *targets[BERTH_MAX_RANKS];
+	void *sources[BERTH_RANKS_MAX], *targets[BERTH_RANKS_MAX];
 
 	if (!bytes)
 		return 0;
@@ -225,7 +225,7 @@ const struct algorithm berth_scatter_staged = {
 static int scatter_direct_drain(struct berth_comm *comm)
 {
 	const struct call *call = &comm->collective.call;
-	void *sources[BERTH_MAX_RANKS];
+	void *sources[BERTH_RANKS_MAX];
 
 	if (find_offered(comm, false, comm->rank * call->recv_bytes, call->recv_bytes, sources))
 		return -EPROTO;

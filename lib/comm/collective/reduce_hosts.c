@@ -78,7 +78,7 @@ static void stage_wide(const struct berth_comm *comm, const struct shape *shape,
 static void reduce_neighbours(const struct berth_comm *comm, const struct shape *shape,
 			      size_t offset, size_t count)
 {
-	const void *sources[BERTH_MAX_RANKS];
+	const void *sources[BERTH_RANKS_MAX];
 
 	if (shape->neighbours == 1 || !count)
 		return;
@@ -96,7 +96,7 @@ static void reduce_hosts(const struct berth_comm *comm, const struct shape *shap
 	const struct call *call = &comm->collective.call;
 	char totals[8 * KIB] __attribute__((aligned(CACHE_LINE)));
 	size_t block = shape->wide.is_plain ? count : sizeof(totals) / shape->wide_bytes;
-	const void *sources[BERTH_MAX_RANKS];
+	const void *sources[BERTH_RANKS_MAX];
 
 	for (size_t at = 0; at < count; at += block) {
 		size_t length = min_size(block, count - at);

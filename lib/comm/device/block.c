@@ -64,7 +64,7 @@ int berth_block_register(struct block *block, struct gpu *gpu)
 static int pass_on_fallbacks(const struct berth_region *region, struct fallbacks *fallbacks)
 {
 	struct berth_region_info info = { .size = sizeof(info) };
-	int ret = berth_region_info(region, &info);
+	int ret = berth_region_get_info(region, &info);
 
 	for (const char *line = info.fallbacks; !ret && *line;) {
 		int length = (int)strcspn(line, "\n");

@@ -54,8 +54,8 @@ struct connection {
 	struct survey survey;
 	struct card *card;
 	size_t card_bytes;
-	int place[BERTH_MAX_RANKS]; /* of each member among them */
-	struct lane *order[BERTH_MAX_RANKS]; /* the best route first */
+	int place[BERTH_RANKS_MAX]; /* of each member among them */
+	struct lane *order[BERTH_RANKS_MAX]; /* the best route first */
 	uint32_t phase;
 	int awaited;
 };
@@ -187,7 +187,7 @@ static void note_failure(const struct connection *connection, const struct lane 
 static int read_cards(struct connection *connection)
 {
 	struct berth_comm *comm = connection->comm;
-	double bandwidths[BERTH_MAX_RANKS];
+	double bandwidths[BERTH_RANKS_MAX];
 	int count = 0;
 
 	for (int peer = 0; peer < comm->ranks; peer++) {

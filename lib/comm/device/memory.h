@@ -50,7 +50,7 @@ struct mapping;
 /* Says which ranks map a block, so that it outlives their mappings. In shared memory. */
 struct ledger {
 	uint32_t offered; /* so that a page that was given back reads as withdrawn */
-	uint8_t open[BERTH_MAX_RANKS];
+	uint8_t open[BERTH_RANKS_MAX];
 };
 
 /* What is set in it belongs to it. */

@@ -9,7 +9,7 @@ static int take_region(struct outside *outside, size_t bytes, const struct berth
 {
 	struct berth_region_info info = { .size = sizeof(info) };
 	char *start = berth_region_data(opts->region);
-	int ret = berth_region_info(opts->region, &info);
+	int ret = berth_region_get_info(opts->region, &info);
 
 	if (ret)
 		return ret;

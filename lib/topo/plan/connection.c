@@ -259,7 +259,7 @@ int berth_plan_connection(const struct berth_plan *plan, const struct berth_plan
 	if (ret)
 		return ret;
 	channels = pair.opts.flags & BERTH_CONNECTION_RING ? plan->info.channels
-							   : BERTH_PLAN_MAX_CHANNELS;
+							   : BERTH_PLAN_CHANNELS_MAX;
 	if (pair.opts.channel < 0 || pair.opts.channel >= channels)
 		return fail(-EINVAL, "there is no channel %d among the plan's %d",
 			    pair.opts.channel, channels);

@@ -86,7 +86,7 @@ static int nic_in_turn(const struct nic_turns *turns, int channel)
 
 int berth_plan_find_owner(const struct berth_plan *plan, int nic)
 {
-	int owner = BERTH_NO_PART, earliest = BERTH_PLAN_MAX_CHANNELS;
+	int owner = BERTH_NO_PART, earliest = BERTH_PLAN_CHANNELS_MAX;
 	struct nic_turns turns;
 	struct ends gpus;
 

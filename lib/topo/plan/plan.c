@@ -62,9 +62,9 @@ static int check_opts(const struct berth_plan_opts *opts)
 {
 	if (opts->hosts < 0)
 		return fail(-EINVAL, "cannot plan for %d hosts", opts->hosts);
-	if (opts->channels < 0 || opts->channels > BERTH_PLAN_MAX_CHANNELS)
+	if (opts->channels < 0 || opts->channels > BERTH_PLAN_CHANNELS_MAX)
 		return fail(-EINVAL, "cannot plan %d channels; the most is %d", opts->channels,
-			    BERTH_PLAN_MAX_CHANNELS);
+			    BERTH_PLAN_CHANNELS_MAX);
 	if (opts->channels && !opts->hosts)
 		return fail(-EINVAL,
 			    "the option channels is given, but rings take the option hosts");
@@ -117,7 +117,7 @@ void berth_plan_close(struct berth_plan *plan)
 	free(plan);
 }
 
-int berth_plan_info(const struct berth_plan *plan, struct berth_plan_info *info)
+int berth_plan_get_info(const struct berth_plan *plan, struct berth_plan_info *info)
 {
 	return plan ? result_write(berth_plan_info, fallbacks, info, &plan->info) : fail_null();
 }

@@ -245,7 +245,7 @@ static int find_rings(struct finder *finder, int channels)
 	if (plan->hosts > 1)
 		find_entries(finder, &entries);
 	plan->info.channels =
-		channels ? channels : (int)min_size(entries.count, BERTH_PLAN_MAX_CHANNELS);
+		channels ? channels : (int)min_size(entries.count, BERTH_PLAN_CHANNELS_MAX);
 	plan->rings = calloc(plan->info.channels, sizeof(*plan->rings));
 	if (!plan->rings)
 		return fail_no_memory();

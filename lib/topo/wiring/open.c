@@ -254,7 +254,7 @@ void berth_wiring_close(struct berth_wiring *wiring)
 	free(wiring);
 }
 
-int berth_wiring_info(const struct berth_wiring *wiring, struct berth_wiring_info *info)
+int berth_wiring_get_info(const struct berth_wiring *wiring, struct berth_wiring_info *info)
 {
 	return wiring ? result_write(berth_wiring_info, fallbacks, info, &wiring->info)
 		      : fail_null();

@@ -187,7 +187,7 @@ void berth_connection_set_hot(struct connection *connection, bool hot)
 /* Returns whether anything moved. */
 static bool sweep(struct net *net)
 {
-	struct connection *readers[BERTH_MAX_RANKS];
+	struct connection *readers[BERTH_RANKS_MAX];
 	bool all = !(++net->looks % LOOKS_PER_SWEEP), moved;
 	int count = 0;
 

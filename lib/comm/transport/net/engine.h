@@ -95,7 +95,7 @@ struct connection {
 /* What this rank has told another host of its neighbours, and through whom. */
 struct briefing {
 	int through;
-	uint8_t told[BERTH_MAX_RANKS / 8];
+	uint8_t told[BERTH_RANKS_MAX / 8];
 };
 
 enum phase {

@@ -70,7 +70,7 @@ static void send_posts(struct net *net, struct connection *connection, uint32_t 
 void berth_net_ferry_locked(struct net *net)
 {
 	const struct job *job = &net->comm->job;
-	struct connection *leaders[BERTH_MAX_RANKS];
+	struct connection *leaders[BERTH_RANKS_MAX];
 	uint32_t round = net->ferried;
 	int count = job->hosts.count - 1;
 

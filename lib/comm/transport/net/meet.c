@@ -139,7 +139,7 @@ static int swap_cards(struct net *net, struct roster *roster, const struct berth
 
 static int read_cards(struct net *net, const struct roster *roster)
 {
-	uint64_t hosts[BERTH_MAX_RANKS];
+	uint64_t hosts[BERTH_RANKS_MAX];
 
 	for (int rank = 0; rank < roster->ranks; rank++) {
 		const struct card *card = &roster->cards[rank];
@@ -187,7 +187,7 @@ static int prepare(struct roster *roster, const struct meeting *meeting, const c
 static int meet(struct net *net, struct roster *roster, const struct berth_comm_opts *opts,
 		bool shm_disabled)
 {
-	struct sock socks[BERTH_MAX_RANKS];
+	struct sock socks[BERTH_RANKS_MAX];
 	int ret = 0;
 
 	/* Before the others come to rely on us. */

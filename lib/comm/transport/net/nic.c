@@ -88,14 +88,14 @@ void berth_nic_choose(const struct berth_comm *comm, const struct berth_comm_opt
 	struct berth_gpu_info gpu = { .size = sizeof(gpu) };
 	struct berth_wiring *wiring = NULL;
 	struct berth_topo *topo = NULL;
-	bool has_gpu = (opts->flags & BERTH_COMM_GPU) && !berth_gpu_info(opts->gpu, &gpu);
+	bool has_gpu = (opts->flags & BERTH_COMM_GPU) && !berth_gpu_get_info(opts->gpu, &gpu);
 
 	/* Ranks without a GPU take turns at their node's NICs, as channels do. */
 	if (berth_topo_open(NULL, &topo) || berth_wiring_open(topo, NULL, &wiring) ||
 	    !ask_planner(wiring,
 			 find_part(wiring, has_gpu ? gpu.bus_id : "none",
 				   berth_placement_node(&comm->endpoint.placement)),
-			 has_gpu ? 0 : comm->rank % BERTH_PLAN_MAX_CHANNELS, text, capacity))
+			 has_gpu ? 0 : comm->rank % BERTH_PLAN_CHANNELS_MAX, text, capacity))
 		*text = '\0';
 	berth_wiring_close(wiring);
 	berth_topo_close(topo);

@@ -4,13 +4,13 @@
 
 #include "roster.h"
 
-#define MAX_POLLED (1 + GATE_GUESTS + BERTH_MAX_RANKS)
+#define MAX_POLLED (1 + GATE_GUESTS + BERTH_RANKS_MAX)
 
 struct server {
 	struct roster *roster;
 	struct gate gate;
 	struct notice notice; /* who is present, and then how it ended */
-	uint8_t seen[BERTH_MAX_RANKS / 8];
+	uint8_t seen[BERTH_RANKS_MAX / 8];
 	int present;
 	struct pollfd fds[MAX_POLLED];
 };

@@ -67,7 +67,7 @@ static void check_lifeline(struct connection *connection)
 
 static void serve_connections(struct net *net)
 {
-	struct connection *readers[BERTH_MAX_RANKS];
+	struct connection *readers[BERTH_RANKS_MAX];
 	int count = 0;
 
 	connection_for_each(connection, net) {

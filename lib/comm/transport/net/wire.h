@@ -62,7 +62,7 @@ struct notice {
 	uint32_t ranks; /* as rank 0 has it */
 	uint32_t fault, rank, value;
 	unsigned char session[NAME_BYTES];
-	uint8_t present[BERTH_MAX_RANKS / 8];
+	uint8_t present[BERTH_RANKS_MAX / 8];
 };
 
 #define MAX_ADDRESSES 6
