@@ -26,7 +26,7 @@ DEFINE_EVENT(berth_region, berth_create, TP_PROTO(const struct berth_region *reg
 	     TP_ARGS(region));
 DEFINE_EVENT(berth_region, berth_open, TP_PROTO(const struct berth_region *region),
 	     TP_ARGS(region));
-DEFINE_EVENT(berth_region, berth_allocator_free, TP_PROTO(const struct berth_region *region),
+DEFINE_EVENT(berth_region, berth_free, TP_PROTO(const struct berth_region *region),
 	     TP_ARGS(region));
 /* clang-format on */
 

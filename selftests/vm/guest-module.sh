@@ -66,7 +66,7 @@ test_tracepoints() {
 	persist weights
 	berth region rm weights
 	echo 0 >$tracing/events/berth/enable
-	same "berth_create: berth_open: berth_allocator_free:" "$(grep -o 'berth_[a-z]*:' $tracing/trace | xargs)"
+	same "berth_create: berth_open: berth_free:" "$(grep -o 'berth_[a-z]*:' $tracing/trace | xargs)"
 }
 
 test_it_stays_loaded_while_a_region_exists() {
