@@ -24,6 +24,7 @@ static int open_model(const char *root, enum topo_depth depth, struct berth_topo
 	berth_cgroup_limits(root, &limits);
 	topo->info.quota_millicpus = limits.quota_millicpus;
 	topo->info.memory_limit = limits.memory_limit;
+	topo->info.memory_room = limits.memory_limit ? limits.memory_room : 0;
 	topo->info.model = topo->model ? topo->model : "";
 	topo->info.allowed_cpus = &topo->allowed_cpus;
 	topo->info.allowed_nodes = &topo->allowed_nodes;

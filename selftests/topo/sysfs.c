@@ -159,6 +159,7 @@ TEST(a_container_sees_its_limits)
 	ASSERT_STREQ("4-6,12-14", list(host.allowed_cpus));
 	ASSERT_STREQ("8", list(host.allowed_nodes));
 	CHECK(host.cpus == 16 && host.quota_millicpus == 2500 && host.memory_limit == 64 * MIB);
+	CHECK(host.memory_room && host.memory_room <= host.memory_limit);
 }
 
 TEST(a_kernel_without_numa_is_one_node)
