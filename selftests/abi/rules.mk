@@ -1,0 +1,9 @@
+# SPDX-License-Identifier: MIT
+# The ABI's baseline.
+
+BUILD_TESTS += selftests/abi/check.sh
+
+.PHONY: abi-baseline
+
+abi-baseline: all
+	@selftests/abi/record.sh $(O)
