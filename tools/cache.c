@@ -260,8 +260,10 @@ static int check_request(enum action action, struct cache_request *request)
 		return complain(EXIT_USAGE, "unexpected argument \"%s\"", request->files[1]);
 	if (takes_files && !request->file_count)
 		return complain(EXIT_USAGE, "%s needs a file", action_names[action]);
-	if (action == EXPORT && request->json && !strcmp(request->files[0], "/dev/stdout"))
-		return complain(EXIT_USAGE, "--json would mix with the file on /dev/stdout");
+	if (action == EXPORT && request->json &&
+	    (!strcmp(request->files[0], "-") || !strcmp(request->files[0], "/dev/stdout")))
+		return complain(EXIT_USAGE,
+				"--json would mix with the file on the standard output");
 	if (action == PRUNE && !conditions && !request->file_count)
 		return complain(
 			EXIT_USAGE,

@@ -89,6 +89,7 @@ test_swapped_arguments_cost_nothing() {
 	gives 2 "is not a cache" berth cache import a.cache --db a.cache
 	gives 2 "is not a cache" berth cache prune '*' --db a.cache
 	gives 2 "would mix" berth cache export /dev/stdout --json --db a.db
+	gives 2 "would mix" berth cache export - --json --db a.db
 	cmp a.db "$fixtures/format-1.db"
 	cmp a.cache "$fixtures/format-1.cache"
 }
