@@ -44,15 +44,16 @@ int print_json(json_t *json)
 json_t *json_text(const char *text)
 {
 	json_t *json = json_string(text);
-	char ascii[256];
+	char *ascii = json ? NULL : strdup(text);
 
-	if (json)
+	if (!ascii)
 		return json;
-	snprintf(ascii, sizeof(ascii), "%s", text);
 	for (char *at = ascii; *at; at++)
 		if (*at & 0x80)
 			*at = '?';
-	return json_string(ascii);
+	json = json_string(ascii);
+	free(ascii);
+	return json;
 }
 
 static char *next_buffer(size_t bytes)

@@ -79,6 +79,14 @@ test_import_and_export() {
 	cmp a.db "$fixtures/format-1.db"
 }
 
+test_a_long_name_that_is_not_utf8_is_whole_in_json() {
+	need jq
+	begin
+	printf '\1\0\0\0\0\4\0\0\377%01023d\1\0\0\0\1\0\0\0k\1\0\0\0v' 7 >b.cache
+	berth cache import b.cache --db b.db
+	same "$(printf '?%01023d' 7)" "$(berth cache ls --json --db b.db | jq -r '.[0].category')"
+}
+
 test_swapped_arguments_cost_nothing() {
 	begin
 	gives 2 "a.db is a database" berth cache import a.db --db a.cache
