@@ -74,11 +74,6 @@ bool job_has_key(void)
 	return is_set("BERTH_JOB_KEY") || is_set("BERTH_JOB_KEY_FILE");
 }
 
-static int first_rank(const struct launch *job)
-{
-	return job->host * job->ranks;
-}
-
 static bool name_job(const struct launch *job)
 {
 	if (!set_number("BERTH_RANKS", job->ranks * (job->hosts ? job->hosts : 1)) ||
@@ -99,7 +94,8 @@ static int become_rank(const struct supervisor *supervisor, pid_t parent, int ra
 
 	if (prctl(PR_SET_PDEATHSIG, SIGKILL) || getppid() != parent)
 		return EXIT_FAILED;
-	if (place->policy && !take_place(supervisor->job, place, rank))
+	if (place->policy &&
+	    !take_place(supervisor->job, place, first_rank(supervisor->job) + rank))
 		return EXIT_FAILED;
 	if (rank) {
 		int nothing = open("/dev/null", O_RDONLY);
@@ -126,7 +122,8 @@ static int start_rank(struct supervisor *supervisor, const struct place *place, 
 	if (!pid)
 		_exit(become_rank(supervisor, parent, rank, place));
 	if (pid < 0)
-		return complain(EXIT_FAILED, "cannot start rank %d: %s", rank, strerror(errno));
+		return complain(EXIT_FAILED, "cannot start rank %d: %s",
+				first_rank(supervisor->job) + rank, strerror(errno));
 	supervisor->pids[rank] = pid;
 	supervisor->running++;
 	return 0;

@@ -13,8 +13,13 @@ struct place {
 	char bus_id[24];
 };
 
-/* Fills in a zeroed place for each rank. Returns an exit status, and on failure leaves none open.
- */
+/* Places are indexed from this rank of the job. */
+static inline int first_rank(const struct launch *job)
+{
+	return job->host * job->ranks;
+}
+
+/* Fills in a zeroed place for each rank. Returns an exit status; a failure leaves none open. */
 int find_places(const struct launch *job, struct place *places);
 void close_places(const struct launch *job, struct place *places);
 /* Binds this process. Reports what is wrong and returns false. */

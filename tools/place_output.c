@@ -35,8 +35,8 @@ void tell_places(const struct launch *job, const struct place *places)
 {
 	for (int rank = 0; rank < job->ranks && places[rank].policy; rank++) {
 		if (job->verbose)
-			tell_place(rank, &places[rank]);
-		warn_of_fallbacks(&places[rank], rank);
+			tell_place(first_rank(job) + rank, &places[rank]);
+		warn_of_fallbacks(&places[rank], first_rank(job) + rank);
 	}
 }
 
@@ -84,13 +84,13 @@ int print_places(const struct launch *job, const struct place *places, bool json
 	if (!json) {
 		printf("rank  %-8s  %-18s  %-18s  node  cores  CPUs\n", "policy", "GPU", "memory");
 		for (int rank = 0; rank < job->ranks; rank++)
-			print_place(&places[rank], rank);
+			print_place(&places[rank], first_rank(job) + rank);
 		for (int rank = 0; rank < job->ranks; rank++)
-			warn_of_fallbacks(&places[rank], rank);
+			warn_of_fallbacks(&places[rank], first_rank(job) + rank);
 		return EXIT_DONE;
 	}
 	array = json_array();
 	for (int rank = 0; rank < job->ranks; rank++)
-		json_array_append_new(array, place_to_json(&places[rank], rank));
+		json_array_append_new(array, place_to_json(&places[rank], first_rank(job) + rank));
 	return print_json(json_pack("{so}", "ranks", array));
 }

@@ -66,6 +66,14 @@ test_dry_run() {
 	same '[[null,0],[null,8]]' "$(berth run -n 2 --dry-run --json --policy cpu | jq -c '[.ranks[] | [.memory, .node]]')"
 }
 
+test_places_are_told_by_the_ranks_of_the_whole_job() {
+	local last_host=(berth run -n 2 --hosts 3 --host-index 2 --address unused)
+	same "rank 4 5" "$("${last_host[@]}" --dry-run | awk '{ print $1 }' | xargs)"
+	BERTH_JOB_KEY=my-own-key-0123456 gives 0 "rank 5 runs on" "${last_host[@]}" -v true
+	need jq
+	same '[4,5]' "$("${last_host[@]}" --dry-run --json | jq -c '[.ranks[].rank]')"
+}
+
 test_only_rank_0_reads_the_input() {
 	same "0:text 1:" "$(echo text | berth run -n 2 sh -c '[ $BERTH_RANK = 1 ] || sleep 0.1; echo $BERTH_RANK:$(cat)' | sort | xargs)"
 }
