@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT
 /* berth bench: checked sweeps over message sizes. */
-#include <errno.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -32,8 +32,8 @@ static const char *const ops[] = { NULL, "sum", "min", "max", "avg" };
 
 /* What each rank tells rank 0 of itself. */
 struct place {
-	char cpus[96];
-	char fallbacks[416];
+	unsigned char cpus[8192 / CHAR_BIT]; /* a bit for each that Linux can have */
+	char fallbacks[2048];
 };
 
 static int describe_self(const struct bench *bench, const struct berth_window *window,
@@ -48,7 +48,9 @@ static int describe_self(const struct bench *bench, const struct berth_window *w
 	if (!ret && window)
 		ret = berth_window_get_info(window, &window_info);
 	if (!ret) {
-		berth_set_format(host.allowed_cpus, place->cpus, sizeof(place->cpus));
+		for (int cpu = 0; cpu < (int)sizeof(place->cpus) * CHAR_BIT; cpu++)
+			place->cpus[cpu / CHAR_BIT] |= berth_set_has(host.allowed_cpus, cpu)
+						       << cpu % CHAR_BIT;
 		snprintf(place->fallbacks, sizeof(place->fallbacks), "%s%s%s", comm_info.fallbacks,
 			 *comm_info.fallbacks && *window_info.fallbacks ? "\n" : "",
 			 window_info.fallbacks);
@@ -57,20 +59,44 @@ static int describe_self(const struct bench *bench, const struct berth_window *w
 	return ret;
 }
 
-static void print_place(int rank, const struct berth_peer_info *peer, const struct place *place)
+static void print_place(int rank, const struct berth_peer_info *peer, const struct berth_set *cpus,
+			const char *fallbacks)
 {
-	printf("#   rank %d: pid %d, CPUs %s", rank, peer->pid, place->cpus);
+	printf("#   rank %d: pid %d, CPUs %s", rank, peer->pid, set_text(cpus));
 	if (peer->node != BERTH_NO_NODE)
 		printf(", node %d", peer->node);
 	printf(", transport %s\n", peer->transport);
 	if (peer->host)
 		printf("#     on host %d: %s\n", peer->host, peer->reason);
-	for (const char *line = place->fallbacks; *line;) {
-		int length = (int)strcspn(line, "\n");
+	item_for_each(line, fallbacks, '\n')
+		printf("#     %.*s\n", line.length, line.text);
+}
 
-		printf("#     %.*s\n", length, line);
-		line += length + (line[length] == '\n');
-	}
+static json_t *place_to_json(int rank, const struct berth_peer_info *peer,
+			     const struct berth_set *cpus, const char *fallbacks)
+{
+	return json_pack("{si si si so so ss so so}", "rank", rank, "host", peer->host, "pid",
+			 peer->pid, "cpus", json_ids(cpus), "node",
+			 json_unless(peer->node, BERTH_NO_NODE), "transport", peer->transport,
+			 "reason", json_text(peer->reason), "notes", json_split(fallbacks, '\n'));
+}
+
+static int add_place(const struct bench *bench, int rank, const struct place *place, json_t *report)
+{
+	struct berth_peer_info peer = { .size = sizeof(peer) };
+	struct berth_set *cpus = NULL;
+	int ret = berth_comm_peer(bench->comm, rank, &peer) ?: berth_set_create(NULL, &cpus);
+
+	for (int cpu = 0; !ret && cpu < (int)sizeof(place->cpus) * CHAR_BIT; cpu++)
+		if (place->cpus[cpu / CHAR_BIT] >> cpu % CHAR_BIT & 1)
+			ret = berth_set_add(cpus, cpu);
+	if (!ret && report)
+		json_array_append_new(json_object_get(report, "ranks"),
+				      place_to_json(rank, &peer, cpus, place->fallbacks));
+	else if (!ret)
+		print_place(rank, &peer, cpus, place->fallbacks);
+	berth_set_close(cpus);
+	return ret;
 }
 
 /* Into @report if it is not NULL. */
@@ -88,33 +114,17 @@ static int introduce(const struct bench *bench, const struct berth_window *windo
 		json_object_set_new(report, "isa", json_string(info.isa));
 	else
 		printf("# berth %s %s: %d rank%s, %s buffers, %s kernels\n", berth_version(),
-		       kinds[bench->kind], bench->ranks, bench->ranks == 1 ? "" : "s",
+		       kinds[bench->kind], bench->ranks, plural(bench->ranks),
 		       window ? "window" : "malloc", info.isa);
 
-	for (int rank = 0; rank < bench->ranks; rank++) {
-		struct berth_peer_info peer = { .size = sizeof(peer) };
-
-		berth_comm_peer(bench->comm, rank, &peer);
-		if (!report)
-			print_place(rank, &peer, &places[rank]);
-		else
-			json_array_append_new(json_object_get(report, "ranks"),
-					      json_pack("{si si si ss so ss so so}", "rank", rank,
-							"host", peer.host, "pid", peer.pid, "cpus",
-							places[rank].cpus, "node",
-							peer.node == BERTH_NO_NODE
-								? json_null()
-								: json_integer(peer.node),
-							"transport", peer.transport, "reason",
-							json_text(peer.reason), "fallbacks",
-							json_text(places[rank].fallbacks)));
-	}
+	for (int rank = 0; !ret && rank < bench->ranks; rank++)
+		ret = add_place(bench, rank, &places[rank], report);
 	if (!report)
 		printf("#\n#%11s %12s %6s %11s %8s %8s %7s\n#%11s %12s %6s %11s %8s %8s\n", "size",
 		       "count", "type", "time", "algbw", "busbw", "wrong", "(B)", "(elements)", "",
 		       "(us)", "(GB/s)", "(GB/s)");
 	fflush(stdout);
-	return 0;
+	return ret;
 }
 
 static void add_row(const struct bench *bench, const struct measurement *row, json_t *report)
@@ -146,7 +156,7 @@ static int sweep(const struct bench *bench, const struct berth_window *window)
 	int ret;
 
 	if (bench->json && !bench->rank)
-		report = json_pack("{ss ss* sb s[] s[]}", "bench", kinds[bench->kind], "op",
+		report = json_pack("{ss ss? sb s[] s[]}", "bench", kinds[bench->kind], "op",
 				   bench->kind == BENCH_ALLREDUCE ? ops[bench->op] : NULL, "window",
 				   bench->in_window, "ranks", "rows");
 	ret = introduce(bench, window, report);

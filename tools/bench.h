@@ -3,7 +3,7 @@
 #ifndef BERTH_TOOL_BENCH_H
 #define BERTH_TOOL_BENCH_H
 
-#include "tool.h"
+#include "values.h"
 
 enum bench_kind {
 	BENCH_SENDRECV,

@@ -31,7 +31,7 @@ static void print_text(const struct bench *bench, const char *library, const str
 	int ranks = bench->ranks;
 
 	printf("# berth %s p2p: %d rank%s, %s at a time, driver %s\n", berth_version(), ranks,
-	       ranks == 1 ? "" : "s", human_bytes(bench->max_bytes), library);
+	       plural(ranks), human_bytes(bench->max_bytes), library);
 	for (int rank = 0; rank < ranks; rank++)
 		printf("#   rank %d: %s at %s\n", rank, gpus[rank].name, gpus[rank].bus_id);
 	for (int at = 0; at < ranks * ranks; at++)
@@ -73,7 +73,7 @@ static json_t *json_report(const struct bench *bench, const char *library,
 						 json_figures(cells[at].gigabytes), "latency_us",
 						 json_figures(cells[at].microseconds), "wrong",
 						 (json_int_t)cells[at].wrong));
-	return json_pack("{ss so sI so so}", "bench", "p2p", "driver", json_text(library), "size",
+	return json_pack("{ss so sI so so}", "bench", "p2p", "library", json_text(library), "size",
 			 (json_int_t)bench->max_bytes, "gpus", devices, "pairs", pairs);
 }
 

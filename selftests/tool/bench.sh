@@ -23,6 +23,13 @@ test_every_type_and_op() {
 	done
 }
 
+test_json_spells_places_as_berth_run_does() {
+	need jq
+	same "$(berth run -n 2 --dry-run --json | jq -c '[.ranks[] | [.rank, .cpus, (.notes | type)]]')" \
+		"$(berth bench sendrecv -e 8 -i 1 --json | jq -c '[.ranks[] | [.rank, .cpus, (.notes | type)]]')"
+	same '[true,null]' "$(berth bench sendrecv -e 8 -i 1 --json | jq -c '[has("op"), .op]')"
+}
+
 test_under_a_launcher_it_is_one_rank() {
 	gives 0 "5 ranks, window buffers" berth run -n 5 -- berth bench allreduce --window -e 64K -i 2
 	gives 0 "1 rank," berth bench sendrecv -n 1 -e 4M -i 2
@@ -75,6 +82,7 @@ test_p2p_measures_every_pair_in_every_way() {
 	on_made_up_host gpus=3 3 berth bench p2p -e 256K -i 2 --json >"$tmp/out"
 	same '[3,"p2p shm p2p shm shm shm",36,0]' "$(jq -c '[(.gpus | length), ([.pairs[].transport] | join(" ")),
 		([.pairs[] | .bandwidth[], .latency_us[] | select(. > 0)] | length), ([.pairs[].wrong] | add)]' "$tmp/out")"
+	same "$BUILD/stand_in/cuda/libcuda.so.1" "$(jq -r .library "$tmp/out")"
 	gives 0 "p2p: 2 ranks, 1" on_stand_in gpus=1 berth bench p2p -e 1K -i 1
 	gives 0 "p2p: 3 ranks, 1" on_stand_in gpus=3 berth bench p2p -e 1K -i 1
 }
