@@ -32,6 +32,12 @@ struct measurement {
 	int64_t wrong; /* on all ranks together */
 };
 
+/* bench.c: the names of the values */
+extern const char *const bench_kinds[], *const bench_types[], *const bench_ops[];
+
+/* bench_sweep.c. It returns an exit status. */
+int sweep_run(struct bench *bench);
+
 /* bench_measure.c */
 
 double now_us(void);
