@@ -1,6 +1,5 @@
 // SPDX-License-Identifier: MIT
-/* Each rank passes a value from its GPU to the next one's: berth run -n 2 --
- * build/examples/gpu_ring */
+/* Each rank puts a value on the next one's GPU: berth run -n 2 -- build/examples/gpu_ring */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -30,11 +29,13 @@ static int pass_on(struct berth_comm *comm, int gpu, void *stream)
 	/* Slot 0 takes what arrives, and slot 1 is sent. A kernel would write that. */
 	slots = part;
 	ret = berth_gpu_copy(gpu, slots + 1, &value, sizeof(value), stream);
+	if (ret)
+		return ret;
 
-	/* Both return at once. */
-	ret = ret
-		      ?: berth_window_put_signal(window, next, 0, slots + 1, sizeof(value), ARRIVED,
-						 BERTH_SIGNAL_ADD, 1, &opts, BERTH_FOREVER);
+	/* Both return at once, and a graph can capture them. */
+	ret = berth_window_put_signal(window, next, 0, slots + 1, sizeof(value), ARRIVED,
+				      BERTH_SIGNAL_ADD, 1, &opts, BERTH_FOREVER);
+	opts.flags |= BERTH_OP_CONSUME;
 	ret = ret ?: berth_window_wait(window, previous, ARRIVED, 1, NULL, &opts, BERTH_FOREVER);
 
 	/* A stream goes on even if a peer has died, so ask before trusting the result. */

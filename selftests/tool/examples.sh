@@ -20,6 +20,56 @@ test_channel() { same "the steps add up to 5050|the steps add up to 5050" "$(exa
 
 test_pool() { same "the first value is 1/5000050000" "$("$BUILD/examples/pool")"; }
 
+test_overlap() { same "the last row is 12285" "$("$BUILD/examples/overlap")"; }
+
+test_tvm_kernel() {
+	same "3 tasks; the first value is 998001" "$(TVM_NUM_THREADS=3 "$BUILD/examples/tvm_kernel")"
+}
+
+test_messages() {
+	same "rank 0 got 2 to 1048577|rank 1 got 0 to 1048575|rank 2 got 1 to 1048576" "$(example 3 messages)"
+}
+
+test_topology() {
+	BERTH_SYSROOT=$BUILD/hosts/server "$BUILD/examples/topology" >"$tmp/output"
+	same "node 0: CPUs 0-3,8-11|  GPU 0000:03:00.0|  NIC 0000:04:00.0|node 8: CPUs 4-7,12-15|  GPU 0000:81:00.0|node 250: CPUs none|on no known node:" \
+		"$(paste -sd '|' "$tmp/output")"
+}
+
+test_fallbacks() {
+	[[ $(</proc/sys/vm/nr_hugepages) == 0 ]] || skip "this host has hugetlb pages"
+	"$BUILD/examples/fallbacks" >"$tmp/output" 2>"$tmp/log"
+	grep "nr_hugepages" "$tmp/output"
+	grep "^warning: .*nr_hugepages" "$tmp/log"
+	gives 1 nr_hugepages "$BUILD/examples/fallbacks" strict
+}
+
+test_allocator() { same "the block holds a request" "$("$BUILD/examples/allocator")"; }
+
+test_blob_cache() {
+	load() { "$BUILD/examples/blob_cache" "$tmp/cache" "$1" | paste -sd '|'; }
+	same "compiling|code for add" "$(load add)"
+	same "compiling|code for mul" "$(load mul)"
+	same "code for add" "$(load add)"
+}
+
+# 2 x (0.25 x 1 + 0.75 x 3)
+test_exchange() { same "the token came back as 5" "$(example 2 exchange)"; }
+
+test_context() {
+	same "session 0, layer 7: experts 0 and 3|session 1, layer 7: experts 1 and 3" \
+		"$("$BUILD/examples/context" | paste -sd '|')"
+}
+
+test_gpu_examples_on_each_stand_in() {
+	for vendor in cuda hip; do
+		export LD_LIBRARY_PATH=$BUILD/stand_in/$vendor BERTH_GPU=$vendor BERTH_TEST_STAND_IN=gpus=2
+		same "these weights came back" "$("$BUILD/examples/gpu_upload" 2>&1)"
+		same "rank 0 has rank 0's tensor|rank 1 has rank 0's tensor" "$(example 2 gpu_send)"
+	done
+	BERTH_GPU=off gives 1 BERTH_GPU "$BUILD/examples/gpu_upload"
+}
+
 # moe RANKS POLICY...: it exits with 1 if an output differs from its reference.
 moe() {
 	BERTH_CACHE_FILE=$tmp/cache berth run --no-bind -n "$1" -- "$BUILD/examples/moe" 4 1 "${@:2}" >"$tmp/output" 2>&1 ||
