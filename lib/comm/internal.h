@@ -362,10 +362,7 @@ static inline uint64_t *window_line(const struct berth_window *window, int rank,
 const struct berth_window *berth_window_holding(const struct berth_comm *comm, const void *data,
 						size_t bytes);
 bool berth_windows_signalled(struct berth_comm *comm);
-/* This rank's part, or NULL if that is device memory. */
-char *berth_window_own_host_part(const struct berth_window *window);
-/* For any thread: writes this rank's part, and changes a signal of a rank on this host. */
-int berth_window_land(struct berth_window *window, size_t offset, const void *data, size_t bytes);
+/* For any thread: changes a signal of a rank on this host. */
 void berth_window_raise(struct berth_window *window, int rank, uint32_t index,
 			enum berth_signal_op op, uint64_t value);
 void berth_window_destroy(struct berth_window *window);

@@ -97,23 +97,6 @@ static __hot_inline void copy_in(const struct berth_window *window, char *target
 		share_bytes(window->comm->endpoint.kernels, target, buffer, bytes);
 }
 
-char *berth_window_own_host_part(const struct berth_window *window)
-{
-	const struct window_part *part = &window->parts[window->comm->rank];
-
-	return part->traits & PART_IS_ON_DEVICE ? NULL : part->data;
-}
-
-int berth_window_land(struct berth_window *window, size_t offset, const void *data, size_t bytes)
-{
-	const struct window_part *part = &window->parts[window->comm->rank];
-
-	if (part->traits & PART_IS_ON_DEVICE)
-		return berth_device_land(window->comm->device, part->data + offset, data, bytes);
-	memcpy(part->data + offset, data, bytes);
-	return 0;
-}
-
 void berth_window_raise(struct berth_window *window, int rank, uint32_t index,
 			enum berth_signal_op op, uint64_t value)
 {

@@ -415,4 +415,26 @@ TEST(a_put_cannot_land_outside_its_window_nor_any_frame_outside_its_place)
 		run_job(_metadata, 2, send_forgery, -1);
 }
 
+/* While a window is being made, a part in the caller's own memory has no address yet. */
+TEST_HOSTS(a_put_cannot_land_before_its_part_is_there, 2, 2)
+{
+	char *own;
+	struct berth_window *window = new_window(_metadata, comm, PART, &own);
+
+	if (rank) {
+		AWAIT(READY);
+		OK(berth_window_put_signal(window, 0, 8, "early", 5, 0, BERTH_SIGNAL_SET, 1, NULL,
+					   PATIENCE));
+		AWAIT(DONE);
+		return;
+	}
+	net_lock(comm->net);
+	window->parts[0].data = NULL;
+	net_unlock(comm->net);
+	announce(READY);
+	FAILS(ECONNRESET, "a frame that makes no sense",
+	      berth_window_wait(window, 1, 0, 1, NULL, NULL, PATIENCE));
+	announce(DONE);
+}
+
 TEST_HARNESS_MAIN

@@ -14,15 +14,20 @@ static struct berth_window *window_of(const struct connection *connection)
 	return window;
 }
 
-/* A put to a window that this rank has closed is dropped. */
+static const struct window_part *own_part(const struct berth_window *window)
+{
+	return &window->parts[window->comm->rank];
+}
+
+/* A put to a window that this rank has closed is dropped. One being made may have no part yet. */
 static bool put_fits(const struct connection *connection)
 {
 	const struct berth_window *window = window_of(connection);
 	const struct frame *frame = &connection->frame;
+	const struct window_part *part = window ? own_part(window) : NULL;
 
-	return !window ||
-	       (range_fits(frame->offset, frame->bytes, window->parts[window->comm->rank].bytes) &&
-		frame->op <= BERTH_SIGNAL_ADD && frame->index < window->signals);
+	return !window || (range_fits(frame->offset, frame->bytes, part->data ? part->bytes : 0) &&
+			   frame->op <= BERTH_SIGNAL_ADD && frame->index < window->signals);
 }
 
 static bool message_fits(struct connection *connection)
@@ -108,15 +113,16 @@ char *berth_frame_room(struct connection *connection)
 	const struct frame *frame = &connection->frame;
 	size_t done = frame->bytes - connection->left;
 	const struct berth_window *window;
-	char *part;
 
 	switch (frame->kind) {
 	case FRAME_MESSAGE:
 		return may_use_loan(connection, connection->left) ? connection->lent : NULL;
 	case FRAME_PUT:
 		window = window_of(connection);
-		part = window && put_fits(connection) ? berth_window_own_host_part(window) : NULL;
-		return part ? part + frame->offset + done : NULL;
+		if (!window || !put_fits(connection) ||
+		    own_part(window)->traits & PART_IS_ON_DEVICE)
+			return NULL;
+		return own_part(window)->data + frame->offset + done;
 	case FRAME_PARCEL:
 		return job_inbox(&connection->net->comm->job, frame->index) + frame->offset + done;
 	case FRAME_POST:
@@ -172,10 +178,11 @@ static void take_message(struct connection *connection, const char *data, size_t
 static void land_on_device(struct connection *connection, const char *data, size_t bytes)
 {
 	const struct frame *frame = &connection->frame;
-	struct berth_window *window = window_of(connection);
+	const struct berth_window *window = window_of(connection);
+	size_t offset = frame->offset + frame->bytes - connection->left;
 
 	if (window && put_fits(connection) &&
-	    berth_window_land(window, frame->offset + frame->bytes - connection->left, data, bytes))
+	    berth_device_land(window->comm->device, own_part(window)->data + offset, data, bytes))
 		berth_connection_end(connection, FATE_DIED, berth_last_error());
 }
 
