@@ -67,8 +67,8 @@ bool berth_device_claim(struct berth_request *request);
 /* As berth_collective_run(). */
 int berth_device_collective(struct berth_comm *comm, const struct call *call, int refusal,
 			    const struct berth_op_opts *opts, int64_t timeout_ns);
-/* Waits until the collectives on streams have ended. */
-int berth_device_await_collectives(struct rank_device *device, int64_t timeout_ns);
+/* Waits until the collectives on streams have ended, and takes that off *@timeout_ns. */
+int berth_device_await_collectives(struct rank_device *device, int64_t *timeout_ns);
 
 /* Windows. The arguments have been checked, but not the options. */
 int berth_device_put(struct berth_window *window, int peer, const struct put *put,

@@ -284,6 +284,17 @@ static __hot_inline int comm_wait(struct berth_comm *comm, uint32_t events, int6
 	return wait_for(&comm->endpoint.waiter, events, timeout_ns, look, arg);
 }
 
+/* Runs a @wait that is not its call's last, and takes the time off *@timeout_ns, short of 0. */
+#define wait_within(timeout_ns, wait)                                                      \
+	({                                                                                 \
+		int64_t deadline_ = *(timeout_ns) > 0 ? berth_deadline(*(timeout_ns)) : 0; \
+		int waited_ = (wait);                                                      \
+                                                                                           \
+		if (deadline_)                                                             \
+			*(timeout_ns) = berth_time_left(deadline_) ?: 1;                   \
+		waited_;                                                                   \
+	})
+
 static inline int check_status(const struct berth_status *status)
 {
 	if (likely(!status || (status->size >= size_through(struct berth_status, bytes) &&

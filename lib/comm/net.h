@@ -51,8 +51,8 @@ struct put {
 
 int berth_net_put(const struct berth_window *window, int peer, const struct put *put,
 		  int64_t timeout_ns);
-/* Waits until all of this rank's puts have landed. */
-int berth_net_fence(struct net *net, int64_t timeout_ns);
+/* Waits until all of this rank's puts have landed, and takes that off *@timeout_ns. */
+int berth_net_fence(struct net *net, int64_t *timeout_ns);
 
 /* If this rank leads its host and all there have posted a round, sends it to the other hosts. */
 void berth_net_ferry(struct net *net);

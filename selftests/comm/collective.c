@@ -122,6 +122,22 @@ TEST_JOB(a_timeout_covers_all_rounds, 2)
 	OK(berth_broadcast(comm, slow_buffer, 64 * PIECE, 0, NULL, PATIENCE));
 }
 
+TEST_JOB_ON_ONE_HOST(a_timeout_covers_the_wait_for_a_round_that_was_refused, 2)
+{
+	if (rank) {
+		AWAIT(ARRIVED);
+		sleep_ms(NEARLY_THE_TIMEOUT_MS);
+		FAILS(EINVAL, "invalid arguments", berth_barrier(comm, NULL, PATIENCE));
+		AWAIT(TIMED_OUT);
+	} else {
+		FAILS(EINVAL, "no rank 7", berth_broadcast(comm, NULL, 0, 7, NULL, 0));
+		announce(ARRIVED);
+		TIMES_OUT_ONCE(berth_barrier(comm, NULL, THE_TIMEOUT));
+		announce(TIMED_OUT);
+	}
+	BARRIER();
+}
+
 TEST_JOB_ON_ONE_HOST(window_memory_needs_no_staging, 4)
 {
 	size_t bytes = 64 * KIB, before;

@@ -360,4 +360,22 @@ TEST(one_that_only_finds_that_out_at_its_address_keeps_none)
 	run_processes(_metadata, 2, look_for_listeners);
 }
 
+/* Rank 2 is on rank 0's host. */
+TEST_HOSTS(a_timeout_covers_the_waits_for_neighbours_and_for_other_hosts, 2, 3)
+{
+	int32_t sum = 1;
+
+	if (rank) {
+		AWAIT(rank);
+		sleep_ms(rank == 2 ? NEARLY_THE_TIMEOUT_MS : 0);
+	} else {
+		announce(2);
+		TIMES_OUT_ONCE(berth_allreduce(comm, &sum, &sum, 1, BERTH_I32, BERTH_SUM, NULL,
+					       THE_TIMEOUT));
+		announce(1);
+	}
+	OK(berth_allreduce(comm, &sum, &sum, 1, BERTH_I32, BERTH_SUM, NULL, PATIENCE));
+	ASSERT_EQ(3, sum);
+}
+
 TEST_HARNESS_MAIN

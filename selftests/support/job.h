@@ -155,6 +155,20 @@ static inline void recv_pattern(TESTER, struct berth_comm *comm, int peer, size_
 #define RECV(peer, bytes, seed) recv_pattern(_metadata, comm, peer, bytes, seed)
 #define BARRIER() OK(berth_barrier(comm, NULL, PATIENCE))
 
+/*
+ * A peer ends the first of @call's two waits after sleep_ms(NEARLY_THE_TIMEOUT_MS), and
+ * nobody ends the second. They must not each get THE_TIMEOUT.
+ */
+#define THE_TIMEOUT (3 * BERTH_SEC)
+#define NEARLY_THE_TIMEOUT_MS 2700
+#define TIMES_OUT_ONCE(call)                                                  \
+	do {                                                                  \
+		int64_t began = now_ns();                                     \
+                                                                              \
+		FAILS(ETIMEDOUT, NULL, call);                                 \
+		ASSERT_LT(now_ns() - began, THE_TIMEOUT + 2500 * BERTH_MSEC); \
+	} while (0)
+
 static inline struct berth_window *new_window(TESTER, struct berth_comm *comm, size_t bytes,
 					      char **own)
 {

@@ -311,7 +311,8 @@ static __hot_inline int run_round(struct berth_comm *comm, int64_t timeout_ns)
 		if (algorithm->fill && !collective->filled)
 			algorithm->fill(comm);
 		if (unlikely(algorithm->combine)) {
-			ret = berth_round_await_neighbours(comm, timeout_ns);
+			ret = wait_within(&timeout_ns,
+					  berth_round_await_neighbours(comm, timeout_ns));
 			if (ret)
 				return ret;
 			algorithm->combine(comm);
@@ -351,7 +352,7 @@ static __cold int resume(struct berth_comm *comm, const struct call *call, int r
 }
 
 static __hot_inline int start(struct berth_comm *comm, const struct call *call, int refusal,
-			      int64_t timeout_ns)
+			      int64_t *timeout_ns)
 {
 	struct collective *collective = &comm->collective;
 
@@ -364,7 +365,7 @@ static __hot_inline int start(struct berth_comm *comm, const struct call *call, 
 	if (unlikely(comm->gone))
 		return berth_round_explain_gone(comm);
 	if (unlikely(collective->posted)) {
-		int ret = await_round(comm, timeout_ns);
+		int ret = wait_within(timeout_ns, await_round(comm, *timeout_ns));
 
 		if (ret)
 			return ret;
@@ -384,7 +385,7 @@ int berth_collective_run(struct berth_comm *comm, const struct call *call, int r
 	struct collective *collective = &comm->collective;
 	int64_t deadline;
 	int ret = collective->algorithm ? resume(comm, call, refusal)
-					: start(comm, call, refusal, timeout_ns);
+					: start(comm, call, refusal, &timeout_ns);
 
 	if (unlikely(ret))
 		return ret;

@@ -225,7 +225,7 @@ int berth_window_create(struct berth_comm *comm, size_t bytes, const struct bert
 	struct call call = { .kind = CALL_WINDOW, .detail = bytes, .staged = &creation };
 	struct berth_window *window;
 	guard_comm(comm);
-	int ret = check_handle(comm) ?: berth_device_await_collectives(comm->device, timeout_ns);
+	int ret = check_handle(comm) ?: berth_device_await_collectives(comm->device, &timeout_ns);
 
 	if (ret)
 		return ret;

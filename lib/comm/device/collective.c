@@ -321,13 +321,15 @@ static int look_at_collectives(void *arg)
 	return device->collectives ? keep_requests_moving(device->comm) : 0;
 }
 
-int berth_device_await_collectives(struct rank_device *device, int64_t timeout_ns)
+int berth_device_await_collectives(struct rank_device *device, int64_t *timeout_ns)
 {
+	int ret;
+
 	if (!device || !device->collectives)
 		return 0;
-	return berth_wait_explain(
-		comm_wait(device->comm, 0, timeout_ns, look_at_collectives, device),
-		"the collectives on streams to end");
+	ret = wait_within(timeout_ns,
+			  comm_wait(device->comm, 0, *timeout_ns, look_at_collectives, device));
+	return berth_wait_explain(ret, "the collectives on streams to end");
 }
 
 int berth_device_collective(struct berth_comm *comm, const struct call *call, int refusal,
@@ -362,7 +364,7 @@ int berth_device_collective(struct berth_comm *comm, const struct call *call, in
 	}
 	if (refusal)
 		snprintf(sentence, sizeof(sentence), "%s", berth_last_error());
-	ret = berth_device_await_collectives(device, timeout_ns);
+	ret = berth_device_await_collectives(device, &timeout_ns);
 	if (refusal && !ret)
 		berth_error_set("%s", sentence);
 	return ret ?: berth_collective_run(comm, call, refusal, timeout_ns);

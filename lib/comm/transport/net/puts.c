@@ -116,14 +116,15 @@ static int look_at_fences(void *arg)
 	return fence->awaited < 0 || net->comm->gone ? 0 : keep_requests_moving(net->comm);
 }
 
-int berth_net_fence(struct net *net, int64_t timeout_ns)
+int berth_net_fence(struct net *net, int64_t *timeout_ns)
 {
 	struct fence fence = { .net = net };
 	int ret;
 
 	if (!load_relaxed(&net->unfenced))
 		return 0;
-	ret = comm_wait(net->comm, EVENT_SPACE, timeout_ns, look_at_fences, &fence);
+	ret = wait_within(timeout_ns,
+			  comm_wait(net->comm, EVENT_SPACE, *timeout_ns, look_at_fences, &fence));
 	return berth_wait_explain(ret, "earlier puts to reach rank %d, before a collective",
 				  fence.awaited);
 }
