@@ -112,7 +112,7 @@ static int sum_through_host(struct summing *summing, const struct operation *ope
 	if (!ret && operation->on_device) {
 		/* The last round's output may not have left the staging yet. */
 		ret = berth_gpu_await_event(copier->gpu, copier->staging_read,
-					    operation->timeout_ns);
+					    berth_time_left(operation->deadline));
 		summing->output = staging.output;
 	}
 	if (!ret && sched->on_device) {

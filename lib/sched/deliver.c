@@ -77,16 +77,14 @@ static int put(struct berth_sched *sched, const struct move *move,
 
 /* A put does not watch the run flag, so it gets its time in slices. */
 static int put_patiently(struct berth_sched *sched, const struct move *move,
-			 const struct operation *operation, int64_t *deadline)
+			 const struct operation *operation)
 {
 	/* A direct one never waits, and is spared the clock. */
 	if (move->peer->direct && !operation->has_stream)
 		return put(sched, move, operation, operation->timeout_ns);
-	if (!*deadline)
-		*deadline = berth_deadline(operation->timeout_ns);
 	for (;;) {
 		int64_t slice_ns;
-		bool last = next_slice(*deadline, &slice_ns);
+		bool last = next_slice(operation->deadline, &slice_ns);
 		int ret = put(sched, move, operation, slice_ns);
 
 		peer_set_awaited(move->peer, ret == -ETIMEDOUT || ret == -EINTR);
@@ -122,7 +120,6 @@ static __cold int give_up(struct berth_sched *sched, int error)
 int berth_deliver(struct berth_sched *sched, struct cargo cargo, const struct operation *operation)
 {
 	struct delivery *delivery = &sched->exchange->delivery;
-	int64_t deadline = 0;
 
 	if (unlikely(delivery->cut) &&
 	    (cargo.rows != delivery->cargo.rows || cargo.count != delivery->cargo.count ||
@@ -137,8 +134,7 @@ int berth_deliver(struct berth_sched *sched, struct cargo cargo, const struct op
 	delivery->direct_bytes = 0;
 	for (; delivery->done < delivery->count; delivery->done++) {
 		const struct move *move = &delivery->moves[delivery->done];
-		int ret =
-			move->peer->dropped ? 0 : put_patiently(sched, move, operation, &deadline);
+		int ret = move->peer->dropped ? 0 : put_patiently(sched, move, operation);
 
 		/* The next batch names a session that has gone. */
 		if (unlikely(ret) && !(sched->mode == BERTH_SCHED_FFN && means_gone(ret)))

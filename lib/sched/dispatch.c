@@ -146,7 +146,7 @@ static int fetch_tokens(struct sending *sending)
 	/* Queueing nothing on the caller's stream lets a caller that polls get to its end. */
 	if (!ret)
 		ret = berth_gpu_await_stream(copier->gpu, sending->operation.stream,
-					     sending->operation.timeout_ns);
+					     berth_time_left(sending->operation.deadline));
 	if (!ret)
 		ret = berth_copier_copy(copier, staging.tokens, sending->rows,
 					sending->args.count * sending->stride);

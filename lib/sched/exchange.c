@@ -93,12 +93,9 @@ static size_t spare_bytes(const struct berth_sched *sched)
 {
 	const struct berth_sched_layout *side = &sched->layout.sides[BERTH_SCHED_ATTENTION];
 
-	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++)
-		if (sched->comm && !peer->direct)
-			return min_size(sched->peer_count *
-						(side->window_bytes - side->data_offset),
-					MAX_BYTES);
-	return 0;
+	if (!sched->exchange->needs_puts)
+		return 0;
+	return min_size(sched->peer_count * (side->window_bytes - side->data_offset), MAX_BYTES);
 }
 
 static void carve_sorter(const struct berth_sched *sched, struct exchange *exchange,
@@ -234,9 +231,12 @@ static int set_up(struct berth_sched *sched, const struct berth_exchange_opts *o
 	int ret = exchange ? read_opts(sched, exchange, opts) : fail_no_memory();
 
 	sched->exchange = exchange;
-	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++)
-		if (!ret && sched->comm && peer->rounds)
+	for (struct peer *peer = sched->peers; !ret && sched->comm && peer < peers_end(sched);
+	     peer++) {
+		exchange->needs_puts |= !peer->direct;
+		if (peer->rounds)
 			ret = fail(-EBUSY, "the context's scheduler has been used already");
+	}
 	if (!ret)
 		ret = allocate(sched, exchange);
 	if (sched->comm)
@@ -331,7 +331,12 @@ int berth_exchange_enter(struct berth_sched *sched, enum berth_sched_mode mode, 
 		ret = berth_sched_explain_stop(sched);
 	else
 		ret = read_operation(sched, rows, opts, operation);
-	return likely(!ret) ? 0 : sched_leave(sched, ret);
+	if (unlikely(ret))
+		return sched_leave(sched, ret);
+	/* A call that can wait only once is spared the clock. */
+	if (sched->exchange->needs_puts || operation->has_stream)
+		operation->deadline = berth_deadline(operation->timeout_ns);
+	return 0;
 }
 
 bool berth_exchange_uses_pool(const struct exchange *exchange, size_t bytes)

@@ -84,6 +84,7 @@ struct exchange {
 	uint32_t top_k;
 	uint32_t places; /* of each micro-batch, that short rounds walk through */
 	bool int8, every_slot;
+	bool needs_puts; /* some peer's window cannot be written directly */
 	size_t half_bytes; /* of a token or a result */
 	size_t value_bytes; /* of the values in a row towards FFN, which a scale may follow */
 	struct delivery delivery;
@@ -97,7 +98,8 @@ struct operation {
 	bool on_device; /* the caller's rows */
 	bool has_stream;
 	struct gpu_stream *stream;
-	int64_t timeout_ns;
+	int64_t timeout_ns; /* for its first wait */
+	int64_t deadline; /* for the others; 0 where there can be none */
 };
 
 static inline uint32_t count_ffn_ranks(const struct berth_sched *sched)

@@ -157,4 +157,47 @@ TEST(a_frozen_session_is_found_and_dropped_and_hears_so_when_it_wakes)
 	run_job(_metadata, 3, drop_the_frozen, -1);
 }
 
+/* Rank 2 answers an empty round late, and the next round's rows are for rank 1. */
+static void wait_twice(RANK)
+{
+	static int32_t chosen[TOKENS * SLOTS];
+	struct berth_batch batch = { .size = sizeof(batch) };
+
+	sched = new_context(_metadata, rank ? FFN : ATTENTION,
+			    SHAPE(1, 1, TOKENS, SLOTS, SLOTS, 2 * HIDDEN, 2 * HIDDEN),
+			    OPTS(.comm = comm));
+	OK(berth_exchange_init(
+		sched,
+		MODEL(.flags = BERTH_EXCHANGE_EVERY_SLOT, .hidden = HIDDEN, .type = BERTH_BF16),
+		PATIENCE));
+	if (rank == 2) {
+		AWAIT(0);
+		sleep_ms(NEARLY_THE_TIMEOUT_MS);
+	}
+	if (rank) {
+		OK(berth_exchange_batch(sched, NULL, &batch, NULL, PATIENCE));
+		OK(berth_exchange_return(sched, NULL, NULL, PATIENCE));
+		if (rank == 1)
+			raise(SIGSTOP);
+		AWAIT(1);
+	} else {
+		OK(berth_exchange_dispatch(sched, DISPATCH(.count = 0), NULL, PATIENCE));
+		OK(berth_exchange_combine(sched, NULL, NULL, NULL, PATIENCE));
+		EVENTUALLY(state_of(shared->pids[1]) == 'T');
+		announce(0);
+		TIMES_OUT_ONCE(berth_exchange_dispatch(
+			sched, DISPATCH(.tokens = tokens, .experts = chosen, .count = TOKENS), NULL,
+			THE_TIMEOUT));
+		kill(shared->pids[1], SIGKILL);
+		announce(1);
+	}
+	berth_sched_close(sched);
+}
+
+TEST(a_timeout_covers_both_waits_of_a_dispatch)
+{
+	use_loopback_tcp();
+	run_job(_metadata, 3, wait_twice, 1);
+}
+
 TEST_HARNESS_MAIN
