@@ -359,6 +359,9 @@ struct berth_window {
 	LIST_ENTRY(berth_window) in_comm;
 	uint32_t number; /* names it to other hosts */
 	LIST_ENTRY(berth_window) in_net;
+	/* For a part of the library that keeps it: runs before it is closed. May be NULL. */
+	void (*closing)(void *keeper);
+	void *keeper;
 	struct fallbacks fallbacks;
 	struct window_part parts[];
 };

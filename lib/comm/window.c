@@ -47,6 +47,8 @@ void berth_window_close(struct berth_window *window)
 
 	if (!window)
 		return;
+	if (window->closing)
+		window->closing(window->keeper);
 	if (comm->generation == berth_fork_generation && comm->net)
 		berth_net_close_window(comm->net, window);
 	if (comm->generation == berth_fork_generation && close_and_see_if_last(window))

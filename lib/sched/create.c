@@ -251,6 +251,8 @@ static int create_window(struct berth_sched *sched, struct berth_region *region,
 		ret = berth_window_get_info(sched->window, &info);
 	if (ret)
 		return ret;
+	sched->window->closing = berth_sched_lose_window;
+	sched->window->keeper = sched;
 	inherit_fallbacks(sched, info.fallbacks);
 	/* The communicator chose the GPU. */
 	return sched->on_device ? berth_sched_find_window(sched) : 0;

@@ -180,6 +180,7 @@ struct berth_sched {
 	struct berth_region *region;
 	unsigned int generation;
 	bool attached, named;
+	bool lost_window; /* with its communicator, which was closed first */
 	uint32_t busy;
 	bool closing; /* ends a wait that comes before there is a run flag */
 
@@ -272,6 +273,8 @@ static inline bool is_stopped(const struct berth_sched *sched)
 __cold int berth_sched_explain_stop(struct berth_sched *sched);
 /* Stops a context that cannot go on after @error, and returns that. */
 __cold int berth_sched_break(struct berth_sched *sched, int error);
+/* Stops it, and forgets a window that is being closed and that window's communicator. */
+void berth_sched_lose_window(void *sched);
 
 /* create.c */
 

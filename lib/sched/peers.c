@@ -187,7 +187,7 @@ static void bid_farewell(struct berth_sched *sched, struct peer *peer)
 	int ret;
 
 	peer_set_awaited(peer, false);
-	peer->told |= peer->rank < 0 || seat_is_abandoned(sched->comm->links[peer->rank].seat);
+	peer->told |= !sched->comm || seat_is_abandoned(sched->comm->links[peer->rank].seat);
 	if (peer->told)
 		return;
 	/* Closing must not replace the reason for it. */

@@ -2,15 +2,21 @@
 /* A context's handle: who may use it, stopping, and closing. */
 #include "internal.h"
 
+static __cold int explain_bad_handle(const struct berth_sched *sched, const char *call)
+{
+	if (is_creator(sched))
+		return fail(-EBADF, "%s: the context's communicator has been closed", call);
+	return fail(-EBADF, "%s is only for the handle and the process that made a context", call);
+}
+
 int berth_sched_enter(struct berth_sched *sched, const char *call)
 {
 	uint32_t idle = 0;
 
 	if (unlikely(!sched))
 		return fail(-EINVAL, "%s: the context is NULL", call);
-	if (unlikely(!is_creator(sched)))
-		return fail(-EBADF, "%s is only for the handle and the process that made a context",
-			    call);
+	if (unlikely(!is_creator(sched) || sched->lost_window))
+		return explain_bad_handle(sched, call);
 	if (unlikely(!compare_exchange(&sched->busy, &idle, 1)))
 		return fail(-EBUSY, "%s: another thread is using the context", call);
 	return 0;
@@ -83,6 +89,18 @@ int berth_sched_break(struct berth_sched *sched, int error)
 	berth_peers_leave(sched);
 	berth_error_append("; the context is now stopped");
 	return error;
+}
+
+void berth_sched_lose_window(void *arg)
+{
+	struct berth_sched *sched = arg;
+
+	if (is_creator(sched))
+		store_release(&sched->control->context.control.run_flag, 0);
+	sched->lost_window = true;
+	sched->comm = NULL;
+	sched->window = NULL;
+	sched->data = NULL;
 }
 
 void berth_sched_close(struct berth_sched *sched)

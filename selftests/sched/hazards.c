@@ -391,6 +391,32 @@ TEST_JOB_ON_ONE_HOST(reserved_tokens_are_read_where_they_lie_until_their_round_i
 	finish(_metadata, comm);
 }
 
+static void close_the_communicator_first(TESTER, int rank)
+{
+	struct berth_comm *comm = join(rank, 2);
+
+	open_exchange(_metadata, comm, 1, 0, 0);
+	if (rank) {
+		serve(_metadata, 1);
+		FAILS(EPIPE, "rank 0", take(PATIENCE));
+	} else {
+		go_round(_metadata, 1, 0);
+	}
+	berth_comm_close(comm);
+	FAILS(EBADF, "communicator has been closed", rank ? take(0) : send_token(2, 0, 0));
+	OK(berth_sched_notify(sched));
+	CHECK(!context_of(_metadata, sched)->control.run_flag);
+	CHECK(!info_of(_metadata, sched).data && !info_of(_metadata, sched).window);
+	berth_sched_close(sched);
+}
+
+TEST(a_context_that_outlives_its_communicator_is_stopped_and_can_be_closed)
+{
+	run_processes(_metadata, 2, close_the_communicator_first);
+	use_loopback_tcp();
+	run_processes(_metadata, 2, close_the_communicator_first);
+}
+
 TEST_JOB(a_damaged_ticket_is_refused, 4)
 {
 	const union ticket tickets[] = {
