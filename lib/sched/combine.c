@@ -71,6 +71,7 @@ static int sum_pieces(void *arg, const struct berth_task *task, size_t begin, si
 	struct mix mix = { .stride = shape->to_attention_bytes,
 			   .weighted = exchange->top_k,
 			   .count = shape->slots };
+	uint64_t mode = berth_float_mode_enter();
 
 	(void)task;
 	while (begin < end) {
@@ -86,6 +87,7 @@ static int sum_pieces(void *arg, const struct berth_task *task, size_t begin, si
 			min_size(pieces * PIECE, exchange->opts.hidden - first));
 		begin += pieces;
 	}
+	berth_float_mode_leave(mode);
 	return 0;
 }
 

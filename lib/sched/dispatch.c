@@ -122,6 +122,7 @@ static int quantise_rows(void *arg, const struct berth_task *task, size_t begin,
 	const struct exchange *exchange = sending->sched->exchange;
 	size_t forms = forms_of(sending), hidden = exchange->opts.hidden;
 	const float *smoothing = sending->args.smoothing;
+	uint64_t mode = berth_float_mode_enter();
 
 	(void)task;
 	for (size_t row = begin; row < end; row++)
@@ -134,6 +135,7 @@ static int quantise_rows(void *arg, const struct berth_task *task, size_t begin,
 				? smoothing + expert_of(sending, row / forms, row % forms) * hidden
 				: NULL,
 			hidden);
+	berth_float_mode_leave(mode);
 	return 0;
 }
 

@@ -3,6 +3,8 @@
  * The exchange among ranks that are slow, dead, stopped or wrong. A token here is one
  * number and goes to one expert, which sends it back as it is.
  */
+#include <fenv.h>
+
 #include "support.h"
 
 #include "support/internals.h"
@@ -415,6 +417,39 @@ TEST(a_context_that_outlives_its_communicator_is_stopped_and_can_be_closed)
 	run_processes(_metadata, 2, close_the_communicator_first);
 	use_loopback_tcp();
 	run_processes(_metadata, 2, close_the_communicator_first);
+}
+
+/* The first value is a tie when it is quantised, and again when its sum goes from f32 to f16. */
+TEST_JOB(the_callers_rounding_mode_changes_no_bit, 2)
+{
+	const uint16_t token[] = { to_half(BERTH_F16, 0.5F), to_half(BERTH_F16, 127) };
+	const uint16_t results[] = { to_half(BERTH_F16, 1), to_half(BERTH_F16, 0x1p-20F) };
+	volatile float tiny = 0x1p-30F;
+	uint16_t output[2];
+
+	sched = new_context(_metadata, rank ? FFN : ATTENTION, SHAPE(1, 1, 1, 2, 2, ROW, ROW),
+			    OPTS(.comm = comm));
+	OK(berth_exchange_init(sched,
+			       MODEL(.flags = BERTH_EXCHANGE_INT8, .hidden = 2, .type = BERTH_F16),
+			       PATIENCE));
+	if (rank) {
+		OK(take(PATIENCE));
+		ASSERT_EQ(0, *(const int8_t *)batch.inputs[0]);
+		for (size_t row = 0; row < batch.rows; row++)
+			memcpy(batch.outputs[row], &results[row], sizeof(*results));
+		OK(berth_exchange_return(sched, NULL, NULL, PATIENCE));
+	} else {
+		fesetround(FE_UPWARD);
+		OK(berth_exchange_dispatch(
+			sched,
+			DISPATCH(.tokens = token, .experts = ((int32_t[]){ 0, 1 }), .count = 1),
+			NULL, PATIENCE));
+		OK(berth_exchange_combine(sched, (float[]){ 1 + 0x1p-11F, 0x1p-10F }, output, NULL,
+					  PATIENCE));
+		ASSERT_EQ(results[0], output[0]);
+		CHECK(1 + tiny > 1);
+	}
+	finish(_metadata, comm);
 }
 
 TEST_JOB(a_damaged_ticket_is_refused, 4)

@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: MIT */
-/* The exchange's arithmetic, on rows of f16 or bf16. Every instruction set gives the same bits. */
+/*
+ * The exchange's arithmetic, on rows of f16 or bf16. In the default floating-point mode,
+ * every instruction set gives the same bits.
+ */
 #ifndef BERTH_SCHED_KERNELS_H
 #define BERTH_SCHED_KERNELS_H
 
