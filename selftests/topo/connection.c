@@ -182,6 +182,16 @@ TEST(a_relay_is_foreign_and_native_ranks_go_past_it)
 	CHECK(info.relay == BERTH_NO_PART && !info.flags);
 }
 
+TEST(a_node_is_no_relay)
+{
+#define TO_CPU LINK("nvlink", 00, 1, "0x068001")
+	OK(plan_text(NCCL(NODE(0, "arch='ppc64'",
+			       GPU(01, 0, NVLINK(02, 1)) GPU(02, 1, NVLINK(01, 1) TO_CPU)
+				       GPU(03, 2, TO_CPU)))));
+	CHECK_TAKES(P2P, 0, 2);
+	CHECK(info.reach == BERTH_REACH_NVB && info.relay == BERTH_NO_PART);
+}
+
 #define FOUR_NICS                                                                             \
 	NODE(0, INTEL,                                                                        \
 	     SWITCH(10, GPU(01, 0, "") GPU(02, 1, "") ADAPTER(03, PORT(1) PORT(0)) NIC(04, 2) \

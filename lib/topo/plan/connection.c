@@ -60,7 +60,10 @@ static bool try_p2p(struct pair *pair)
 	if (pair->from.process == pair->to.process)
 		info->flags |= BERTH_CONNECTION_IS_DIRECT;
 	if (info->reach == BERTH_REACH_NVB) {
-		info->relay = route_of(plan, from, to)->via;
+		int via = route_of(plan, from, to)->via;
+
+		/* A route that is staged in a node has that class if one of its halves has. */
+		info->relay = is_gpu(plan, via) ? via : BERTH_NO_PART;
 		info->flags |= BERTH_CONNECTION_IS_FOREIGN;
 	}
 	return true;
