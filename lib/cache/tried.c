@@ -52,7 +52,8 @@ bool berth_tried_find(const struct buffer *tried, const struct berth_tune_candid
 		return false;
 	note = note_at(tried, index);
 	memcpy(seconds, &note.seconds, sizeof(*seconds));
-	return true;
+	/* A time that nothing can take is no record of a trial. */
+	return *seconds >= 0;
 }
 
 int berth_tried_set(struct buffer *tried, const struct berth_tune_candidate *candidate,

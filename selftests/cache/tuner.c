@@ -194,6 +194,24 @@ TEST(next_best_wins_when_the_winner_goes)
 	berth_cache_close(cache);
 }
 
+TEST(negative_time_among_those_tried_is_measured_again)
+{
+	const double negative = -1;
+	char tried[64];
+	size_t bytes;
+
+	begin(_metadata, DB);
+	WINS("d!", 0, 4);
+	OK(berth_cache_get(cache, "tried:profile:x", "k", 1, tried, sizeof(tried), &bytes,
+			   PATIENCE));
+	for (size_t at = 8; at < bytes; at += 16)
+		memcpy(tried + at, &negative, sizeof(negative));
+	OK(berth_cache_put(cache, "tried:profile:x", "k", 1, tried, bytes, PATIENCE));
+	WINS("c!", 0, 3);
+	CHECK(winner.seconds == 1.1e-6);
+	berth_cache_close(cache);
+}
+
 TEST(candidate_that_has_since_failed_is_not_next_best)
 {
 	begin(_metadata, DB);
