@@ -89,6 +89,23 @@ TEST_JOB(an_offer_outside_the_window_is_refused, 2)
 	}
 }
 
+TEST_JOB(a_ranks_own_part_has_the_size_that_it_asked_for, 2)
+{
+	struct berth_window *window;
+	size_t bytes;
+
+	if (rank) {
+		FAILS(ETIMEDOUT, "rank 0", berth_window_create(comm, MIB, NULL, 0, &window));
+		*(uint64_t *)comm->job.boards[1].posts[comm->collective.round & 1].data = 2 * MIB;
+		announce(0);
+	} else {
+		AWAIT(0);
+	}
+	OK(berth_window_create(comm, MIB, NULL, PATIENCE, &window));
+	OK(berth_window_part(window, rank, NULL, &bytes));
+	ASSERT_EQ(MIB, bytes);
+}
+
 TEST(a_channels_sizes_are_checked)
 {
 	struct berth_channel *writer, *reader;

@@ -53,7 +53,11 @@ static size_t lay_out(struct berth_window *window)
 		struct window_part *part = &window->parts[rank];
 		size_t inside;
 
-		part->bytes = min_size(load_relaxed(&report_of(comm, rank)->value), MAX_BYTES);
+		/* The caller will write as much as it asked for, whatever its post now says. */
+		part->bytes =
+			rank == comm->rank
+				? comm->collective.call.detail
+				: min_size(load_relaxed(&report_of(comm, rank)->value), MAX_BYTES);
 		if (!job_is_here(&comm->job, rank))
 			continue;
 		inside = part->traits & (PART_IS_OUTSIDE | PART_IS_ON_DEVICE) ? 0 : part->bytes;
