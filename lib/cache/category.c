@@ -19,24 +19,18 @@ static void print_escaped(FILE *stream, const char *text, size_t length)
 		fprintf(stream, strchr("%;:", text[i]) ? "%%%02X" : "%c", text[i]);
 }
 
-/* The value on the first line of /proc/cpuinfo that has exactly @key. */
+/* Without the blanks around it. */
 static const char *find_field(const char *cpuinfo, const char *key, size_t *length)
 {
-	for (const char *line = cpuinfo; line; line = strchr(line, '\n')) {
-		line += *line == '\n';
-		if (strncmp(line, key, strlen(key)) != 0)
-			continue;
-		line += strlen(key);
-		line += strspn(line, " \t");
-		if (*line != ':')
-			continue;
-		line += 1 + strspn(line + 1, " \t");
-		*length = strcspn(line, "\n");
-		while (*length && strchr(" \t\r", line[*length - 1]))
-			--*length;
-		return line;
-	}
-	return NULL;
+	const char *field = berth_cpuinfo_field(cpuinfo, key, length);
+
+	if (!field)
+		return NULL;
+	field += strspn(field, " \t");
+	*length = strcspn(field, "\n");
+	while (*length && strchr(" \t\r", field[*length - 1]))
+		--*length;
+	return field;
 }
 
 /* With the numbers, since a hypervisor gives one name to many generations. */

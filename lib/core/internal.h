@@ -208,6 +208,11 @@ __printf(2, 3) bool berth_file_number(int64_t *value, const char *format, ...);
 const char *berth_text_field(const char *text, const char *key);
 /* The number there, or 0. */
 uint64_t berth_text_number(const char *text, const char *key);
+/*
+ * The value on the first line of /proc/cpuinfo that has exactly @key, or NULL. It
+ * keeps its own blanks, which are part of some vendors' names.
+ */
+const char *berth_cpuinfo_field(const char *cpuinfo, const char *key, size_t *length);
 
 /* set.c */
 

@@ -126,3 +126,20 @@ uint64_t berth_text_number(const char *text, const char *key)
 
 	return field && berth_scan_number(&field, UINT64_MAX, &value) ? value : 0;
 }
+
+const char *berth_cpuinfo_field(const char *cpuinfo, const char *key, size_t *length)
+{
+	for (const char *line = cpuinfo; line; line = strchr(line, '\n')) {
+		line += *line == '\n';
+		if (strncmp(line, key, strlen(key)) != 0)
+			continue;
+		line += strlen(key);
+		line += strspn(line, " \t");
+		if (*line != ':')
+			continue;
+		line += line[1] == ' ' ? 2 : 1;
+		*length = strcspn(line, "\n");
+		return line;
+	}
+	return NULL;
+}

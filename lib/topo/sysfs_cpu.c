@@ -106,13 +106,11 @@ static int read_caches(struct berth_topo *topo, int cpu, const char *root)
 static char *read_model(const char *root)
 {
 	char *text = berth_file_read("%s/proc/cpuinfo", root);
-	const char *field = berth_text_field(text, "model name");
-	char *model = NULL;
+	size_t length;
+	const char *field = berth_cpuinfo_field(text, "model name", &length);
+	size_t blanks = field ? strspn(field, " ") : 0;
+	char *model = field ? strndup(field + blanks, length - blanks) : NULL;
 
-	if (field) {
-		field += strspn(field, ": ");
-		model = strndup(field, strcspn(field, "\n"));
-	}
 	free(text);
 	return model;
 }

@@ -139,6 +139,19 @@ TEST(settings_are_listed_and_keys_hidden)
 	CHECK(malformed == 1 && hidden == 1);
 }
 
+TEST(a_field_of_cpuinfo_has_exactly_its_key_and_keeps_its_blanks)
+{
+	const char *text = "model name\t: X\nvendor_id\t:   Shanghai  \nflags\t:\nmodel\t\t: 59";
+	size_t length = 0;
+
+	CHECK(!strcmp(berth_cpuinfo_field(text, "model", &length), "59") && length == 2);
+	CHECK(!strncmp(berth_cpuinfo_field(text, "vendor_id", &length), "  Shanghai  \n", 13) &&
+	      length == 12);
+	CHECK(berth_cpuinfo_field(text, "flags", &length) && !length);
+	CHECK(!berth_cpuinfo_field(text, "name", &length) &&
+	      !berth_cpuinfo_field(NULL, "model", &length));
+}
+
 TEST(arithmetic_is_checked)
 {
 	size_t result;

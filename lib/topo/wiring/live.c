@@ -39,31 +39,22 @@ static int set_affinity(struct element *element, const struct berth_set *cpus)
 	return text.length < sizeof(mask) ? berth_element_set(element, "affinity", "%s", mask) : 0;
 }
 
-/* What follows the colon. */
-static const char *cpuinfo_field(const char *cpuinfo, const char *key)
-{
-	const char *field = berth_text_field(cpuinfo, key);
-
-	return field && starts_with(field, ": ") ? field + 2 : NULL;
-}
-
 static int set_model(struct element *element, const char *cpuinfo)
 {
-	const char *vendor = cpuinfo_field(cpuinfo, "vendor_id");
-	const char *family = cpuinfo_field(cpuinfo, "cpu family");
-	const char *model = cpuinfo_field(cpuinfo, "model\t");
+	size_t vendor_length, length;
+	const char *vendor = berth_cpuinfo_field(cpuinfo, "vendor_id", &vendor_length);
+	const char *family = berth_cpuinfo_field(cpuinfo, "cpu family", &length);
+	const char *model = berth_cpuinfo_field(cpuinfo, "model", &length);
 	long number = family ? strtol(family, NULL, 10) & 0xfff : 0;
 	int ret;
 
-	if (cpuinfo_field(cpuinfo, "CPU implementer"))
+	if (berth_cpuinfo_field(cpuinfo, "CPU implementer", &length))
 		return berth_element_set(element, "arch", "arm64");
 	if (!vendor || !family || !model)
 		return 0;
 	/* The kernel adds the extended family to 15, and NCCL shifts it first. */
 	ret = berth_element_set(element, "arch", "x86_64");
-	ret = ret
-		      ?: berth_element_set(element, "vendor", "%.*s", (int)strcspn(vendor, "\n"),
-					   vendor);
+	ret = ret ?: berth_element_set(element, "vendor", "%.*s", (int)vendor_length, vendor);
 	ret = ret
 		      ?: berth_element_set(element, "familyid", "%ld",
 					   number > 15 ? 15 + 16 * (number - 15) : number);
