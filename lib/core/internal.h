@@ -214,6 +214,15 @@ uint64_t berth_text_number(const char *text, const char *key);
  */
 const char *berth_cpuinfo_field(const char *cpuinfo, const char *key, size_t *length);
 
+/* bus_id.c. An id is its hex digits as one number: the domain, and then 2, 2 and 1. */
+
+#define BUS_ID_BYTES 20
+#define NO_BUS_ID (-1)
+
+/* NO_BUS_ID if @text is not one. */
+int64_t berth_bus_id_parse(const char *text);
+void berth_bus_id_format(int64_t id, char text[BUS_ID_BYTES]);
+
 /* set.c */
 
 struct berth_set {

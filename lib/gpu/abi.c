@@ -46,28 +46,18 @@ int berth_abi_fail(const char *call, int code, const char *name)
 	}
 }
 
-/* The drivers write capitals, and NVML a domain of eight digits. */
+/* A driver always gives the domain. One that is out of range, or such a device, is no id. */
 bool berth_abi_scan_bus_id(const char *text, char bus_id[16])
 {
-	static const struct {
-		unsigned long most;
-		char end;
-	} fields[] = { { 0xfffff, ':' }, { 0xff, ':' }, { 0x1f, '.' }, { 0xf, '\0' } };
-	unsigned int values[ARRAY_SIZE(fields)];
-	const char *at = text;
+	int64_t id = berth_bus_id_parse(text);
+	char usual[BUS_ID_BYTES] = "";
 
-	for (size_t i = 0; i < ARRAY_SIZE(fields); i++) {
-		char *end;
-		unsigned long value = strtoul(at, &end, 16);
-
-		if (end == at || *end != fields[i].end || value > fields[i].most)
-			return false;
-		values[i] = value;
-		at = end + 1;
-	}
-	memset(bus_id, 0, 16);
-	snprintf(bus_id, 16, "%04x:%02x:%02x.%x", values[0] & 0xfffff, values[1] & 0xff,
-		 values[2] & 0x1f, values[3] & 0xf);
+	if (id == NO_BUS_ID || strchr(text, ':') == strrchr(text, ':') || id >> 20 > 0xfffff ||
+	    (id >> 4 & 0xff) > 0x1f)
+		return false;
+	berth_bus_id_format(id, usual);
+	/* With the zeros after it, since ids are compared whole. */
+	memcpy(bus_id, usual, 16);
 	return true;
 }
 

@@ -18,11 +18,6 @@
 #define MAX_VALUE_BYTES 4096
 #define MAX_ENDS 256 /* of each kind: nodes, GPUs and NICs */
 
-/* A bus id is its hex digits as one number: domain, then 2 of bus, 2 of device and 1 of function.
- */
-#define BUS_ID_BYTES 20
-#define NO_BUS_ID (-1)
-
 enum tag {
 	TAG_SYSTEM,
 	TAG_CPU,
@@ -147,10 +142,6 @@ int berth_element_number(const struct element *element, const char *name, int le
 __cold __printf(2, 3) void berth_element_blame(const struct element *element, const char *format,
 					       ...);
 #define fail_at(element, ...) (berth_element_blame(element, __VA_ARGS__), -EINVAL)
-
-/* NO_BUS_ID if @text is not one. */
-int64_t berth_bus_id_parse(const char *text);
-void berth_bus_id_format(int64_t id, char text[BUS_ID_BYTES]);
 
 /* wiring/read.c */
 

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT
-/* Trees of elements, their attributes, and bus ids. */
+/* Trees of elements, and their attributes. */
 #include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -178,35 +178,4 @@ void berth_element_blame(const struct element *element, const char *format, ...)
 		berth_error_set("%.300s: line %d: %s", element->source, element->line, cause);
 	else
 		berth_error_set("this host: %s", cause);
-}
-
-/* Appends a field of up to @digits hex digits to *@id, if @end follows it. */
-static bool scan_field(const char **text, size_t digits, const char *end, int64_t *id)
-{
-	size_t length = strspn(*text, "0123456789abcdefABCDEF");
-
-	if (!length || length > digits || !starts_with(*text + length, end))
-		return false;
-	*id = *id << 4 * digits | strtoll(*text, NULL, 16);
-	*text += length + strlen(end);
-	return true;
-}
-
-/* NVML prints eight digits of domain, and lspci none. */
-int64_t berth_bus_id_parse(const char *text)
-{
-	bool has_domain = strchr(text, ':') != strrchr(text, ':');
-	int64_t id = 0;
-
-	text += strspn(text, " ");
-	if ((has_domain && !scan_field(&text, 8, ":", &id)) || !scan_field(&text, 2, ":", &id) ||
-	    !scan_field(&text, 2, ".", &id) || !scan_field(&text, 1, "", &id))
-		return NO_BUS_ID;
-	return text[strspn(text, " ")] ? NO_BUS_ID : id;
-}
-
-void berth_bus_id_format(int64_t id, char text[BUS_ID_BYTES])
-{
-	snprintf(text, BUS_ID_BYTES, "%04x:%02x:%02x.%x", (uint32_t)(id >> 20),
-		 (uint32_t)(id >> 12 & 0xff), (uint32_t)(id >> 4 & 0xff), (uint32_t)(id & 0xf));
 }
