@@ -7,15 +7,10 @@
 
 int berth_back_off(unsigned int tries, int64_t deadline)
 {
-	int64_t now = berth_now_ns();
 	size_t ns = min_size((size_t)FIRST_PAUSE_NS << min_size(tries, 16), WATCH_TICK_NS);
-	uint32_t word = 0;
 
-	if (now >= deadline)
-		return -ETIMEDOUT;
 	/* At random, or ranks that started together would go on colliding. */
-	ns -= mix_bits(now) % (ns / 2);
-	return berth_futex_wait(&word, 0, min_size(ns, deadline - now)) == -EINTR ? -EINTR : 0;
+	return berth_pause((int64_t)(ns - mix_bits(berth_now_ns()) % (ns / 2)), deadline);
 }
 
 static int try_claim(struct berth_cache *cache, struct claim *claim)

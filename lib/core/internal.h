@@ -395,6 +395,12 @@ int64_t berth_time_left(int64_t deadline);
 int berth_futex_wait(uint32_t *word, uint32_t value, int64_t timeout_ns);
 void berth_futex_wake(uint32_t *word);
 
+/* For what rings no bell. Each gives -ETIMEDOUT and -EINTR without a sentence. */
+
+/* Sleeps for @ns, but not past @deadline. It times out only if that had passed already. */
+int berth_pause(int64_t ns, int64_t deadline);
+int berth_await_readable(int fd, int64_t deadline);
+
 /*
  * A bell is a futex, private or shared. Its low byte holds the events that
  * sleepers want, and the rest counts the times it was rung.

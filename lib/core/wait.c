@@ -2,6 +2,7 @@
 /* The one wait: spin for a bounded time, then sleep on a futex. */
 #include <limits.h>
 #include <linux/futex.h>
+#include <poll.h>
 #include <sched.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -90,6 +91,32 @@ int berth_futex_wait(uint32_t *word, uint32_t value, int64_t timeout_ns)
 void berth_futex_wake(uint32_t *word)
 {
 	futex_wake(word, 0);
+}
+
+int berth_pause(int64_t ns, int64_t deadline)
+{
+	int64_t left = deadline - berth_now_ns();
+	uint32_t never = 0;
+
+	if (left <= 0)
+		return -ETIMEDOUT;
+	return berth_futex_wait(&never, 0, left < ns ? left : ns) == -EINTR ? -EINTR : 0;
+}
+
+int berth_await_readable(int fd, int64_t deadline)
+{
+	struct pollfd poller = { .fd = fd, .events = POLLIN };
+	int64_t left = deadline - berth_now_ns();
+	struct timespec timeout = { 0 };
+	int ready;
+
+	if (left > 0)
+		timeout = (struct timespec){ .tv_sec = left / BERTH_SEC,
+					     .tv_nsec = left % BERTH_SEC };
+	ready = ppoll(&poller, 1, &timeout, NULL);
+	if (ready < 0)
+		return errno == EINTR ? -EINTR : fail_errno("cannot poll");
+	return ready ? 0 : -ETIMEDOUT;
 }
 
 /* From a bell's word while somebody listens. */

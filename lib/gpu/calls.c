@@ -34,7 +34,6 @@ static int await(struct gpu *gpu, struct gpu_stream *stream, struct gpu_event *e
 {
 	int64_t start = berth_now_ns(), deadline = berth_deadline(timeout_ns);
 	struct waiter waiter;
-	uint32_t never = 0;
 	int ret = berth_waiter_init(&waiter, NULL);
 
 	while (!ret) {
@@ -50,8 +49,7 @@ static int await(struct gpu *gpu, struct gpu_stream *stream, struct gpu_event *e
 		} else if (!ret) {
 			int64_t pause_ns = min_size((now - start) / SLEEP_SHARE, LONGEST_SLEEP_NS);
 
-			if (berth_futex_wait(&never, 0, min_size(pause_ns, deadline - now)) ==
-			    -EINTR)
+			if (berth_pause(pause_ns, deadline) == -EINTR)
 				ret = -EINTR;
 		}
 	}

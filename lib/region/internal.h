@@ -185,8 +185,6 @@ int berth_meeting_init(struct meeting *meeting, enum meeting_kind kind, const ch
 const char *berth_meeting_kind_name(uint32_t tag);
 /* After a wait in vain, adds to the sentence if the others may be out of sight. */
 void berth_meeting_explain_walls(const struct meeting *meeting);
-/* Returns 0, -ETIMEDOUT or -EINTR without a sentence, or another error. */
-int berth_await_readable(int fd, int64_t deadline);
 
 /*
  * The host sends a greeting, the visitor a request, and the host a reply that

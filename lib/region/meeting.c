@@ -1,12 +1,10 @@
 // SPDX-License-Identifier: MIT
 /* Meeting places: their addresses, and who may come in. */
-#include <poll.h>
 #include <sodium.h>
 #include <stdio.h>
 #include <sys/random.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "internal.h"
@@ -126,22 +124,6 @@ void berth_meeting_explain_walls(const struct meeting *meeting)
 			"; this process does not use the kernel module, so it cannot see those that do");
 }
 
-int berth_await_readable(int fd, int64_t deadline)
-{
-	struct pollfd poller = { .fd = fd, .events = POLLIN };
-	int64_t left = deadline - berth_now_ns();
-	struct timespec timeout = { 0 };
-	int ready;
-
-	if (left > 0)
-		timeout = (struct timespec){ .tv_sec = left / BERTH_SEC,
-					     .tv_nsec = left % BERTH_SEC };
-	ready = ppoll(&poller, 1, &timeout, NULL);
-	if (ready < 0)
-		return errno == EINTR ? -EINTR : fail_errno("cannot poll");
-	return ready ? 0 : -ETIMEDOUT;
-}
-
 void berth_meeting_prove(const struct meeting *meeting, enum meeting_role role,
 			 const unsigned char *host_nonce, const unsigned char *visitor_nonce,
 			 unsigned char *proof)
@@ -172,14 +154,8 @@ int berth_meeting_socket(void)
 
 int berth_meeting_pause(int64_t deadline, int64_t *pause_ns)
 {
-	int64_t left = deadline - berth_now_ns();
-	uint32_t never = 0;
-
-	if (left <= 0)
-		return -ETIMEDOUT;
 	*pause_ns = (int64_t)min_size(*pause_ns * 2 + BERTH_MSEC / 10, 2 * WATCH_TICK_NS);
-	return berth_futex_wait(&never, 0, left < *pause_ns ? left : *pause_ns) == -EINTR ? -EINTR
-											  : 0;
+	return berth_pause(*pause_ns, deadline);
 }
 
 int berth_meet(const struct meeting *meeting, int64_t deadline, struct host **host,
