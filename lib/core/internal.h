@@ -264,6 +264,9 @@ enum setting {
 	SETTING_THREADS,
 	SETTING_ISA,
 	SETTING_GPU,
+	SETTING_CUDA_VISIBLE_DEVICES,
+	SETTING_HIP_VISIBLE_DEVICES,
+	SETTING_ROCR_VISIBLE_DEVICES,
 	SETTING_P2P_TIMEOUT_MS,
 	SETTING_NET,
 	SETTING_SOCKET_IFNAME,
@@ -326,7 +329,7 @@ enum setting {
 
 /* The variable that gives its value: ours, or failing that the one it stands in for. */
 const char *berth_setting_name(enum setting setting);
-/* NULL if it is unset or empty. */
+/* NULL if it is unset, or empty where that means nothing. */
 const char *berth_setting_text(enum setting setting);
 /* A number or the index of a choice. Leaves *@value alone if it is unset. */
 int berth_setting_number(enum setting setting, int64_t *value);

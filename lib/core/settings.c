@@ -12,6 +12,7 @@ struct definition {
 	int64_t min, max; /* a number if they differ */
 	bool secret;
 	bool listed; /* the number may be the first of a list, as OpenMP's are */
+	bool may_be_empty; /* and then differs from one that is unset */
 };
 
 #define RANK_OF(launcher) .help = "this rank, under " launcher, .max = INT32_MAX
@@ -53,6 +54,15 @@ static const struct definition table[SETTING_COUNT] = {
 	[SETTING_GPU] = { .name = "BERTH_GPU",
 			  .help = "which GPU driver to load",
 			  .choices = "auto|off|cuda|hip" },
+	[SETTING_CUDA_VISIBLE_DEVICES] = { .name = "CUDA_VISIBLE_DEVICES",
+					   .help = "the GPUs that CUDA or HIP shows, in order",
+					   .may_be_empty = true },
+	[SETTING_HIP_VISIBLE_DEVICES] = { .name = "HIP_VISIBLE_DEVICES",
+					  .help = "those that HIP shows, in place of CUDA_VISIBLE_DEVICES",
+					  .may_be_empty = true },
+	[SETTING_ROCR_VISIBLE_DEVICES] = { .name = "ROCR_VISIBLE_DEVICES",
+					   .help = "the GPUs that ROCm shows to HIP",
+					   .may_be_empty = true },
 	[SETTING_P2P_TIMEOUT_MS] = { .name = "BERTH_P2P_TIMEOUT_MS",
 				     .help = "how long the trial copy between two GPUs may take",
 				     .min = 1,
@@ -227,7 +237,9 @@ const char *berth_setting_name(enum setting setting)
 
 const char *berth_setting_text(enum setting setting)
 {
-	return read_variable(berth_setting_name(setting));
+	const char *name = berth_setting_name(setting);
+
+	return table[setting].may_be_empty ? secure_getenv(name) : read_variable(name);
 }
 
 const char *berth_sysroot(void)

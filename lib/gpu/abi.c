@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: MIT
 /* Binding a vendor's library, and putting its answers into words. */
 #include <dlfcn.h>
-#include <stdio.h>
 
 #include "backend.h"
 
@@ -69,17 +68,17 @@ int berth_abi_bus_id(const char *text, char bus_id[16])
 }
 
 enum berth_driver_state berth_abi_no_device(const char *title, const char *nodes,
-					    const char *const *variables)
+					    const enum setting *filters, size_t count)
 {
 	bool hidden = false;
 
 	berth_error_set("%s finds no GPU", title);
-	for (; *variables; variables++) {
-		const char *value = getenv(*variables);
+	for (size_t i = 0; i < count; i++) {
+		const char *value = berth_setting_text(filters[i]);
 
 		if (value)
-			berth_error_append("%s %s=\"%.64s\"", hidden ? " and" : " with", *variables,
-					   value);
+			berth_error_append("%s %s=\"%.64s\"", hidden ? " and" : " with",
+					   berth_setting_name(filters[i]), value);
 		hidden |= value != NULL;
 	}
 	if (!hidden)

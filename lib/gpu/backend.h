@@ -38,8 +38,8 @@ __cold int berth_abi_fail(const char *call, int code, const char *name);
 bool berth_abi_scan_bus_id(const char *text, char bus_id[16]);
 int berth_abi_bus_id(const char *text, char bus_id[16]);
 
-/* The sentence names those of @variables, which ends in NULL, that may be hiding GPUs. */
+/* The sentence names those of @filters that may be hiding GPUs. */
 enum berth_driver_state berth_abi_no_device(const char *title, const char *nodes,
-					    const char *const *variables);
+					    const enum setting *filters, size_t count);
 
 #endif

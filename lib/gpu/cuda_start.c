@@ -19,7 +19,7 @@ int berth_cuda_fail(const char *call, int code)
 
 static enum berth_driver_state explain(const char *call, int code, const char *path)
 {
-	static const char *const variables[] = { "CUDA_VISIBLE_DEVICES", NULL };
+	static const enum setting filters[] = { SETTING_CUDA_VISIBLE_DEVICES };
 
 	switch (code) {
 	case CUDA_ERROR_STUB_LIBRARY:
@@ -28,7 +28,7 @@ static enum berth_driver_state explain(const char *call, int code, const char *p
 			"%s is the toolkit's stub, which is only for linking: take its folder off the library path",
 			path);
 	case CUDA_ERROR_NO_DEVICE:
-		return berth_abi_no_device(TITLE, "/dev/nvidia*", variables);
+		return berth_abi_no_device(TITLE, "/dev/nvidia*", filters, ARRAY_SIZE(filters));
 	case CUDA_ERROR_SYSTEM_NOT_READY:
 		return fail(
 			BERTH_DRIVER_NOT_READY,

@@ -12,13 +12,15 @@ struct hip_calls berth_hip;
 
 static enum berth_driver_state explain(const char *call, int code, const char *path)
 {
-	static const char *const variables[] = { "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES",
-						 "CUDA_VISIBLE_DEVICES", NULL };
+	static const enum setting filters[] = { SETTING_ROCR_VISIBLE_DEVICES,
+						SETTING_HIP_VISIBLE_DEVICES,
+						SETTING_CUDA_VISIBLE_DEVICES };
 
 	switch (hip_forget(code)) {
 	case hipErrorNoDevice:
 	case hipErrorInvalidDevice:
-		return berth_abi_no_device(TITLE, "/dev/kfd and /dev/dri", variables);
+		return berth_abi_no_device(TITLE, "/dev/kfd and /dev/dri", filters,
+					   ARRAY_SIZE(filters));
 	case hipErrorInsufficientDriver:
 		return fail(
 			BERTH_DRIVER_MISMATCH,

@@ -102,9 +102,9 @@ static int find_item(const struct gpus *gpus, const char *item, size_t length)
 }
 
 /* As the drivers do, it ends the list at an item that names no GPU; "-1" is the usual one. */
-static int filter(struct gpus *gpus, const char *variable)
+static int filter(struct gpus *gpus, enum setting setting)
 {
-	const char *item = secure_getenv(variable);
+	const char *item = berth_setting_text(setting);
 	struct found kept[MAX_ENDS];
 	bool taken[MAX_ENDS] = { 0 };
 	int count = 0, ret = 0;
@@ -120,7 +120,8 @@ static int filter(struct gpus *gpus, const char *variable)
 				ret = berth_fall_back(
 					gpus->fallbacks, -ENODEV,
 					"%s: \"%.*s\" names none of the GPUs that are left, so the list ends there",
-					variable, (int)min_size(length, 80), item);
+					berth_setting_name(setting), (int)min_size(length, 80),
+					item);
 			break;
 		}
 		taken[place] = true;
@@ -162,12 +163,12 @@ static bool follow_driver(struct gpus *gpus)
 
 static int follow_variables(struct gpus *gpus, bool amd)
 {
-	const char *hip = secure_getenv("HIP_VISIBLE_DEVICES");
-	int ret = amd ? filter(gpus, "ROCR_VISIBLE_DEVICES") : 0;
+	const char *hip = berth_setting_text(SETTING_HIP_VISIBLE_DEVICES);
+	int ret = amd ? filter(gpus, SETTING_ROCR_VISIBLE_DEVICES) : 0;
 
 	return ret
-		       ?: filter(gpus, amd && hip && *hip ? "HIP_VISIBLE_DEVICES"
-							  : "CUDA_VISIBLE_DEVICES");
+		       ?: filter(gpus, amd && hip && *hip ? SETTING_HIP_VISIBLE_DEVICES
+							  : SETTING_CUDA_VISIBLE_DEVICES);
 }
 
 /* AMD's runtime goes by KFD's nodes, which need not be in the order of bus ids. */
