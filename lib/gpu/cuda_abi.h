@@ -101,12 +101,10 @@ struct cuda_access {
 	X(cuStreamQuery, , CUstream)							\
 	X(cuStreamGetCtx, , CUstream, CUcontext *)					\
 	X(cuStreamIsCapturing, , CUstream, CUstreamCaptureStatus *)			\
-	X(cuStreamWaitEvent, , CUstream, CUevent, unsigned int)				\
 	X(cuStreamWaitValue32, _v2, CUstream, CUdeviceptr, uint32_t, unsigned int)	\
 	X(cuStreamWaitValue64, _v2, CUstream, CUdeviceptr, uint64_t, unsigned int)	\
 	X(cuStreamWriteValue32, _v2, CUstream, CUdeviceptr, uint32_t, unsigned int)	\
 	X(cuStreamWriteValue64, _v2, CUstream, CUdeviceptr, uint64_t, unsigned int)	\
-	X(cuLaunchHostFunc, , CUstream, void (*)(void *), void *)			\
 	X(cuEventCreate, , CUevent *, unsigned int)					\
 	X(cuEventDestroy, _v2, CUevent)							\
 	X(cuEventRecord, , CUevent, CUstream)						\

@@ -194,16 +194,6 @@ static int stream_capture(struct gpu_stream *stream, enum gpu_capture *capture)
 	return ret;
 }
 
-static int stream_wait_event(struct gpu_stream *stream, struct gpu_event *event)
-{
-	return cuda(cuStreamWaitEvent, stream, event, 0);
-}
-
-static int stream_call(struct gpu_stream *stream, void (*fn)(void *arg), void *arg)
-{
-	return cuda(cuLaunchHostFunc, stream, fn, arg);
-}
-
 static int event_create(struct gpu_event **event)
 {
 	return cuda(cuEventCreate, event, CU_EVENT_DISABLE_TIMING);
@@ -362,8 +352,6 @@ const struct gpu_ops berth_cuda_ops = {
 	.stream_destroy = stream_destroy,
 	.stream_query = stream_query,
 	.stream_capture = stream_capture,
-	.stream_wait_event = stream_wait_event,
-	.stream_call = stream_call,
 	.event_create = event_create,
 	.event_destroy = event_destroy,
 	.event_record = event_record,

@@ -85,13 +85,10 @@ struct hip_pointer {
 	X(hipStreamDestroy, , hipStream_t)						\
 	X(hipStreamQuery, , hipStream_t)						\
 	X(hipStreamIsCapturing, , hipStream_t, hipStreamCaptureStatus *)		\
-	X(hipStreamWaitEvent, , hipStream_t, hipEvent_t, unsigned int)			\
 	X(hipStreamWaitValue32, , hipStream_t, void *, uint32_t, unsigned int, uint32_t) \
 	X(hipStreamWaitValue64, , hipStream_t, void *, uint64_t, unsigned int, uint64_t) \
 	X(hipStreamWriteValue32, , hipStream_t, void *, uint32_t, unsigned int)		\
 	X(hipStreamWriteValue64, , hipStream_t, void *, uint64_t, unsigned int)		\
-	X(hipStreamAddCallback, , hipStream_t, void (*)(hipStream_t, hipError_t, void *), \
-	  void *, unsigned int)								\
 	X(hipEventCreateWithFlags, , hipEvent_t *, unsigned int)			\
 	X(hipEventDestroy, , hipEvent_t)						\
 	X(hipEventRecord, , hipEvent_t, hipStream_t)					\
@@ -105,10 +102,8 @@ struct hip_pointer {
 ABI_DECLARE(HIP_TYPES, HIP_CONSTANTS);
 #endif
 
-/* Those that return no hipError_t, and one that 5.2 lacks. */
+/* Those that return no hipError_t. */
 typedef const char *hip_error_name_fn(hipError_t code); /* hipGetErrorName */
 typedef int hip_stream_device_fn(hipStream_t stream); /* hipGetStreamDeviceId */
-typedef hipError_t hip_host_func_fn(hipStream_t stream, void (*fn)(void *),
-				    void *arg); /* hipLaunchHostFunc */
 
 #endif

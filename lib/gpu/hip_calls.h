@@ -10,7 +10,6 @@ struct hip_calls {
 	HIP_CALLS(ABI_FIELD)
 	hip_error_name_fn *hipGetErrorName;
 	hip_stream_device_fn *hipGetStreamDeviceId;
-	hip_host_func_fn *hipLaunchHostFunc; /* or NULL */
 	int major;
 };
 

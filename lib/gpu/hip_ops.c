@@ -145,46 +145,6 @@ static int refuse_capture(struct gpu_stream *stream, const char *what)
 	return ret;
 }
 
-static int stream_wait_event(struct gpu_stream *stream, struct gpu_event *event)
-{
-	return hip(hipStreamWaitEvent, stream, event, 0);
-}
-
-struct callback {
-	void (*fn)(void *arg);
-	void *arg;
-};
-
-static void run_callback(hipStream_t stream, hipError_t status, void *arg)
-{
-	struct callback callback = *(struct callback *)arg;
-
-	(void)stream;
-	free(arg);
-	if (!status)
-		callback.fn(callback.arg);
-}
-
-static int stream_call(struct gpu_stream *stream, void (*fn)(void *arg), void *arg)
-{
-	struct callback *callback;
-	int ret;
-
-	if (berth_hip.hipLaunchHostFunc)
-		return hip(hipLaunchHostFunc, stream, fn, arg);
-	ret = refuse_capture(stream, "a callback before 5.3");
-	if (ret)
-		return ret;
-	callback = malloc(sizeof(*callback));
-	if (!callback)
-		return fail_no_memory();
-	*callback = (struct callback){ .fn = fn, .arg = arg };
-	ret = hip(hipStreamAddCallback, stream, run_callback, callback, 0);
-	if (ret)
-		free(callback);
-	return ret;
-}
-
 static int event_create(struct gpu_event **event)
 {
 	return hip(hipEventCreateWithFlags, event, hipEventDisableTiming);
@@ -303,8 +263,6 @@ const struct gpu_ops berth_hip_ops = {
 	.stream_destroy = stream_destroy,
 	.stream_query = stream_query,
 	.stream_capture = stream_capture,
-	.stream_wait_event = stream_wait_event,
-	.stream_call = stream_call,
 	.event_create = event_create,
 	.event_destroy = event_destroy,
 	.event_record = event_record,

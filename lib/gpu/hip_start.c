@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: MIT
 /* Starting the HIP runtime, and asking it about its GPUs. */
 #include <ctype.h>
-#include <dlfcn.h>
 #include <stdio.h>
 
 #include "hip_calls.h"
@@ -42,7 +41,6 @@ static enum berth_driver_state start(void *library, const char *path, struct dri
 	code = berth_hip.hipRuntimeGetVersion ? berth_hip.hipRuntimeGetVersion(&version) : 0;
 	facts->version = facts->runtime_version = version;
 	berth_hip.major = version / HIP_RELEASE(1, 0);
-	berth_hip.hipLaunchHostFunc = dlsym(library, "hipLaunchHostFunc");
 	if (version && version < HIP_LEAST_VERSION)
 		return fail(BERTH_DRIVER_TOO_OLD, "%s is HIP %d.%d, and berth needs 5.2", path,
 			    berth_hip.major, version / HIP_RELEASE(0, 1) % 100);

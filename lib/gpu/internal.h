@@ -122,10 +122,6 @@ struct gpu_ops {
 	/* LOOK_IDLE while there is work left. It invalidates a capture of @stream. */
 	int (*stream_query)(struct gpu_stream *stream);
 	int (*stream_capture)(struct gpu_stream *stream, enum gpu_capture *capture);
-	/* @event may be another GPU's. Recording it again later does not change this wait. */
-	int (*stream_wait_event)(struct gpu_stream *stream, struct gpu_event *event);
-	/* @fn holds up the stream, must not call the driver, and is skipped after a GPU fault. */
-	int (*stream_call)(struct gpu_stream *stream, void (*fn)(void *arg), void *arg);
 
 	int (*event_create)(struct gpu_event **event); /* untimed */
 	int (*event_destroy)(struct gpu_event *event);

@@ -176,12 +176,12 @@ TEST_RULE(a_stream_that_is_drawn_into_a_capture_must_be_joined_again)
 	for (int joined = 1; joined >= 0; joined--) {
 		begin_capture(_metadata, 0, stream);
 		OK(gpu_call(gpu, event_record, event, stream));
-		OK(gpu_call(gpu, stream_wait_event, side, event));
+		OK(queue_event_wait(_metadata, 0, side, event));
 		CHECK(capture_of(_metadata, side) == GPU_CAPTURE_ACTIVE);
 		OK(gpu_call(gpu, fill, memory, 1, BYTES, side));
 		if (joined) {
 			OK(gpu_call(gpu, event_record, event, side));
-			OK(gpu_call(gpu, stream_wait_event, stream, event));
+			OK(queue_event_wait(_metadata, 0, stream, event));
 		}
 		graph = end_capture(_metadata, 0, stream);
 		CHECK(!!graph == joined);
@@ -202,7 +202,7 @@ TEST_RULE(a_capture_cannot_wait_for_work_outside_it)
 	close_gate(_metadata, &gate, side);
 	OK(gpu_call(gpu, event_record, event, side));
 	begin_capture(_metadata, 0, stream);
-	FAILS(EBUSY, "gave 905", gpu_call(gpu, stream_wait_event, stream, event));
+	FAILS(EBUSY, "gave 905", queue_event_wait(_metadata, 0, stream, event));
 	CHECK(!end_capture(_metadata, 0, stream));
 	open_gate(&gate);
 	free_gate(&gate);

@@ -15,6 +15,7 @@ static struct {
 } cuda_extra;
 static struct {
 	HIP_EXTRA_CALLS(ABI_FIELD)
+	hip_host_func_fn *hipLaunchHostFunc; /* or NULL */
 } hip_extra;
 
 static inline void bind_extras(void)
@@ -28,6 +29,7 @@ static inline void bind_extras(void)
 				 ? berth_abi_bind(library, hip_symbols, &hip_extra)
 				 : berth_abi_bind(library, cuda_symbols, &cuda_extra)))
 		abort();
+	hip_extra.hipLaunchHostFunc = dlsym(library, "hipLaunchHostFunc");
 }
 
 static inline struct gpu *gpu_at(TESTER, int ordinal)
@@ -82,6 +84,30 @@ static inline void *new_stream(TESTER, int gpu)
 
 	OK(berth_gpu_stream_create(gpu, &stream));
 	return stream;
+}
+
+/* @event may be another GPU's. It returns as the library's operations do. */
+static inline int queue_event_wait(TESTER, int gpu, void *stream, struct gpu_event *event)
+{
+	return vendor_call(
+		gpu,
+		cuda_check("cuStreamWaitEvent", cuda_extra.cuStreamWaitEvent(stream, event, 0)),
+		hip_check("hipStreamWaitEvent", hip_extra.hipStreamWaitEvent(stream, event, 0)));
+}
+
+static inline void run_callback(hipStream_t stream, hipError_t status, void *fn)
+{
+	if (!status)
+		((void (*)(void *))fn)(NULL);
+}
+
+/* @fn, which is given NULL, holds up the stream and must not call the driver. */
+static inline void queue_callback(TESTER, int gpu, void *stream, void (*fn)(void *unused))
+{
+	OK(vendor_call(gpu, cuda_extra.cuLaunchHostFunc(stream, fn, NULL),
+		       hip_extra.hipLaunchHostFunc
+			       ? hip_extra.hipLaunchHostFunc(stream, fn, NULL)
+			       : hip_extra.hipStreamAddCallback(stream, run_callback, fn, 0)));
 }
 
 static inline char *new_device_memory(TESTER, int gpu, size_t bytes)

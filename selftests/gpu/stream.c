@@ -77,7 +77,7 @@ TEST_GPU(an_event_orders_two_streams)
 	close_gate(_metadata, &gate, first);
 	OK(berth_gpu_copy(0, memory + BYTES, memory, BYTES, first));
 	OK(gpu_call(gpu, event_record, event, first));
-	OK(gpu_call(gpu, stream_wait_event, second, event));
+	OK(queue_event_wait(_metadata, 0, second, event));
 	OK(berth_gpu_copy(0, memory + 2 * BYTES, memory + BYTES, BYTES, second));
 	CHECK(gpu_call(gpu, event_query, event) == LOOK_IDLE);
 	FAILS(ETIMEDOUT, "timed out", berth_gpu_await_event(gpu, event, BRIEFLY));
@@ -177,7 +177,7 @@ static void check_callback(TESTER)
 	void *stream = new_stream(_metadata, 0);
 
 	close_gate(_metadata, &gate, stream);
-	OK(gpu_call(gpu_at(_metadata, 0), stream_call, stream, note_call, NULL));
+	queue_callback(_metadata, 0, stream, note_call);
 	FAILS(ETIMEDOUT, "timed out", berth_gpu_stream_wait(0, stream, BRIEFLY / 4));
 	CHECK(!announced(0));
 	open_gate(&gate);
@@ -196,7 +196,7 @@ TEST_ON(a_callback_runs_where_hip_has_only_the_older_call, ON_HIP | REAL_TOO)
 {
 	NEED_FEATURES(GPU_HAS_VALUES32);
 	gpu_at(_metadata, 0);
-	berth_hip.hipLaunchHostFunc = NULL;
+	hip_extra.hipLaunchHostFunc = NULL;
 	check_callback(_metadata);
 }
 

@@ -55,21 +55,19 @@ TEST_ON(cuda_needs_a_context_and_an_event_of_the_streams_gpu, ON_CUDA)
 	CHECK(berth_cuda.cuMemAlloc(&address, BYTES) == CODE_BAD_CONTEXT);
 	OK(gpu_call(gpu, event_create, &event));
 	FAILS(EIO, "gave 400", gpu_call(gpu, event_record, event, new_stream(_metadata, 1)));
-	OK(gpu_call(gpu, stream_wait_event, new_stream(_metadata, 1), event));
+	OK(queue_event_wait(_metadata, 0, new_stream(_metadata, 1), event));
 }
 
 static void call_the_driver(void *arg)
 {
-	struct gpu_stream *stream;
+	void *stream;
 
-	shared->values[0] = -gpu_call((struct gpu *)arg, stream_create, &stream);
+	shared->values[0] = -berth_gpu_stream_create(0, &stream);
 }
 
 TEST_STAND_IN(a_callback_may_not_call_the_driver)
 {
-	struct gpu *gpu = gpu_at(_metadata, 0);
-
-	OK(gpu_call(gpu, stream_call, NULL, call_the_driver, gpu));
+	queue_callback(_metadata, 0, NULL, call_the_driver);
 	OK(berth_gpu_stream_wait(0, NULL, PATIENCE));
 	CHECK(shared->values[0] == EIO);
 }

@@ -34,10 +34,10 @@ static void queue_round(TESTER, char *memory, char *other, void *stream)
 	struct gpu *gpu = gpu_at(_metadata, 0);
 
 	OK(berth_gpu_copy(0, words, memory, WORDS * sizeof(*words), stream));
-	OK(gpu_call(gpu, stream_call, stream, submit, NULL));
+	queue_callback(_metadata, 0, stream, submit);
 	/* The GPU's own share, which overlaps the pool's. */
 	OK(gpu_call(gpu, fill, other, 1, MIB, stream));
-	OK(gpu_call(gpu, stream_call, stream, collect, NULL));
+	queue_callback(_metadata, 0, stream, collect);
 	OK(berth_gpu_copy(0, memory, words, WORDS * sizeof(*words), stream));
 }
 
@@ -91,7 +91,7 @@ TEST_GPU(each_round_sees_the_pools_work_of_the_last)
 TEST_GPU(so_does_each_replay_of_a_graph)
 {
 	gpu_at(_metadata, 0);
-	if (on_hip() && !berth_hip.hipLaunchHostFunc)
+	if (on_hip() && !hip_extra.hipLaunchHostFunc)
 		SKIP(return, "this HIP cannot capture a callback");
 	run_rounds(_metadata, true);
 }

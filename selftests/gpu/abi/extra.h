@@ -62,6 +62,8 @@ struct graph;
 	  CUmemAllocationGranularity_flags)						\
 	X(cuMemCreate, , CUmemGenericAllocationHandle *, size_t, const CUmemAllocationProp *, \
 	  unsigned long long)								\
+	X(cuStreamWaitEvent, , CUstream, CUevent, unsigned int)				\
+	X(cuLaunchHostFunc, , CUstream, void (*)(void *), void *)			\
 	X(cuStreamBeginCapture, _v2, CUstream, CUstreamCaptureMode)			\
 	X(cuStreamEndCapture, , CUstream, CUgraph *)					\
 	X(cuGraphInstantiateWithFlags, , CUgraphExec *, CUgraph, unsigned long long)	\
@@ -80,6 +82,9 @@ struct graph;
 #define HIP_EXTRA_CALLS(X)								\
 	X(hipPeekAtLastError, , void)							\
 	X(hipMallocManaged, , void **, size_t, unsigned int)				\
+	X(hipStreamWaitEvent, , hipStream_t, hipEvent_t, unsigned int)			\
+	X(hipStreamAddCallback, , hipStream_t, void (*)(hipStream_t, hipError_t, void *), \
+	  void *, unsigned int)								\
 	X(hipStreamBeginCapture, , hipStream_t, hipStreamCaptureMode)			\
 	X(hipStreamEndCapture, , hipStream_t, hipGraph_t *)				\
 	X(hipGraphInstantiateWithFlags, , hipGraphExec_t *, hipGraph_t, unsigned long long) \
@@ -99,5 +104,9 @@ ABI_DECLARE(CUDA_EXTRA_TYPES, CUDA_EXTRA_CONSTANTS);
 #ifndef ABI_FROM_HIP
 ABI_DECLARE(HIP_EXTRA_TYPES, HIP_EXTRA_CONSTANTS);
 #endif
+
+/* One that HIP 5.2 lacks. */
+typedef hipError_t hip_host_func_fn(hipStream_t stream, void (*fn)(void *),
+				    void *arg); /* hipLaunchHostFunc */
 
 #endif
