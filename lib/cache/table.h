@@ -19,7 +19,7 @@ struct table {
 	char *records;
 	size_t record_bytes;
 
-	/* Held while the table changes, to keep fork() and careful readers out. */
+	/* Held while the table changes, to keep fork() out. */
 	pthread_mutex_t lock __cacheline_aligned;
 	size_t memory_bytes, segment_bytes, least_record;
 	size_t used[TABLE_SEGMENTS];
