@@ -98,6 +98,10 @@ static int write_file(const char *path, const struct buffer *contents)
 	char *target;
 	int ret;
 
+	/* Whoever redirected it to a file still has that open, and would never see a new one. */
+	if (!strcmp(path, "/dev/stdout"))
+		return write_all(fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, STDERR_FILENO + 1), path,
+				 contents, false);
 	if (stat(path, &old))
 		return replace_file(path, NULL, contents);
 	if (!S_ISREG(old.st_mode))

@@ -70,6 +70,8 @@ test_import_and_export() {
 	same "[3,1,1,1,1]" "$(counts --db b.db)"
 	berth cache export - --db a.db | berth cache import - --db dash.db
 	same "[3,1,1,1,1]" "$(counts --db dash.db)"
+	{ printf before && berth cache export - --db a.db && printf after; } >joined
+	cmp joined <(printf before && cat a.cache && printf after)
 	[[ ! -e - ]] || fail "a file is named -"
 
 	head -c 100 a.cache >cut.cache
