@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: MIT
 /* Messages, and the forms that values are printed in. */
+#include <ctype.h>
 #include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -18,6 +19,10 @@ int complain(int status, const char *format, ...)
 	va_start(args, format);
 	vsnprintf(text, sizeof(text), format, args);
 	va_end(args);
+	/* It may quote a file from elsewhere. */
+	for (char *at = text; *at; at++)
+		if (iscntrl((unsigned char)*at) && *at != '\n' && *at != '\t')
+			*at = '?';
 	fflush(stdout);
 	/* In one write, since all ranks share the stream. */
 	fprintf(stderr, "berth%s%s: %s\n", command_name ? " " : "",

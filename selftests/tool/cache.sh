@@ -89,6 +89,13 @@ test_a_long_name_that_is_not_utf8_is_whole_in_json() {
 	same "$(printf '?%01023d' 7)" "$(berth cache ls --json --db b.db | jq -r '.[0].category')"
 }
 
+test_a_warning_passes_on_no_control_code() {
+	begin
+	printf '\1\0\0\0\4\0\0\0\33[2J\1\0\0\0\1\0\0\0k\0\0\0\0' >b.cache
+	berth cache import b.cache --db b.db
+	gives 0 'warning: "?[2J" has' berth cache export out --db b.db
+}
+
 test_swapped_arguments_cost_nothing() {
 	begin
 	gives 2 "a.db is a database" berth cache import a.db --db a.cache
