@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT
 /* Applying a policy to a thread, and undoing that. */
-#include <numaif.h>
+#include <linux/mempolicy.h>
 #include <unistd.h>
 
 #include "internal.h"

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT
 /* Sharing a host's CPUs out among ranks. */
-#include <numaif.h>
+#include <linux/mempolicy.h>
 
 #include "internal.h"
 

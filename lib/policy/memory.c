@@ -1,12 +1,16 @@
 // SPDX-License-Identifier: MIT
-/* Reading and setting a thread's memory policy. */
-#include <numaif.h>
+/*
+ * Reading and setting a thread's memory policy. Not through libnuma, which makes these calls
+ * as it loads: a seccomp filter that kills for them would end a program before main().
+ */
+#include <linux/mempolicy.h>
 #include <stdio.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "internal.h"
 
-/* The kernel's, which older copies of libnuma's header lack. */
+/* The kernel's, which older copies of its header lack. */
 #define MODE_LOCAL 4
 #define MODE_PREFERRED_MANY 5
 #define MODE_WEIGHTED_INTERLEAVE 6
@@ -38,7 +42,8 @@ static int get_own(struct memory_policy *memory)
 	berth_set_remove(&memory->nodes, MAX_NODES - 1);
 	if (ret)
 		return ret;
-	if (get_mempolicy(&mode, memory->nodes.bits, mask_bits(&memory->nodes), NULL, 0))
+	if (syscall(SYS_get_mempolicy, &mode, memory->nodes.bits, mask_bits(&memory->nodes), NULL,
+		    0L))
 		return with_cure(fail_errno("cannot read the memory policy: get_mempolicy"));
 	memory->mode = mode;
 	return 0;
@@ -106,7 +111,7 @@ int berth_memory_set(const struct memory_policy *memory)
 	char list[128];
 
 	berth_set_format(&memory->nodes, list, sizeof(list));
-	if (set_mempolicy(memory->mode, memory->nodes.bits, mask_bits(&memory->nodes)))
+	if (syscall(SYS_set_mempolicy, memory->mode, memory->nodes.bits, mask_bits(&memory->nodes)))
 		return with_cure(
 			fail_errno("cannot bind memory to nodes \"%s\": set_mempolicy", list));
 	return 0;

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: MIT
 /* Policies as Triton's --host-policy gives them. */
 #include <limits.h>
-#include <numaif.h>
+#include <linux/mempolicy.h>
 
 #include "internal.h"
 

@@ -1,7 +1,9 @@
 // SPDX-License-Identifier: MIT
 /* Choosing the NUMA nodes for memory, and telling the kernel. */
-#include <numaif.h>
+#include <linux/mempolicy.h>
 #include <stdio.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "internal.h"
 
@@ -131,7 +133,8 @@ int berth_placement_apply(struct placement *placement, void *data, size_t bytes,
 		return ret;
 
 	/* The kernel reads one bit fewer than it is told. */
-	if (!mbind(data, bytes, mode, nodes->bits, nodes->words * 8 * sizeof(long) + 1, 0)) {
+	if (!syscall(SYS_mbind, data, bytes, (long)mode, nodes->bits,
+		     nodes->words * 8 * sizeof(long) + 1, 0)) {
 		placement->enforced = mode != MPOL_PREFERRED;
 		return 0;
 	}

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: MIT
 /* The calls on regions. */
 #include <fcntl.h>
-#include <numaif.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "region.h"
@@ -360,7 +360,7 @@ int berth_region_placement(const struct berth_region *region, int node, size_t *
 		madvise(region->memory.data + at, count * page, MADV_POPULATE_READ);
 		for (size_t i = 0; i < count; i++)
 			pages[i] = region->memory.data + at + i * page;
-		if (move_pages(0, count, pages, NULL, nodes, 0) < 0)
+		if (syscall(SYS_move_pages, 0, count, pages, NULL, nodes, 0) < 0)
 			return fail_errno("cannot ask where pages lie: move_pages");
 		for (size_t i = 0; i < count; i++, at += page)
 			if (node >= 0 && nodes[i] == node)
