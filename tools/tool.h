@@ -26,6 +26,7 @@ int command_status(int argc, char **argv);
 int command_region(int argc, char **argv);
 int command_sched(int argc, char **argv);
 int command_cache(int argc, char **argv);
+int command_doctor(int argc, char **argv);
 
 /* arguments.c */
 

@@ -178,6 +178,43 @@ for bus in 03 04 81 82; do
 	put proc/driver/nvidia/gpus/0000:$bus:00.0/information "Model:\tMade-up\nGPU UUID: \t GPU-${bus}c0ffee-0000"
 done
 
+# Nothing is wrong with this one. On node 0 a switch has two GPUs and a NIC, and only ACS above
+# it redirects. On node 1 a third GPU idles behind a switch on its own board.
+host healthy 0-7
+put sys/devices/system/node/online 0-1
+node 0 0-3 64 60000 "10 21"
+node 1 4-7 64 60000 "21 10"
+put proc/cpuinfo "vendor_id\t: GenuineIntel\ncpu family\t: 6\nmodel\t\t: 143"
+put proc/self/cgroup 0::/
+put proc/self/mountinfo "30 20 0:26 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw"
+put proc/sys/kernel/osrelease 6.12.0
+put sys/fs/cgroup/cpu.max "max 100000"
+put sys/kernel/mm/transparent_hugepage/shmem_enabled "always within_size advise [never] deny force"
+put sys/module/nvidia_peermem/version 1
+pci "${switch%/*}" 0x060400 0x8086 0 "${gen4[@]}"
+config "${switch%/*}" 1d
+pci $switch 0x060400 0x11f8 0 "${gen4[@]}"
+kinds=("0x030200 0x10de" "0x030200 0x10de" "0x020700 0x15b3")
+for port in 0 1 2; do
+	device=$switch/0000:02:0$port.0/0000:0$((port + 3)):00.0
+	pci "${device%/*}" 0x060400 0x11f8 0 "${gen4[@]}"
+	config "${device%/*}" 01
+	pci "$device" "${kinds[port]% *}" "${kinds[port]#* }" 0 "${gen4[@]}"
+	iommu "$device" $port identity
+done
+rdma "$device" mlx5_0 "4: ACTIVE"
+put sys/class/infiniband_verbs/uverbs0/ibdev mlx5_0
+put dev/infiniband/uverbs0 ""
+mkdir "$root/sys/class/infiniband"
+ln -sr "$root/sys/devices/$device/infiniband/mlx5_0" "$root/sys/class/infiniband"
+idle=("2.5 GT/s PCIe" 16 "16.0 GT/s PCIe" 16)
+device=pci0000:7e/0000:7e:01.0/0000:7f:00.0/0000:80:00.0/0000:81:00.0
+pci "${device%/*/*/*}" 0x060400 0x8086 1 "${idle[@]}"
+pci "${device%/*/*}" 0x060400 0x10de 1 "${idle[@]}"
+pci "${device%/*}" 0x060400 0x10de 1 "${idle[@]}"
+pci $device 0x030200 0x10de 1 "${idle[@]}"
+iommu $device 3 identity
+
 # A passthrough VM with two nodes: its PCI tree is flat, and says nothing of them.
 host vm 0-1
 cpu 0 0 0
