@@ -26,7 +26,7 @@ $(O)/obj/selftests/%.o: selftests/%.c Makefile $(HARNESS)/kselftest_harness.h
 # Tests link statically, to reach internal functions.
 $(O)/tests/topo/hwloc: TEST_LIBS := -lhwloc
 $(O)/tests/%: $(O)/obj/selftests/%.o $(SUPPORT_OBJECTS) $(O)/lib/libberth.a
-	$(call say,LD) $(LINK) $^ $(LIB_LIBS) $(TEST_LIBS) -lseccomp -lm -o $@
+	$(call say,LD) $(LINK) $^ $(LIB_LIBS) $(TEST_LIBS) -lnuma -lseccomp -lm -o $@
 
 $(O)/examples/%: $(O)/obj/selftests/examples/%.o $(O)/lib/libberth.so
 	$(call say,LD) $(LINK) $< $(USE_SHARED) -o $@
@@ -81,7 +81,7 @@ bench:
 
 # The module and its header are checkpatch's.
 C_FILES := $(shell find include/berth* lib tools selftests -name '*.[ch]' | sort)
-SCRIPTS := .ci/run $(shell find .ci selftests -name '*.sh' | sort)
+SCRIPTS := .ci/run $(shell find .ci docs selftests tools -name '*.sh' -o -name '*.bash' | sort)
 TIDY_FLAGS = $(LANGUAGE) $(filter-out -DHOSTS%,$(TEST_FLAGS)) -DHOSTS=__FILE__ $(addprefix -isystem ,$(shell mpicc.openmpi --showme:incdirs))
 
 format:
