@@ -47,14 +47,17 @@ BERTH_API int berth_allocator_alloc(struct berth_allocator *allocator, size_t by
 /* Gives -EINVAL for anything but NULL or a block in use. */
 BERTH_API int berth_allocator_free(struct berth_allocator *allocator, void *block);
 
-/* The region that holds @address, so that another process can be told where it is. */
+/*
+ * The region that holds @address: to tell another process where it is, to register it
+ * with a GPU, or to put a window there. The allocator owns it.
+ */
 BERTH_API int berth_allocator_locate(const struct berth_allocator *allocator, const void *address,
-				     const struct berth_region **region, size_t *offset);
+				     struct berth_region **region, size_t *offset);
 
 struct berth_allocator_pool_info {
 	uint32_t size;
 	int32_t node;
-	const struct berth_region *region;
+	struct berth_region *region;
 	uint64_t used_bytes;
 	uint64_t largest_free_bytes;
 	uint64_t overflows; /* blocks given out here because a nearer pool was full */

@@ -32,7 +32,6 @@
 extern "C" {
 #endif
 
-#define BERTH_RANKS_MAX 256
 #define BERTH_ANY_PEER (-1)
 
 struct berth_comm;

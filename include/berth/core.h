@@ -49,6 +49,10 @@ extern "C" {
 /* The longest name of a region, job or group, in bytes. */
 #define BERTH_NAME_MAX 127
 
+/* The most ranks in a communicator, and threads in a pool. */
+#define BERTH_RANKS_MAX 256
+#define BERTH_THREADS_MAX 1024
+
 /* The running library's version, as "MAJOR.MINOR.PATCH". */
 BERTH_API const char *berth_version(void);
 

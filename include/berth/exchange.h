@@ -91,8 +91,8 @@ struct berth_dispatch {
 
 /*
  * Starts a round, or gives -EBUSY if all micro-batches are in flight. It waits for an FFN
- * rank that is a whole ring of them behind, and then as berth_window_put() does; each
- * of the two gets the timeout. A refusal sends nothing.
+ * rank that is a whole ring of them behind, and then as berth_window_put() does. A
+ * refusal sends nothing.
  *
  * To quantise, a row is multiplied by 127 over its greatest magnitude and rounded to
  * even, and the scale is the inverse of that factor. A row of zeros has the scale 0,

@@ -18,8 +18,6 @@
 extern "C" {
 #endif
 
-#define BERTH_THREADS_MAX 1024
-
 struct berth_pool;
 struct berth_ticket;
 

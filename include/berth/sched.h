@@ -70,8 +70,8 @@ struct berth_sched_opts {
 	uint32_t flags;
 	/*
 	 * Makes the window a part of a berth window, which peers can write. Each rank
-	 * of it takes a mode, and the attention ranks are the sessions, in order. It
-	 * must outlive the context: close that first.
+	 * of it takes a mode, and the attention ranks are the sessions, in order. Closing
+	 * it stops the context, whose calls then give -EBADF; close that too.
 	 */
 	struct berth_comm *comm;
 	/* For berth_sched_attach(). With @comm, a dot and the rank are appended. */

@@ -1,7 +1,5 @@
 // SPDX-License-Identifier: MIT
 /* The table of every environment variable that the library reads. */
-#include <berth/pool.h>
-
 #include "internal.h"
 
 struct definition {

@@ -254,7 +254,7 @@ int berth_allocator_free(struct berth_allocator *allocator, void *block)
 }
 
 int berth_allocator_locate(const struct berth_allocator *allocator, const void *address,
-			   const struct berth_region **region, size_t *offset)
+			   struct berth_region **region, size_t *offset)
 {
 	struct pool *pool;
 	int ret = region && offset ? find_pool(allocator, address, &pool, offset) : fail_null();

@@ -19,7 +19,7 @@ static int read_block(int fd, size_t offset)
 
 static int lend_block(struct berth_allocator *allocator)
 {
-	const struct berth_region *region;
+	struct berth_region *region;
 	size_t offset;
 	void *block;
 	int ret = berth_allocator_alloc(allocator, 4096, BERTH_LOCAL_NODE, &block);

@@ -32,7 +32,7 @@ static struct berth_allocator_pool_info pool_info(TESTER, int index)
 
 static int node_of(TESTER, const void *block)
 {
-	const struct berth_region *region;
+	struct berth_region *region;
 	size_t offset;
 	int index = 0;
 
