@@ -1,10 +1,8 @@
 // SPDX-License-Identifier: MIT
 /* The side of a meeting that holds the name and hands out the fd. */
-#include <fcntl.h>
 #include <poll.h>
 #include <sodium.h>
 #include <stdio.h>
-#include <sys/file.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -30,7 +28,6 @@ struct host {
 	char refusal[256];
 	int listener;
 	int lock; /* in a folder, this is what holds the name */
-	char lock_path[sizeof(struct sockaddr_un) + 8];
 	int offered;
 	bool serving;
 	pthread_t thread;
@@ -147,43 +144,15 @@ static void *serve(void *arg)
 	return NULL;
 }
 
-/* A socket file outlives a killed host, so a lock beside it says whether it is stale. */
-static int lock_name(struct host *host)
-{
-	const char *path = host->lock_path;
-	struct stat locked, named;
-	int fd;
-
-	snprintf(host->lock_path, sizeof(host->lock_path), "%s.lock",
-		 host->meeting.address.sun_path);
-	fd = private_fd(open(path, O_RDONLY | O_CREAT | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC, 0444));
-	if (fd < 0)
-		return fail_errno("cannot open %s", path);
-	fchmod(fd, 0444);
-	errno = EWOULDBLOCK;
-	if (flock(fd, LOCK_EX | LOCK_NB) || fstat(fd, &locked) || stat(path, &named) ||
-	    locked.st_ino != named.st_ino) {
-		int ret = errno == EWOULDBLOCK || errno == ENOENT
-				  ? -EEXIST
-				  : fail_errno("cannot lock %s", path);
-
-		berth_private_fd_close(fd);
-		return ret;
-	}
-	host->lock = fd;
-	if (unlink(host->meeting.address.sun_path) && errno != ENOENT)
-		return fail_errno("cannot remove the stale socket %s",
-				  host->meeting.address.sun_path);
-	return 0;
-}
-
 static int take_socket(struct host *host)
 {
 	const struct meeting *meeting = &host->meeting;
-	int ret = meeting->in_folder ? lock_name(host) : 0;
 
-	if (ret)
-		return ret;
+	if (meeting->in_folder) {
+		host->lock = berth_folder_claim(meeting->address.sun_path);
+		if (host->lock < 0)
+			return host->lock;
+	}
 	host->listener = berth_meeting_socket();
 	if (host->listener < 0)
 		return host->listener;
@@ -277,14 +246,11 @@ void berth_host_close(struct host *host)
 			shutdown(host->listener, SHUT_RDWR);
 			pthread_join(host->thread, NULL);
 		}
-		if (host->lock >= 0) {
-			unlink(host->meeting.address.sun_path);
-			unlink(host->lock_path);
-		}
+		if (host->lock >= 0)
+			berth_folder_release(host->meeting.address.sun_path, host->lock);
 		berth_dev_leave(host->holder);
 		berth_private_fd_close(host->holder);
 		berth_private_fd_close(host->listener);
-		berth_private_fd_close(host->lock);
 	}
 	free(host);
 }

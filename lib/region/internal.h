@@ -167,6 +167,8 @@ uint32_t berth_key_for_module(const struct key *key, uint8_t *bytes);
  */
 
 #define NONCE_BYTES 16
+/* What another process is allowed for its part, whatever the deadline. */
+#define ANSWER_NS BERTH_SEC
 
 struct meeting {
 	struct sockaddr_un address;
@@ -243,6 +245,16 @@ int berth_meet(const struct meeting *meeting, int64_t deadline, struct host **ho
 
 /* Gets @access from a host that must be there already, or gives -ENOENT. */
 int berth_meet_existing(const struct meeting *meeting, int64_t deadline, struct access *access);
+
+/* folder.c: who has the name of a socket in a folder */
+
+#define FOLDER_PREFIX "berth-"
+#define FOLDER_DIGITS 32
+
+/* Returns an fd that holds the name, -EEXIST without a sentence, or another error. */
+int berth_folder_claim(const char *socket);
+/* Removes the name's files, and closes @lock. */
+void berth_folder_release(const char *socket, int lock);
 
 /* heap.c: which parts of a pool are in use. The caller locks. */
 

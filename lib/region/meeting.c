@@ -37,17 +37,18 @@ static unsigned long long ipc_namespace(void)
 static int set_address(struct meeting *meeting, const char *kind, const char *name,
 		       const char *group, const char *folder)
 {
-	char *path = meeting->address.sun_path, text[2 * BERTH_NAME_MAX + 32], hex[33];
+	char *path = meeting->address.sun_path, text[2 * BERTH_NAME_MAX + 32];
+	char hex[FOLDER_DIGITS + 1];
 	size_t room = sizeof(meeting->address.sun_path), length;
 	unsigned char hash[crypto_hash_sha256_BYTES];
 
 	length = snprintf(text, sizeof(text), "%s%c%s%c%s", kind, 0, name, 0, group);
 	crypto_hash_sha256(hash, (const unsigned char *)text, length);
-	sodium_bin2hex(hex, sizeof(hex), hash, 16);
+	sodium_bin2hex(hex, sizeof(hex), hash, FOLDER_DIGITS / 2);
 
 	meeting->address.sun_family = AF_UNIX;
 	if (folder)
-		length = snprintf(path, room, "%s/berth-%s", folder, hex) + 1;
+		length = snprintf(path, room, "%s/" FOLDER_PREFIX "%s", folder, hex) + 1;
 	else
 		length = snprintf(path, room, "%cberth/%s/%u/%llu/%s", 0, kind, geteuid(),
 				  ipc_namespace(), hex);

@@ -7,8 +7,6 @@
 
 #include "internal.h"
 
-#define ANSWER_NS BERTH_SEC
-
 struct visit {
 	const struct meeting *meeting;
 	int socket;

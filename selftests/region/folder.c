@@ -1,0 +1,128 @@
+// SPDX-License-Identifier: MIT
+/* What killed processes leave in a socket folder does not pile up. */
+#include <fcntl.h>
+#include <glob.h>
+#include <limits.h>
+#include <sys/file.h>
+
+#include "support.h"
+
+#include "support/internals.h"
+
+#define KEY "a key for tests, and no secret"
+#define IN_FOLDER OPTS(.socket_dir = scratch_folder(), .key = KEY)
+
+static struct berth_region *publish(TESTER, const char *name)
+{
+	struct berth_region *region;
+
+	OK(berth_region_create(name, 4096, IN_FOLDER, &region));
+	OK(berth_region_publish(region));
+	return region;
+}
+
+static void publish_and_die(TESTER, int index)
+{
+	publish(_metadata, "killed");
+	raise(SIGKILL);
+}
+
+static glob_t list(const char *pattern)
+{
+	char path[PATH_MAX];
+	glob_t found = { 0 };
+
+	snprintf(path, sizeof(path), "%s/%s", scratch_folder(), pattern);
+	glob(path, 0, NULL, &found);
+	return found;
+}
+
+static size_t count_files(void)
+{
+	glob_t found = list("*");
+	size_t count = found.gl_pathc;
+
+	globfree(&found);
+	return count;
+}
+
+TEST(taking_any_name_sweeps_away_the_stale_ones_and_no_others)
+{
+	struct berth_region *published = publish(_metadata, "published"), *reserved, *other;
+
+	OK(berth_region_create("reserved", 4096, IN_FOLDER, &reserved));
+	CHECK(write_file(scratch_folder(), "berth-notes.lock", "not berth's"));
+	run_with_victim(_metadata, 1, publish_and_die, 0);
+	ASSERT_EQ(7, count_files());
+
+	berth_region_close(publish(_metadata, "another"));
+	ASSERT_EQ(5, count_files());
+	FAILS(EEXIST, "exists", berth_region_create("reserved", 4096, IN_FOLDER, &other));
+	OK(berth_region_attach("published", IN_FOLDER, PATIENCE, &other));
+	berth_region_close(other);
+	berth_region_close(reserved);
+	berth_region_close(published);
+	ASSERT_EQ(1, count_files());
+}
+
+enum {
+	SWEEPING,
+	CLAIMING
+};
+
+/* As a channel does. berth_region_create() would try again. */
+static void claim_once(TESTER)
+{
+	struct meeting meeting;
+	struct host *host;
+
+	OK(berth_meeting_init(&meeting, MEETING_REGION, "killed", NULL, KEY, scratch_folder()));
+	AWAIT(SWEEPING);
+	announce(CLAIMING);
+	OK(berth_host_reserve(&meeting, &host));
+	berth_host_close(host);
+}
+
+static void sweep_slowly_or_succeed(TESTER, int index)
+{
+	int folder, lock;
+	glob_t found;
+
+	if (index) {
+		claim_once(_metadata);
+		return;
+	}
+	found = list("*.lock");
+	CHECK(found.gl_pathc == 1);
+	folder = open(scratch_folder(), O_RDONLY);
+	lock = open(*found.gl_pathv, O_RDONLY);
+	globfree(&found);
+	CHECK(!flock(folder, LOCK_EX) && !flock(lock, LOCK_EX));
+	announce(SWEEPING);
+	AWAIT(CLAIMING);
+	sleep_ms(100);
+	close(lock);
+	close(folder);
+}
+
+TEST(a_name_that_is_being_swept_is_not_taken)
+{
+	scratch_folder();
+	run_with_victim(_metadata, 1, publish_and_die, 0);
+	run_processes(_metadata, 2, sweep_slowly_or_succeed);
+	ASSERT_EQ(0, count_files());
+}
+
+TEST(a_stopped_sweeper_holds_nobody_up_for_good)
+{
+	int folder = open(scratch_folder(), O_RDONLY);
+	struct berth_region *region, *other;
+
+	CHECK(!flock(folder, LOCK_EX));
+	region = publish(_metadata, "name");
+	FAILS(EEXIST, "exists", berth_region_create("name", 4096, IN_FOLDER, &other));
+	berth_region_close(region);
+	close(folder);
+}
+
+TEST_HARNESS_MAIN
