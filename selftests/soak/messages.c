@@ -1,0 +1,168 @@
+// SPDX-License-Identifier: MIT
+/* Steps that send messages. A message's seed gives both its length and its bytes. */
+#include "soak.h"
+
+#define LONGEST (4 * MIB)
+#define AT_ONCE 4
+#define PART (BUFFER_BYTES / AT_ONCE)
+
+static size_t length_of(uint64_t seed, size_t limit)
+{
+	return random_size(&seed, limit);
+}
+
+static int send_in_place(struct job *job, int peer, size_t bytes, uint64_t seed)
+{
+	size_t spare = random_size(&own_random, 256);
+	void *space;
+
+	TRY(berth_send_reserve(job->comm, peer, bytes + spare, &space, NULL, timeout));
+	fill_pattern(space, bytes, seed);
+	TRY(berth_send_commit(job->comm, peer, bytes));
+	return 0;
+}
+
+static int send_somehow(struct job *job, int peer, uint64_t seed, size_t limit)
+{
+	size_t bytes = length_of(seed, limit);
+	struct berth_request *request;
+	int way = below(&own_random, 4);
+	void *space;
+
+	if (way == 0)
+		return send_in_place(job, peer, bytes, seed);
+	if (way == 1) {
+		TRY(berth_send_reserve(job->comm, peer, bytes, &space, NULL, timeout));
+		fill_pattern(space, bytes, ~seed);
+		TRY(berth_send_discard(job->comm, peer));
+	}
+	fill_pattern(outgoing, bytes, seed);
+	if (way == 2) {
+		TRY(berth_isend(job->comm, peer, outgoing, bytes, NULL, &request));
+		TRY(berth_request_wait(&request, NULL, timeout));
+	} else {
+		TRY(berth_send(job->comm, peer, outgoing, bytes, NULL, timeout));
+	}
+	/* The buffer is ours again, and a transport that still reads it must show. */
+	memset(outgoing, 0, bytes);
+	return 0;
+}
+
+static int wait_by_fd(struct job *job, struct berth_request **request, struct berth_status *status)
+{
+	int fd = berth_comm_fd(job->comm), ret;
+
+	while ((ret = berth_request_wait(request, status, 0)) == -ETIMEDOUT) {
+		expect_result(berth_comm_arm(job->comm), 0);
+		await_input(fd);
+	}
+	return ret;
+}
+
+static int receive_somehow(struct job *job, int peer, uint64_t seed, size_t limit)
+{
+	struct berth_status status = { .size = sizeof(status) };
+	size_t bytes = length_of(seed, limit);
+	const void *message = incoming;
+	struct berth_request *request;
+	int way = below(&own_random, 5);
+
+	if (way == 0 && bytes) {
+		int ret =
+			CALL(berth_recv(job->comm, peer, incoming, bytes - 1, NULL, NULL, timeout));
+
+		if (!ret)
+			expect_result(ret, -EMSGSIZE);
+		if (ret != -EMSGSIZE)
+			return expect_loss(job, ret);
+	}
+	if (way <= 1) {
+		TRY(berth_recv(job->comm, peer, incoming, bytes, &status, NULL, timeout));
+	} else if (way == 2) {
+		TRY(berth_recv_acquire(job->comm, peer, &message, &status, NULL, timeout));
+	} else {
+		TRY(berth_irecv(job->comm, peer, incoming, limit, NULL, &request));
+		if (way == 3)
+			TRY(berth_request_wait(&request, &status, timeout));
+		else
+			TRY(wait_by_fd(job, &request, &status));
+	}
+	expect_number("length of a message", status.bytes, bytes);
+	expect_pattern("a message", message, bytes, seed);
+	if (way == 2)
+		MUST(berth_recv_release(job->comm, peer));
+	return 0;
+}
+
+/* The ranks pair off, and one of each pair sends a few long messages or many short ones. */
+int step_stream(struct job *job)
+{
+	int place = (job->rank + below(&job->random, job->ranks)) % job->ranks;
+	int peer = (job->rank + (place % 2 ? job->ranks - 1 : 1)) % job->ranks;
+	bool many = below(&job->random, 2);
+	int count = 1 + below(&job->random, many ? 600 : 12), ret = 0;
+	size_t limit = many ? 8 * KIB : LONGEST;
+
+	if ((place ^ 1) >= job->ranks)
+		return 0;
+	for (int i = 0; !ret && i < count; i++)
+		ret = place % 2 ? receive_somehow(job, peer, mix(job->seed + peer, i), limit)
+				: send_somehow(job, peer, mix(job->seed + job->rank, i), limit);
+	return ret;
+}
+
+/* Every rank sends to another, or to itself, with all requests pending at once. */
+int step_shift(struct job *job)
+{
+	int shift = below(&job->random, job->ranks), first = below(&own_random, 2 * AT_ONCE);
+	int to = (job->rank + shift) % job->ranks;
+	int from = (job->rank + job->ranks - shift) % job->ranks;
+	struct berth_request *requests[2 * AT_ONCE];
+
+	for (int i = 0; i < AT_ONCE; i++) {
+		uint64_t seed = mix(job->seed + job->rank, i);
+		size_t bytes = length_of(seed, PART);
+
+		fill_pattern(outgoing + i * PART, bytes, seed);
+		TRY(berth_irecv(job->comm, from, incoming + i * PART, PART, NULL, &requests[i]));
+		TRY(berth_isend(job->comm, to, outgoing + i * PART, bytes, NULL,
+				&requests[AT_ONCE + i]));
+	}
+	for (int turn = 0; turn < 2 * AT_ONCE; turn++) {
+		struct berth_status status = { .size = sizeof(status) };
+		int i = (first + turn) % (2 * AT_ONCE);
+		uint64_t seed = mix(job->seed + from, i);
+
+		TRY(berth_request_wait(&requests[i], &status, timeout));
+		if (i >= AT_ONCE)
+			continue;
+		expect_number("length of a message", status.bytes, length_of(seed, PART));
+		expect_pattern("a message", incoming + i * PART, status.bytes, seed);
+	}
+	return 0;
+}
+
+/* One rank receives from any. The barrier keeps the next step's messages out of it. */
+int step_fan_in(struct job *job)
+{
+	int root = below(&job->random, job->ranks), count = 1 + below(&job->random, 8);
+	int taken[WORKERS] = { 0 };
+
+	for (int i = 0; job->rank != root && i < count; i++) {
+		int ret = send_somehow(job, root, mix(job->seed + job->rank, i), PART);
+
+		if (ret)
+			return ret;
+	}
+	for (int i = 0; job->rank == root && i < count * (job->ranks - 1); i++) {
+		struct berth_status status = { .size = sizeof(status) };
+		uint64_t seed;
+
+		TRY(berth_recv(job->comm, BERTH_ANY_PEER, incoming, PART, &status, NULL, timeout));
+		seed = mix(job->seed + status.peer, taken[status.peer]++);
+		expect_number("length of a message", status.bytes, length_of(seed, PART));
+		expect_pattern("a message", incoming, status.bytes, seed);
+	}
+	TRY(berth_barrier(job->comm, NULL, timeout));
+	return 0;
+}

@@ -1,0 +1,136 @@
+// SPDX-License-Identifier: MIT
+/* What a process holds, and whether that grows. */
+#include <glob.h>
+#include <limits.h>
+#include <malloc.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+
+#include "soak.h"
+
+/*
+ * The slack is for what is kept up to a bound: glibc's stacks of ended threads, SQLite's
+ * pages, and a lasting job's extents and buffers, which fit its longest message so far.
+ */
+static const struct {
+	const char *name;
+	long slack;
+	bool returned; /* in full, once every handle is closed */
+} resources[RESOURCES] = {
+	[FDS] = { "fds", 0, true },
+	[THREADS] = { "threads", 0, true },
+	[MAPPINGS] = { "mappings", 16, false },
+	[SHARED_MAPPINGS] = { "shared mappings", 4, true },
+	[HEAP_KIB] = { "KiB of heap", 512, false },
+	[PRIVATE_KIB] = { "KiB of private memory", 4096, false },
+	[SHARED_KIB] = { "KiB of shared memory", 16384, true },
+};
+
+static long read_status(const char *field)
+{
+	FILE *file = fopen("/proc/self/status", "re");
+	char line[256];
+	long value = -1;
+
+	while (file && fgets(line, sizeof(line), file))
+		if (!strncmp(line, field, strlen(field)))
+			value = strtol(line + strlen(field), NULL, 10);
+	if (value < 0)
+		die("/proc/self/status has no %s", field);
+	fclose(file);
+	return value;
+}
+
+static long count_all_mappings(void)
+{
+	FILE *file = fopen("/proc/self/maps", "re");
+	long count = 0;
+
+	if (!file)
+		die("cannot read /proc/self/maps");
+	for (int c; (c = getc(file)) != EOF;)
+		count += c == '\n';
+	fclose(file);
+	return count;
+}
+
+/* A memfd has no link. Its blocks count whether or not anybody maps them. */
+static long count_memfd_kib(void)
+{
+	glob_t found = { 0 };
+	struct stat status;
+	long kib = 0;
+
+	glob("/proc/self/fd/*", 0, NULL, &found);
+	for (size_t i = 0; i < found.gl_pathc; i++)
+		if (!stat(found.gl_pathv[i], &status) && S_ISREG(status.st_mode) &&
+		    !status.st_nlink && strtol(strrchr(found.gl_pathv[i], '/') + 1, NULL, 10) > 2)
+			kib += status.st_blocks / 2;
+	globfree(&found);
+	return kib;
+}
+
+struct usage measure_usage(void)
+{
+	struct mallinfo2 heap = mallinfo2();
+
+	malloc_trim(0);
+	return (struct usage){ {
+		[FDS] = count_fds(),
+		[THREADS] = read_status("Threads:"),
+		[MAPPINGS] = count_all_mappings(),
+		[SHARED_MAPPINGS] = count_mappings(),
+		[HEAP_KIB] = (long)((heap.uordblks + heap.hblkhd) / KIB),
+		[PRIVATE_KIB] = read_status("RssAnon:"),
+		[SHARED_KIB] = count_memfd_kib(),
+	} };
+}
+
+/* A leak lifts even the least of the last quarter above the most of the first. */
+bool check_growth(int elder, const struct usage *samples, size_t count)
+{
+	bool well = true;
+
+	for (int i = 0; i < RESOURCES; i++) {
+		long early = 0, late = LONG_MAX;
+		bool grew;
+
+		for (size_t at = 0; at < count / 4; at++) {
+			if (samples[at].of[i] > early)
+				early = samples[at].of[i];
+			if (samples[count - 1 - at].of[i] < late)
+				late = samples[count - 1 - at].of[i];
+		}
+		grew = late > early + resources[i].slack;
+		printf("elder %d: %s%s: %ld at first, up to %ld early, from %ld late, %ld at last\n",
+		       elder, grew ? "growth in " : "", resources[i].name, samples->of[i], early,
+		       late, samples[count - 1].of[i]);
+		well &= !grew;
+	}
+	return well;
+}
+
+static bool report_kept(const struct usage *before, bool print)
+{
+	struct usage now = measure_usage();
+	bool kept = false;
+
+	for (int i = 0; i < RESOURCES; i++) {
+		if (!resources[i].returned || now.of[i] <= before->of[i])
+			continue;
+		if (print)
+			printf("worker %td: left behind: %ld %s\n", self - board->workers,
+			       now.of[i] - before->of[i], resources[i].name);
+		kept = true;
+	}
+	return kept;
+}
+
+/* The kernel lists a thread for a moment after it has been joined. */
+bool check_all_returned(const struct usage *before)
+{
+	for (int tries = 0; tries < 200 && report_kept(before, false); tries++)
+		sleep_ms(10);
+	return !report_kept(before, true);
+}
