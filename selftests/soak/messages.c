@@ -3,6 +3,7 @@
 #include "soak.h"
 
 #define LONGEST (4 * MIB)
+#define MOST_SPARE 256
 #define AT_ONCE 4
 #define PART (BUFFER_BYTES / AT_ONCE)
 
@@ -13,7 +14,7 @@ static size_t length_of(uint64_t seed, size_t limit)
 
 static int send_in_place(struct job *job, int peer, size_t bytes, uint64_t seed)
 {
-	size_t spare = random_size(&own_random, 256);
+	size_t spare = random_size(&own_random, MOST_SPARE);
 	void *space;
 
 	TRY(berth_send_reserve(job->comm, peer, bytes + spare, &space, NULL, timeout));
@@ -92,6 +93,20 @@ static int receive_somehow(struct job *job, int peer, uint64_t seed, size_t limi
 	if (way == 2)
 		MUST(berth_recv_release(job->comm, peer));
 	return 0;
+}
+
+/* Has a pair open its fd, and grow what it keeps for its longest messages: on SHM, two extents. */
+void stretch_pair(struct job *job)
+{
+	int peer = !job->rank, count = job->hosts > 1 ? 1 : 2;
+
+	if (berth_comm_fd(job->comm) < 0)
+		die("%s", berth_last_error());
+	for (int i = 0; i < count; i++)
+		send_in_place(job, peer, LONGEST + MOST_SPARE, 0);
+	MUST(berth_barrier(job->comm, NULL, timeout));
+	for (int i = 0; i < count; i++)
+		MUST(berth_recv(job->comm, peer, incoming, BUFFER_BYTES, NULL, NULL, timeout));
 }
 
 /* The ranks pair off, and one of each pair sends a few long messages or many short ones. */

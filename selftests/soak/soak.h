@@ -157,6 +157,7 @@ step_fn step_stream, step_shift, step_fan_in;
 step_fn step_move, step_reduce, step_window, step_channel, step_exchange;
 step_fn step_region, step_allocator, step_pool, step_cache, step_tuner;
 
+void stretch_pair(struct job *job);
 void open_allocator(void), empty_allocator(void), close_allocator(void);
 void open_pool(void), close_pool(void);
 void open_cache(void), close_cache(void);

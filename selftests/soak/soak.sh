@@ -44,7 +44,7 @@ test_growth_and_leftovers_are_found() {
 	cat "$tmp/log"
 	same 1 "$status"
 	for text in 'growth in '{fds,threads,mappings,'shared mappings','KiB of '{heap,'private memory','shared memory'}} \
-		'left behind: '{'[0-9]* '{fds,threads,'shared mappings','KiB of shared memory'},'file .*/stray','a file in /dev/shm','a process'}; do
+		'left behind: '{'[0-9]* '{fds,threads,'shared mappings','KiB of '{heap,'shared memory'}},'file .*/stray','a file in /dev/shm','a process'}; do
 		grep -q "$text" "$tmp/log" || fail "it did not report: $text"
 	done
 }

@@ -9,22 +9,25 @@
 
 #include "soak.h"
 
+#define ANY (LONG_MAX / 2)
+
 /*
  * The slack is for what is kept up to a bound: glibc's stacks of ended threads, SQLite's
- * pages, and a lasting job's extents and buffers, which fit its longest message so far.
+ * pages, and the queue and extents of a rank's messages to itself. The heap's residue is
+ * glibc's cache of freed chunks, which it counts as in use.
  */
 static const struct {
 	const char *name;
 	long slack;
-	bool returned; /* in full, once every handle is closed */
+	long residue; /* that may remain once every handle is closed */
 } resources[RESOURCES] = {
-	[FDS] = { "fds", 0, true },
-	[THREADS] = { "threads", 0, true },
-	[MAPPINGS] = { "mappings", 16, false },
-	[SHARED_MAPPINGS] = { "shared mappings", 4, true },
-	[HEAP_KIB] = { "KiB of heap", 512, false },
-	[PRIVATE_KIB] = { "KiB of private memory", 4096, false },
-	[SHARED_KIB] = { "KiB of shared memory", 16384, true },
+	[FDS] = { "fds", 0, 0 },
+	[THREADS] = { "threads", 0, 0 },
+	[MAPPINGS] = { "mappings", 16, ANY },
+	[SHARED_MAPPINGS] = { "shared mappings", 4, 0 },
+	[HEAP_KIB] = { "KiB of heap", 1024, 256 },
+	[PRIVATE_KIB] = { "KiB of private memory", 4096, ANY },
+	[SHARED_KIB] = { "KiB of shared memory", 16384, 0 },
 };
 
 static long read_status(const char *field)
@@ -117,7 +120,7 @@ static bool report_kept(const struct usage *before, bool print)
 	bool kept = false;
 
 	for (int i = 0; i < RESOURCES; i++) {
-		if (!resources[i].returned || now.of[i] <= before->of[i])
+		if (now.of[i] <= before->of[i] + resources[i].residue)
 			continue;
 		if (print)
 			printf("worker %td: left behind: %ld %s\n", self - board->workers,

@@ -137,6 +137,7 @@ static void open_all(int index)
 		lasting[i] = (struct job){ .rank = index, .ranks = ELDERS, .hosts = i + 1 };
 		join(&lasting[i], i ? "lasting-net" : "lasting-shm");
 		/* Much is set up on first use, which is not growth. */
+		stretch_pair(&lasting[i]);
 		for (int kind = 0; kind < 2 * STEP_KINDS; kind++)
 			take_step(&lasting[i], kind / 2, mix(test_seed(), kind));
 	}
