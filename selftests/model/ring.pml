@@ -1,0 +1,312 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * lib/comm/ring.[ch] between a pair: one writer that sends any sequence of messages, and the
+ * reader of lib/comm/receive.c. Each inline has the name of the function that it stands for.
+ *
+ * A unit is a cache line. An inline message has length 0, and still a value. Waits are
+ * guards, since wait.pml shows that they end when their condition holds; so Spin's "invalid
+ * end state" is a lost message, or a writer that waits for a reader that has caught up.
+ *
+ * The test sets the ring's SLOTS and UNITS, the LONGEST message, and LAST, the number of
+ * slots after which no message begins.
+ */
+
+#define QUARTER (UNITS / 4)
+
+#define CONSUMED 1
+#define SEQUENCE(slot) (2 + (slot) % SLOTS)
+#define KIND(slot) (2 + SLOTS + (slot) % SLOTS) /* with the total */
+#define BODY(slot) (2 + 2 * SLOTS + (slot) % SLOTS) /* data, or offset and bytes */
+#define DATA(position) (2 + 3 * SLOTS + (position) % UNITS)
+#define BULK(extent) (2 + 3 * SLOTS + UNITS + (extent))
+#define WORDS BULK(2)
+#define CPUS 2
+
+#define SLOT_INLINE 1
+#define SLOT_DATA 2
+#define SLOT_WITHDRAWN 3
+#define SLOT_BULK 4
+
+#define pair(high, low) ((high) * 8 + (low))
+#define content(message, length, unit) (1 + pair(pair(message, length), unit))
+
+/* For larger rings: each side then takes a message, or what fits of it, in one step. */
+#ifdef COARSE
+#define UNBUFFERED
+#define step atomic
+#else
+#define step
+#endif
+
+bit torn, overwritten, lost;
+
+/* The reader clears each word that it has done with, which the real one has no need to. */
+#define on_landing(at) check((at) < KIND(0) || !memory[at], overwritten)
+
+#include "memory.pml"
+
+/* The writer */
+
+byte head, freed, position, freed_position, ends[SLOTS], busy_until[2];
+byte messages;
+bit finished;
+
+#ifdef NO_SLOT_KEPT_BACK
+#define SLOTS_NEEDED 1
+#else
+#define SLOTS_NEEDED 2
+#endif
+#ifdef NO_CHECK_OF_DATA
+#define fits(end) (head - freed + SLOTS_NEEDED <= SLOTS)
+#else
+#define fits(end) (head - freed + SLOTS_NEEDED <= SLOTS && (end) - freed_position <= UNITS)
+#endif
+#define left (UNITS - position % UNITS)
+#define next_position(units) (position + ((units) > left -> left : 0))
+#define reported_more (load(CONSUMED) > freed)
+
+/* Forgetting what is freed only merges states. */
+inline berth_ring_refresh()
+{
+	d_step {
+		do
+		:: reported_more ->
+			freed_position = ends[freed % SLOTS];
+			ends[freed % SLOTS] = 0;
+			freed++
+		:: else -> break
+		od;
+		busy_until[0] = (busy_until[0] > freed -> busy_until[0] : 0);
+		busy_until[1] = (busy_until[1] > freed -> busy_until[1] : 0)
+	}
+}
+
+inline make_room(end)
+{
+	do
+	:: fits(end) -> break
+	:: !fits(end) && reported_more -> berth_ring_refresh()
+	od
+}
+
+inline publish(kind, length)
+{
+#ifdef PUBLISH_BEFORE_WRITING
+	store_release(SEQUENCE(head), head + 1);
+	store_relaxed(KIND(head), pair(kind, length));
+#else
+	store_relaxed(KIND(head), pair(kind, length));
+#ifdef PUBLISH_WITHOUT_RELEASE
+	store_relaxed(SEQUENCE(head), head + 1);
+#else
+	store_release(SEQUENCE(head), head + 1);
+#endif
+#endif
+	d_step { ends[head % SLOTS] = position; head++ }
+}
+
+inline publish_data(length)
+{
+	position = at + units;
+	store_relaxed(BODY(head), pair(at % UNITS, units));
+	publish(SLOT_DATA, length)
+}
+
+inline copy_in(start)
+{
+	do
+	:: unit < units ->
+		store_relaxed(DATA(at + unit), content(messages, total, start + unit));
+		unit++
+	:: else -> break
+	od;
+	unit = 0
+}
+
+inline publish_inline()
+{
+	store_relaxed(BODY(head), content(messages, 0, 0));
+	publish(SLOT_INLINE, 0)
+}
+
+/* The last fragment goes first. A send that is cut short is withdrawn, with no look for room. */
+inline push_fragments()
+{
+	do
+	:: sent == total -> messages++; break
+	:: else ->
+		d_step { units = (total - sent - 1) % QUARTER + 1; at = next_position(units) }
+		if
+		:: make_room(at + units)
+		:: sent && !fits(at + units) -> publish(SLOT_WITHDRAWN, 0); break /* berth_ring_withdraw() */
+		fi;
+		copy_in(total - sent - units);
+		publish_data(total);
+		d_step { sent = sent + units; at = 0; units = 0 }
+	od
+}
+
+/* berth_ring_reserve() of a quarter, and berth_ring_commit() of less. */
+inline reserve_and_commit()
+{
+	d_step { total = 1; units = 1; at = next_position(QUARTER) }
+	make_room(at + QUARTER);
+	copy_in(0);
+	publish_data(total);
+	messages++
+}
+
+/* With berth_ring_commit(). */
+inline reserve_bulk()
+{
+	berth_ring_refresh();
+	do
+	:: (!busy_until[0] || !busy_until[1]) && fits(position) -> break
+	:: (busy_until[0] && busy_until[1] || !fits(position)) && reported_more -> berth_ring_refresh()
+	od;
+	at = (busy_until[0] -> 1 : 0);
+	store_relaxed(BULK(at), content(messages, 1, 0));
+	publish(SLOT_BULK + at, 1);
+#ifndef EXTENT_NOT_MARKED_BUSY
+	busy_until[at] = head;
+#endif
+	messages++
+}
+
+active proctype writer()
+{
+	byte cpu = 0, total, sent, at, units, unit;
+
+	do
+	:: step { head < LAST ->
+		if
+		:: make_room(position); publish_inline(); messages++ /* berth_ring_push() */
+		:: select (total : 1 .. LONGEST); push_fragments()
+		:: QUARTER > 1 && LONGEST > QUARTER -> reserve_and_commit()
+		:: LONGEST > QUARTER -> reserve_bulk()
+		fi;
+		full_barrier(); /* wake_readers() */
+		atomic { total = 0; sent = 0; at = 0; units = 0 }
+	   }
+	:: head >= LAST -> break
+	od;
+	finished = 1
+}
+
+/* The reader */
+
+byte next, reported, unreported, received;
+
+#define ring_has_next (load(SEQUENCE(next)) == next + 1)
+
+inline berth_ring_report()
+{
+	d_step { reported = next; unreported = 0 }
+	store_release(CONSUMED, next);
+	full_barrier()
+}
+
+#ifdef REPORT_TOO_SELDOM
+#define must_report (unreported >= UNITS || next - reported >= SLOTS)
+#else
+#define must_report (unreported >= QUARTER || next - reported >= SLOTS / 4)
+#endif
+
+inline ring_consume(peeked)
+{
+	d_step { next++; unreported = unreported + peeked }
+	if
+	:: must_report -> berth_ring_report()
+	:: else
+	fi
+}
+
+inline take(at, into)
+{
+	d_step { into = load(at); memory[at] = 0 }
+}
+
+inline expect(at, index)
+{
+	d_step { check(load(at) == content(received, total, index), torn); memory[at] = 0 }
+}
+
+inline gather()
+{
+	take(BODY(next), body);
+#ifdef CONSUME_BEFORE_READING
+	ring_consume(body % 8);
+#endif
+	do
+	:: unit < body % 8 -> expect(DATA(body / 8 + unit), total - done - body % 8 + unit); unit++
+	:: else -> break
+	od;
+	unit = 0;
+#ifndef CONSUME_BEFORE_READING
+	ring_consume(body % 8);
+#endif
+	atomic { done = done + body % 8; body = 0 }
+}
+
+/* It is called if the message is too long for the buffer, and must find only its own end. */
+inline berth_ring_skip_withdrawn()
+{
+	d_step { ahead = next; total = load(KIND(next)) % 8 }
+	do
+	:: d_step { total && load(SEQUENCE(ahead)) == ahead + 1 && load(KIND(ahead)) / 8 != SLOT_WITHDRAWN ->
+#ifndef SKIP_PAST_THE_END
+		total = total - (load(BODY(ahead)) % 8 < total -> load(BODY(ahead)) % 8 : total);
+#endif
+		ahead++
+	   }
+	:: d_step { total && load(SEQUENCE(ahead)) == ahead + 1 && load(KIND(ahead)) / 8 == SLOT_WITHDRAWN ->
+		do
+		:: next <= ahead ->
+			for (unit : 1 .. memory[BODY(next)] % 8) {
+				memory[DATA(memory[BODY(next)] / 8 + unit - 1)] = 0
+			}
+			memory[KIND(next)] = 0;
+			memory[BODY(next)] = 0;
+			next++
+		:: else -> break
+		od;
+		unit = 0
+	   }
+	   berth_ring_report();
+	   break
+	:: else -> break
+	od;
+	atomic { ahead = 0; total = 0 }
+}
+
+/* ring_peek() and deliver() */
+inline deliver()
+{
+	take(KIND(next), kind);
+	d_step { total = (done -> total : kind % 8); kind = kind / 8; check(kind, torn) }
+	if
+	:: kind == SLOT_WITHDRAWN -> ring_consume(0)
+	:: kind == SLOT_INLINE -> expect(BODY(next), 0); ring_consume(0)
+	:: kind == SLOT_DATA -> gather()
+	:: kind >= SLOT_BULK -> expect(BULK(kind - SLOT_BULK), 0); ring_consume(UNITS)
+	fi;
+	atomic {
+		if
+		:: kind == SLOT_DATA && done < total
+		:: else -> received = received + (kind != SLOT_WITHDRAWN); done = 0; total = 0
+		fi;
+		kind = 0
+	}
+}
+
+active proctype reader()
+{
+	byte cpu = 1, kind, total, done, body, unit, ahead;
+
+	do
+	:: step { ring_has_next -> deliver() }
+	:: step { ring_has_next && !done && load(KIND(next)) % 8 > QUARTER -> berth_ring_skip_withdrawn() }
+	:: finished && next == head -> break
+	od;
+	check(received == messages && !done, lost)
+}

@@ -1,0 +1,101 @@
+#!/bin/bash
+# SPDX-License-Identifier: MIT
+# Searches every state of each model with Spin, and has it refute each mutant.
+# With BERTH_TEST_TRAIL=1, a search that finds a fault prints the steps that lead to it.
+# shellcheck source=selftests/support/tap.sh
+source "$(dirname "$0")/../support/tap.sh"
+
+models=$(realpath "$(dirname "$0")")
+
+# search OPTIMISATION MODEL DEFINITION...: leaves the verifier's report in $tmp/report.
+search() {
+	local level=$1 model=$2.pml definitions=("${@:3}")
+	need spin
+	cp "$models"/*.pml "$tmp"
+	cd "$tmp" || return
+	spin -a "${definitions[@]/#/-D}" "$model"
+	cc -w "$level" -DSAFETY -DNOFAIR -DMEMLIM=2048 pan.c -o pan
+	./pan -n -w22 >report
+	[[ ! ${BERTH_TEST_TRAIL:-} ]] || grep -q 'errors: 0' report || spin -t -p "${definitions[@]/#/-D}" "$model" >&3
+}
+
+# holds MODEL DEFINITION...
+holds() {
+	search -O1 "$@"
+	if ! grep -q 'errors: 0$' report || grep -Eq 'not completed|too small|out of memory|MEMLIM' report; then
+		fail "$*: $(<report)"
+	fi
+	echo "# $*: $(awk '/states, stored/ { print $1 }' report) states" >&3
+}
+
+# refuted FAULT MODEL DEFINITION...: FAULT is a flag of the model's, or "stuck".
+refuted() {
+	local wanted="assertion violated.*(${1//,/|})"
+	[[ $1 != stuck ]] || wanted='invalid end state'
+	search -O0 "${@:2}"
+	grep -Eq "^pan:1: $wanted" report || fail "${*:2} was not found to be $1: $(<report)"
+}
+
+# Four slots have every kind of message, with store buffers. The others add the room that is lost
+# where the data wraps, and then reports that cover several slots.
+buffered=(ring SLOTS=4 UNITS=4 LONGEST=2 LAST=5)
+wrapping=(ring SLOTS=4 UNITS=8 LONGEST=4 LAST=7)
+lazy=(ring SLOTS=8 UNITS=8 LONGEST=2 LAST=10)
+
+test_the_ring_delivers_each_message_whole_and_in_order() {
+	holds "${buffered[@]}"
+	holds "${wrapping[@]}" COARSE
+	holds "${lazy[@]}" COARSE
+}
+
+test_mutants_of_the_ring_are_refuted() {
+	refuted torn "${buffered[@]}" PUBLISH_BEFORE_WRITING
+	refuted torn "${buffered[@]}" PUBLISH_WITHOUT_RELEASE
+	refuted overwritten "${buffered[@]}" NO_SLOT_KEPT_BACK
+	refuted overwritten "${buffered[@]}" EXTENT_NOT_MARKED_BUSY
+	refuted torn,lost "${buffered[@]}" SKIP_PAST_THE_END
+	refuted overwritten "${lazy[@]}" COARSE NO_CHECK_OF_DATA
+	refuted overwritten "${wrapping[@]}" UNBUFFERED CONSUME_BEFORE_READING
+	refuted stuck "${lazy[@]}" COARSE REPORT_TOO_SELDOM
+}
+
+test_readers_of_a_channel_come_and_go() {
+	holds channel FIRST_READERS=0
+	holds channel FIRST_READERS=2
+}
+
+test_mutants_of_the_channel_are_refuted() {
+	refuted overwritten,torn channel FIRST_READERS=0 NO_FENCES_IN_WRITER
+	refuted overwritten,torn channel FIRST_READERS=0 START_BEFORE_SEAT
+	refuted wrong_start channel FIRST_READERS=0 NO_LOOK_PAST_HEAD
+	refuted overwritten,torn channel FIRST_READERS=2 POSITION_NOT_RESET
+}
+
+test_no_wake_up_is_lost() {
+	holds wait WAITERS=1
+	holds wait WAITERS=2
+}
+
+test_mutants_of_the_wait_are_refuted() {
+	local mutant
+	for mutant in NO_FENCE_BEFORE_RINGING NO_FENCE_IN_STOP NO_FENCE_IN_CLOSE NO_SECOND_LOOK RING_BEFORE_PUBLISHING \
+		LISTEN_FOR_ANOTHER_EVENT NO_TICK; do
+		refuted stuck wait WAITERS=1 "$mutant"
+	done
+	refuted stuck wait WAITERS=2 RINGS_NOT_COUNTED
+	refuted last_words_lost wait WAITERS=1 WATCH_AFTER_LOOKING
+	refuted gave_up_early wait WAITERS=1 NO_LOOK_AT_DEADLINE
+}
+
+test_an_armed_fd_becomes_readable() {
+	holds fd
+}
+
+test_mutants_of_the_fd_are_refuted() {
+	local mutant
+	for mutant in NO_SECOND_LOOK NO_LOOK_FOR_STOP CLEAR_AFTER_LOOKING BELL_UNCHANGED_AT_CLOSE; do
+		refuted stuck fd "$mutant"
+	done
+}
+
+run_tests 3>&1
