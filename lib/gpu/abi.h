@@ -31,9 +31,6 @@ enum {
 	SHARED_CODES(ABI_CODE)
 };
 
-/* Handles up to this one stand for a default stream of the current GPU. */
-#define LAST_DEFAULT_STREAM 2
-
 struct abi_uuid {
 	char bytes[16];
 };

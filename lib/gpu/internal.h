@@ -11,6 +11,9 @@
 struct gpu_stream;
 struct gpu_event;
 
+/* Handles up to this one stand for a default stream of the current GPU. */
+#define LAST_DEFAULT_STREAM 2
+
 /* What names a GPU to another process. It has no padding, so it can be sent and compared. */
 struct gpu_id {
 	uint8_t uuid[16];

@@ -9,8 +9,6 @@
 #define STAGING_BUDGET (256 * MIB)
 
 #define KINDS (BERTH_OP_HOST_MEMORY | BERTH_OP_DEVICE_MEMORY)
-/* The handles up to this name default streams, which are those of the GPU that is entered. */
-#define LAST_DEFAULT_STREAM 2
 
 static int check_stream(const struct rank_device *device, bool may_capture, struct order *order)
 {
