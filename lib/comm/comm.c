@@ -135,17 +135,28 @@ void berth_name_ranks(struct berth_set *ranks, char *text, size_t capacity)
 	berth_set_clear(ranks);
 }
 
+int berth_op_opts_read(struct berth_op_opts *copy, const struct berth_op_opts *opts,
+		       uint32_t more_flags)
+{
+	const uint32_t kinds = BERTH_OP_HOST_MEMORY | BERTH_OP_DEVICE_MEMORY;
+	int ret =
+		opts_read(berth_op_opts, stream, copy, opts, kinds | BERTH_OP_STREAM | more_flags);
+
+	if (!ret && (copy->flags & kinds) == kinds)
+		return fail(-EINVAL, "buffers are either host memory or device memory, not both");
+	return ret ?: check_flagged(copy, stream, BERTH_OP_STREAM);
+}
+
 int berth_op_opts_check(const struct berth_op_opts *opts)
 {
-	const uint32_t for_gpus = BERTH_OP_DEVICE_MEMORY | BERTH_OP_STREAM;
 	struct berth_op_opts copy;
-	int ret = opts_read(berth_op_opts, stream, &copy, opts, BERTH_OP_HOST_MEMORY | for_gpus);
+	int ret = berth_op_opts_read(&copy, opts, 0);
 
-	if (!ret && copy.flags & for_gpus)
+	if (!ret && copy.flags & (BERTH_OP_DEVICE_MEMORY | BERTH_OP_STREAM))
 		return fail(
 			-EINVAL,
 			"device memory and streams are for ranks that joined with BERTH_COMM_GPU, and not for messages in place");
-	return ret ?: check_flagged(&copy, stream, BERTH_OP_STREAM);
+	return ret;
 }
 
 int berth_comm_fd(struct berth_comm *comm)

@@ -218,6 +218,10 @@ __cold void berth_link_note_gone(struct link *link);
 __cold int berth_link_explain(const struct link *link);
 /* Writes "rank 2" or "ranks 2,5-7", and clears @ranks. */
 void berth_name_ranks(struct berth_set *ranks, char *text, size_t capacity);
+/* Checks what holds for any operation, which may know @more_flags. @opts may be NULL. */
+int berth_op_opts_read(struct berth_op_opts *copy, const struct berth_op_opts *opts,
+		       uint32_t more_flags);
+/* For one that takes host memory only. */
 int berth_op_opts_check(const struct berth_op_opts *opts);
 
 static inline int check_op_opts(const struct berth_op_opts *opts)

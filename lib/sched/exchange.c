@@ -296,17 +296,12 @@ static int read_operation(struct berth_sched *sched, const void *rows,
 
 	if (likely(!user))
 		return rows ? berth_check_on_host(rows, "a buffer of rows") : 0;
-	ret = opts_read(berth_op_opts, stream, &opts, user,
-			BERTH_OP_HOST_MEMORY | BERTH_OP_DEVICE_MEMORY | BERTH_OP_STREAM);
-	if (!ret)
-		ret = check_flagged(&opts, stream, BERTH_OP_STREAM);
+	ret = berth_op_opts_read(&opts, user, 0);
 	if (ret)
 		return ret;
 	operation->on_device = rows && (opts.flags & BERTH_OP_DEVICE_MEMORY);
 	operation->has_stream = opts.flags & BERTH_OP_STREAM;
 	operation->stream = opts.stream;
-	if ((opts.flags & BERTH_OP_DEVICE_MEMORY) && (opts.flags & BERTH_OP_HOST_MEMORY))
-		return fail(-EINVAL, "rows are in host memory or in device memory, not both");
 	if (rows && operation->on_device != operation->has_stream)
 		return fail(-EINVAL,
 			    "rows take BERTH_OP_DEVICE_MEMORY and BERTH_OP_STREAM together");

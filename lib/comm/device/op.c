@@ -8,8 +8,6 @@
 /* Past this, staging grows only for an op that no other could make room for. */
 #define STAGING_BUDGET (256 * MIB)
 
-#define KINDS (BERTH_OP_HOST_MEMORY | BERTH_OP_DEVICE_MEMORY)
-
 static int check_stream(const struct rank_device *device, bool may_capture, struct order *order)
 {
 	const uint32_t needed = GPU_CAPTURES_VALUES | GPU_HAS_VALUES64;
@@ -40,17 +38,13 @@ int berth_order_read(struct berth_comm *comm, const struct berth_op_opts *given,
 		     uint32_t more_flags, bool may_capture, struct order *order)
 {
 	struct berth_op_opts opts;
-	int ret = opts_read(berth_op_opts, stream, &opts, given,
-			    KINDS | BERTH_OP_STREAM | more_flags);
+	int ret = berth_op_opts_read(&opts, given, more_flags);
 
 	*order = (struct order){ .flags = opts.flags, .stream = opts.stream };
-	ret = ret ?: check_flagged(&opts, stream, BERTH_OP_STREAM);
 	if (ret || !(opts.flags & (BERTH_OP_DEVICE_MEMORY | BERTH_OP_STREAM)))
 		return ret;
 	if (!comm->device)
 		return fail_without_gpu();
-	if ((opts.flags & KINDS) == KINDS)
-		return fail(-EINVAL, "buffers are either host memory or device memory, not both");
 	if (!(opts.flags & BERTH_OP_STREAM))
 		return fail(-EINVAL, "BERTH_OP_DEVICE_MEMORY takes BERTH_OP_STREAM");
 	return check_stream(comm->device, may_capture, order);
