@@ -100,6 +100,9 @@ void berth_parts_close(struct berth_window *window, bool inherited);
 /* From host memory to the device part of a rank on this host, which has been checked. */
 int berth_outbox_put(struct berth_window *window, int peer, size_t offset, const void *buffer,
 		     size_t bytes, int64_t timeout_ns);
+
+/* landing.c */
+
 /* For any thread: copies a put from the network into this rank's GPU. */
 int berth_device_land(struct rank_device *device, char *target, const char *data, size_t bytes);
 

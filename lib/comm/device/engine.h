@@ -137,7 +137,7 @@ static inline bool ticket_is_done(const struct rank_device *device, uint32_t tic
 	return ticket - completed - 1 >= device->issued - completed;
 }
 
-/* op.c */
+/* order.c */
 
 /* A call's options, once they are checked. */
 struct order {
@@ -157,6 +157,8 @@ int berth_order_read(struct berth_comm *comm, const struct berth_op_opts *opts, 
 /* Whether a buffer is the kind of memory that the options say. */
 int berth_order_check(const struct rank_device *device, const struct order *order,
 		      const void *buffer, size_t bytes);
+
+/* op.c */
 
 /* Waits for room, and makes a zeroed op of @size with @staging_bytes. NULL on failure. */
 void *berth_op_create(struct rank_device *device, const struct op_type *type, size_t size,
@@ -184,9 +186,12 @@ void berth_ops_cancel(struct rank_device *device, const struct berth_window *win
 
 /* outbox.c */
 
-/* Readies berth_device_land(). */
-int berth_landing_open(struct rank_device *device);
 /* Starts and acknowledges peers' puts. Returns whether anything moved. */
 bool berth_outboxes_serve(struct rank_device *device);
+
+/* landing.c */
+
+/* Readies berth_device_land(). */
+int berth_landing_open(struct rank_device *device);
 
 #endif
