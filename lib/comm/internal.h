@@ -186,6 +186,12 @@ static inline size_t fragment_offset(const struct link *link, size_t total, size
 	return unlikely(link->transport->fetch) ? done : total - done - bytes;
 }
 
+/* The length of piece @index, where @bytes are cut into pieces of @piece; 0 past the end. */
+static inline size_t piece_bytes(size_t bytes, size_t piece, size_t index)
+{
+	return index * piece < bytes ? min_size(piece, bytes - index * piece) : 0;
+}
+
 /* identity.c */
 
 /* Room for what the options' strings may point to. */

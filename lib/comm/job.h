@@ -142,6 +142,11 @@ static inline void job_ring_here(const struct job *job, uint32_t events)
 		doorbell_ring(&job->seats[rank].doorbell, events);
 }
 
+static inline struct post *job_post(const struct job *job, int rank, uint32_t round)
+{
+	return &job->boards[rank].posts[round & 1];
+}
+
 static inline char *job_inbox(const struct job *job, uint32_t round)
 {
 	return job->inbox + (round & 1) * job->inbox_bytes;
@@ -156,6 +161,11 @@ static inline struct parcel *job_parcels(const struct job *job, int rank, uint32
 static inline char *job_area(const struct job *job, int rank)
 {
 	return job->areas + job->hosts.place[rank] * job->area_bytes;
+}
+
+static inline char *job_stage(const struct job *job, int rank, uint32_t round)
+{
+	return job_area(job, rank) + (round & 1) * STAGE_BYTES;
 }
 
 static inline char *job_queue(const struct job *job, int from, int to)

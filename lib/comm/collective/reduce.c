@@ -136,7 +136,7 @@ static int sliced_drain(struct berth_comm *comm)
 	       bytes = piece_bytes(call->send_bytes, CHUNK_BYTES, step);
 	size_t slice = slice_bytes(comm, bytes), own = comm->rank * slice,
 	       at = step * CHUNK_BYTES + own;
-	char *result = stage_in_round(comm, comm->rank, comm->collective.round + 1) + CHUNK_BYTES;
+	char *result = job_stage(&comm->job, comm->rank, comm->collective.round + 1) + CHUNK_BYTES;
 
 	if (own < bytes)
 		reduce_stages(comm, (void *[]){ call->recv + at, result }, 2, own, call->send + at,

@@ -40,17 +40,12 @@ extern const struct algorithm berth_alltoall_staged, berth_alltoall_direct;
 
 static inline struct post *post_of(const struct berth_comm *comm, int rank)
 {
-	return &comm->job.boards[rank].posts[comm->collective.round & 1];
-}
-
-static inline char *stage_in_round(const struct berth_comm *comm, int rank, uint32_t round)
-{
-	return job_area(&comm->job, rank) + (round & 1) * STAGE_BYTES;
+	return job_post(&comm->job, rank, comm->collective.round);
 }
 
 static inline char *stage_of(const struct berth_comm *comm, int rank)
 {
-	return stage_in_round(comm, rank, comm->collective.round);
+	return job_stage(&comm->job, rank, comm->collective.round);
 }
 
 static inline char *inbox_of(const struct berth_comm *comm)
@@ -89,12 +84,6 @@ __cold int berth_round_explain_gone(const struct berth_comm *comm);
 static __hot_inline bool has_posted(const struct berth_comm *comm, int rank)
 {
 	return load_acquire(&post_of(comm, rank)->round) == comm->collective.round + 1;
-}
-
-/* The length of piece @index, where @bytes are cut into pieces of @piece; 0 past the end. */
-static inline size_t piece_bytes(size_t bytes, size_t piece, size_t index)
-{
-	return index * piece < bytes ? min_size(piece, bytes - index * piece) : 0;
 }
 
 static inline void comm_copy(const struct berth_comm *comm, void *target, const void *source,

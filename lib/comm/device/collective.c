@@ -66,11 +66,6 @@ static bool may_start(struct op *op)
 	return true;
 }
 
-static int as_look(int ret)
-{
-	return ret == -ETIMEDOUT ? LOOK_IDLE : ret;
-}
-
 static int queue_staged(struct op *op, uint32_t step, struct gpu_stream *stream)
 {
 	const struct copy *copy = &collective_of(op)->closing;

@@ -60,8 +60,7 @@ int berth_device_issue(struct rank_device *device, void *to, const void *from, s
 	if (device->issued == device->completed) {
 		device->completed_at = berth_now_ns();
 		/* The rank's own thread may have issued it, and be about to sleep. */
-		full_barrier();
-		bell_ring(&device->comm->endpoint.doorbell->thread, EVENT_DEVICE);
+		wake_device(device->comm, device->comm->rank);
 	}
 	*ticket = ++device->issued;
 	return 0;
@@ -232,8 +231,7 @@ void berth_device_halt(struct rank_device *device)
 	device->halted = true;
 	berth_ops_cancel(device, NULL, "the communicator was closed");
 	berth_device_unlock(device);
-	full_barrier();
-	bell_ring(&device->comm->endpoint.doorbell->thread, EVENT_DEVICE);
+	wake_device(device->comm, device->comm->rank);
 	pthread_join(device->thread, NULL);
 	device->serving = false;
 }

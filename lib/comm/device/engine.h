@@ -56,7 +56,6 @@ struct op {
 	TAILQ_ENTRY(op) in_device;
 };
 
-/* Peers' lanes, by rank. */
 struct lane;
 
 struct rank_device {
@@ -94,8 +93,21 @@ struct rank_device {
 	struct block *depot, *vault; /* this rank's ends of its lanes, on the host and the GPU */
 	size_t chunk_bytes;
 	int members; /* ranks on this host that have a GPU */
-	struct lane *lanes[];
+	struct lane *lanes[]; /* by rank; NULL but for the other members */
 };
+
+/* The result of a call with a timeout of 0. */
+static inline int as_look(int ret)
+{
+	return ret == -ETIMEDOUT ? LOOK_IDLE : ret;
+}
+
+/* Wakes the device's thread of @rank, on this host. */
+static inline void wake_device(const struct berth_comm *comm, int rank)
+{
+	full_barrier();
+	bell_ring(&comm->job.seats[rank].doorbell.thread, EVENT_DEVICE);
+}
 
 static inline uint32_t count_chunks(const struct rank_device *device, size_t bytes)
 {

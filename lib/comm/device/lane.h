@@ -70,9 +70,7 @@ static inline size_t slot_offset(const struct rank_device *device, enum lane_use
 /* Of the chunk with that number, in @bytes; 0 past the end. */
 static inline size_t chunk_length(const struct rank_device *device, size_t bytes, size_t chunk)
 {
-	size_t start = chunk * device->chunk_bytes;
-
-	return start < bytes ? min_size(device->chunk_bytes, bytes - start) : 0;
+	return piece_bytes(bytes, device->chunk_bytes, chunk);
 }
 
 /* How many of the @chunks from @first on a counter has passed, whatever a peer wrote there. */

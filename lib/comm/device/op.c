@@ -210,8 +210,7 @@ int berth_op_launch(struct op *op, struct gpu_stream *stream, struct berth_reque
 
 	/* The driver blocks when its queue is full, and only open gates empty that. */
 	berth_device_unlock(device);
-	full_barrier();
-	bell_ring(&device->comm->endpoint.doorbell->thread, EVENT_DEVICE);
+	wake_device(device->comm, device->comm->rank);
 	ret = berth_gpu_enter(device->gpu, &entry);
 	if (!ret) {
 		ret = queue_all(op, stream);

@@ -50,8 +50,7 @@ static void post(struct berth_window *window, struct delivery *delivery, int ind
 	window->outside->slots[index].busy = true;
 	window->outside->slots[index].delivery = delivery;
 	fetch_add(&annex_of(window, delivery->peer)->knocks, 1);
-	full_barrier();
-	bell_ring(&comm->job.seats[delivery->peer].doorbell.thread, EVENT_DEVICE);
+	wake_device(comm, delivery->peer);
 }
 
 int berth_delivery_advance(struct berth_window *window, struct delivery *delivery)

@@ -42,14 +42,14 @@ static int advance_put(struct op *op)
 			ret = berth_window_put(window, put->peer, delivery->offset, delivery->data,
 					       delivery->bytes, NULL, 0);
 		if (ret)
-			return ret == -ETIMEDOUT ? LOOK_IDLE : ret;
+			return as_look(ret);
 		put->delivered = true;
 	}
 	if (!put->signal)
 		return 0;
 	ret = berth_window_put_signal(window, put->peer, 0, NULL, 0, put->index, put->signal,
 				      put->value, NULL, 0);
-	return ret == -ETIMEDOUT ? LOOK_IDLE : ret;
+	return as_look(ret);
 }
 
 static void end_put(struct op *op, int result)
@@ -149,7 +149,7 @@ static int advance_wait(struct op *op)
 		return LOOK_IDLE;
 	ret = wait_on_host(op->window, wait->peer, wait->index, wait->value, wait->consumes, NULL,
 			   0);
-	return ret == -ETIMEDOUT ? LOOK_IDLE : ret;
+	return as_look(ret);
 }
 
 static const struct op_type wait_type = { .advance = advance_wait };

@@ -11,7 +11,7 @@
 static bool all_have_posted(const struct job *job, uint32_t round)
 {
 	host_for_each(rank, &job->hosts, job->hosts.own)
-		if (load_acquire(&job->boards[rank].posts[round & 1].round) != round + 1)
+		if (load_acquire(&job_post(job, rank, round)->round) != round + 1)
 			return false;
 	return true;
 }
@@ -25,10 +25,10 @@ static struct connection *leader_of(struct net *net, int host)
 static void send_parcels(struct net *net, int rank, uint32_t round)
 {
 	const struct job *job = &net->comm->job;
-	const char *stage = job_area(job, rank) + (round & 1) * STAGE_BYTES;
+	const char *stage = job_stage(job, rank, round);
 	const struct parcel *parcels = job_parcels(job, rank, round);
-	size_t count = min_size(load_relaxed(&job->boards[rank].posts[round & 1].parcels),
-				job->most_parcels);
+	size_t count =
+		min_size(load_relaxed(&job_post(job, rank, round)->parcels), job->most_parcels);
 
 	for (size_t i = 0; i < count; i++) {
 		uint32_t host = load_relaxed(&parcels[i].host),
@@ -52,7 +52,7 @@ static void send_posts(struct net *net, struct connection *connection, uint32_t 
 	const struct job *job = &net->comm->job;
 
 	host_for_each(rank, &job->hosts, job->hosts.own) {
-		const struct post *post = &job->boards[rank].posts[round & 1];
+		const struct post *post = job_post(job, rank, round);
 		struct frame frame = {
 			.kind = FRAME_POST,
 			.index = round,

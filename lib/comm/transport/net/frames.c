@@ -99,7 +99,7 @@ static struct post *post_in(const struct connection *connection)
 {
 	const struct frame *frame = &connection->frame;
 
-	return &connection->net->comm->job.boards[frame->offset].posts[frame->index & 1];
+	return job_post(&connection->net->comm->job, (int)frame->offset, frame->index);
 }
 
 /* What has arrived before must be received first. */
