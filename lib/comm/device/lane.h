@@ -88,6 +88,8 @@ void berth_lane_install(struct lane *lane);
 /* Raises a counter, and wakes the peer. Returns whether that changed it. */
 bool berth_lane_publish(struct lane *lane, uint64_t *counter, uint64_t count);
 void berth_lane_break(struct lane *lane, struct lane_state *state);
+/* Announces a message, and gives the number of its first chunk. Returns as a look does. */
+int berth_lane_announce(struct lane *lane, size_t bytes, uint64_t *first);
 /* Takes the announcement that was peeked. Returns the number of the message's first chunk. */
 uint64_t berth_lane_accept(struct lane *lane);
 

@@ -156,18 +156,12 @@ static const struct op_type lane_send = {
 int berth_device_push(struct link *link, struct berth_request *request)
 {
 	struct message_op *message = message_of(request->op);
-	int ret;
 
 	if (!message->lane && !op_has_arrived(request->op))
 		return LOOK_IDLE;
 	if (!message->lane)
 		return link->transport->push(link, request->buffer, request->total, &request->done);
-	ret = berth_ring_announce(&link->shm.writer, request->total);
-	if (!ret) {
-		message->first = message->lane->offered;
-		message->lane->offered += count_chunks(request->op->device, request->total);
-	}
-	return ret;
+	return berth_lane_announce(message->lane, request->total, &message->first);
 }
 
 /* The length is not known yet, so a held stream copies the whole buffer. */

@@ -32,6 +32,17 @@ void berth_lane_break(struct lane *lane, struct lane_state *state)
 	wake_peer(lane);
 }
 
+int berth_lane_announce(struct lane *lane, size_t bytes, uint64_t *first)
+{
+	int ret = berth_ring_announce(&lane->link->shm.writer, bytes);
+
+	if (!ret) {
+		*first = lane->offered;
+		lane->offered += count_chunks(lane->device, bytes);
+	}
+	return ret;
+}
+
 uint64_t berth_lane_accept(struct lane *lane)
 {
 	uint64_t first = lane->accepted;
