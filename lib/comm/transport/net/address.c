@@ -1,8 +1,6 @@
 // SPDX-License-Identifier: MIT
-/* Addresses: where ranks meet, and by which interfaces a rank is reached. */
+/* Addresses, and the one at which ranks meet. */
 #include <arpa/inet.h>
-#include <ifaddrs.h>
-#include <net/if.h>
 #include <netdb.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -156,94 +154,4 @@ int berth_rendezvous_resolve(const struct rendezvous *rendezvous, struct address
 		freeaddrinfo(found);
 	}
 	return count;
-}
-
-/*
- * NCCL's syntax: prefixes between commas, after "^" to leave them out and "=" for
- * whole names. Returns the interface's place in the order, or -1.
- */
-static int match_interface(const char *list, const char *name)
-{
-	bool excludes = *list == '^', whole = list[excludes] == '=';
-	int place = 0;
-
-	for (list += excludes + whole; *list; place++) {
-		size_t length = strcspn(list, ",");
-
-		if (length && !strncmp(list, name, length) && (!whole || !name[length]))
-			return excludes ? -1 : place;
-		list += length + (list[length] == ',');
-	}
-	return excludes ? 0 : -1;
-}
-
-#define WORST_ORDER 64
-
-/* Lower is better, and negative is of no use. */
-static int order_of(const struct ifaddrs *interface, const struct address *address,
-		    const struct address *route)
-{
-	const char *wanted = berth_setting_text(SETTING_SOCKET_IFNAME);
-	int place = wanted ? match_interface(wanted, interface->ifa_name) : 0;
-
-	/* A link-local address means nothing without the other host's name for the link. */
-	if (place < 0 || !(interface->ifa_flags & IFF_RUNNING) ||
-	    IN6_IS_ADDR_LINKLOCAL(&address->ip))
-		return -1;
-	/* It would take another host to itself, so it is listed only if there is nothing else. */
-	if (berth_address_is_loopback(address))
-		return WORST_ORDER;
-	place = 3 * (int)min_size(place, WORST_ORDER / 3 - 1);
-	if (route && IN6_ARE_ADDR_EQUAL(&route->ip, &address->ip))
-		return place;
-	return place + 1 + (match_interface("docker,virbr,br-,veth,cni", interface->ifa_name) >= 0);
-}
-
-static int explain_no_interface(const struct ifaddrs *all)
-{
-	const char *wanted = berth_setting_text(SETTING_SOCKET_IFNAME);
-	char names[256] = "";
-
-	if (!wanted)
-		return fail(-ENETDOWN, "this host has no network interface that is up");
-	for (; all; all = all->ifa_next)
-		if (all->ifa_addr && all->ifa_addr->sa_family == AF_PACKET)
-			berth_list_append(names, sizeof(names), "%s", all->ifa_name);
-	return fail(-ENODEV,
-		    "%s=\"%.80s\" leaves no interface that is up and has an address; there are %s",
-		    berth_setting_name(SETTING_SOCKET_IFNAME), wanted, names);
-}
-
-int berth_card_fill_addresses(struct card *card, const struct address *route)
-{
-	struct address address;
-	struct ifaddrs *all;
-	int ret;
-
-	card->address_count = 0;
-	if (getifaddrs(&all))
-		return fail_errno("cannot list the network interfaces");
-	for (int order = 0; order <= WORST_ORDER; order++)
-		for (const struct ifaddrs *one = all; one; one = one->ifa_next)
-			if (card->address_count < MAX_ADDRESSES &&
-			    berth_address_from_socket(one->ifa_addr, &address) &&
-			    order_of(one, &address, route) == order &&
-			    (order < WORST_ORDER || !card->address_count))
-				memcpy(card->addresses[card->address_count++], &address.ip,
-				       sizeof(address.ip));
-	ret = card->address_count ? 0 : explain_no_interface(all);
-	freeifaddrs(all);
-	return ret;
-}
-
-bool berth_card_prefer(struct card *card, const struct address *address)
-{
-	for (int i = 0; i < card->address_count; i++) {
-		if (memcmp(card->addresses[i], &address->ip, sizeof(address->ip)) != 0)
-			continue;
-		memmove(card->addresses[1], card->addresses[0], i * sizeof(address->ip));
-		memcpy(card->addresses[0], &address->ip, sizeof(address->ip));
-		return true;
-	}
-	return false;
 }

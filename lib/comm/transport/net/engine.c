@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT
-/* The network's life, and the caller's share in driving it. */
+/* The network's life, and what it says of each peer. */
 #include <stdio.h>
 #include <sys/eventfd.h>
 
@@ -11,14 +11,6 @@ enum net_choice {
 	NET_EPOLL,
 	NET_UCX
 };
-
-/* How often a wait looks at the connections that are not hot. */
-#define LOOKS_PER_SWEEP 32
-/* A read holds the socket's lock, and a packet that finds it held takes a slower way. */
-#define PAUSES_PER_SWEEP 8
-
-/* A send counts as moving until nothing of it has been on its way for this long. */
-#define LULL_NS (20 * BERTH_MSEC)
 
 static int allocate(struct net *net, int ranks)
 {
@@ -170,124 +162,6 @@ void berth_net_kick(struct net *net)
 	if (!net->kicked)
 		eventfd_write(net->kick.fd, 1);
 	net->kicked = true;
-}
-
-void berth_connection_set_hot(struct connection *connection, bool hot)
-{
-	struct net *net = connection->net;
-
-	if (connection->hot == hot)
-		return;
-	connection->hot = hot;
-	store_relaxed(&net->hot, net->hot + (hot ? 1 : -1));
-	if (hot && net->dozing)
-		berth_net_kick(net);
-}
-
-/* Returns whether anything moved. */
-static bool sweep(struct net *net)
-{
-	struct connection *readers[BERTH_RANKS_MAX];
-	bool all = !(++net->looks % LOOKS_PER_SWEEP), moved;
-	int count = 0;
-
-	if (!all && !load_relaxed(&net->hot))
-		return false;
-	net_lock(net);
-	net->attended = true;
-	for (int i = 0; i < net->active_count; i++) {
-		struct connection *connection = net->active[i];
-
-		if (connection->state != CONNECTION_OPEN)
-			continue;
-		if (connection->busy)
-			berth_connection_set_hot(connection, true);
-		/* UCX's progress is for all at once, and what it has brought in wakes nobody. */
-		if (connection->ucx || (!connection->fetched && (all || connection->hot)))
-			readers[count++] = connection;
-		connection->fetched = false;
-	}
-	moved = berth_connections_read(readers, count);
-	moved |= berth_connections_flush(net->active, net->active_count);
-	net_unlock(net);
-	for (int i = 0; !moved && i < PAUSES_PER_SWEEP; i++)
-		cpu_relax();
-	return moved;
-}
-
-struct net_wait {
-	struct net *net;
-	look_fn look;
-	void *arg;
-};
-
-/* Other traffic is not reported as a move, or it could put a timeout off for ever. */
-static int look_and_sweep(void *arg)
-{
-	const struct net_wait *wait = arg;
-	int ret = wait->look(wait->arg);
-
-	return ret == LOOK_IDLE && sweep(wait->net) ? wait->look(wait->arg) : ret;
-}
-
-/* A send that times out starts all over, so one that takes longer than that would never end. */
-static __cold int outwait_send(struct net_wait *wait, uint32_t events)
-{
-	struct net *net = wait->net;
-	int ret = -ETIMEDOUT;
-	uint64_t spent = 0;
-	int64_t until = 0;
-
-	while (ret == -ETIMEDOUT) {
-		const struct connection *connection;
-
-		net_lock(net);
-		connection = net->unfinished;
-		if (connection && connection->state == CONNECTION_OPEN &&
-		    (connection->spent != spent || berth_sock_is_flowing(&connection->sock))) {
-			spent = connection->spent;
-			until = berth_deadline(LULL_NS);
-		}
-		net_unlock(net);
-		if (berth_now_ns() >= until)
-			break;
-		ret = wait_for(&net->comm->endpoint.waiter, events, LULL_NS / 4, look_and_sweep,
-			       wait);
-	}
-	return ret;
-}
-
-int berth_net_wait(struct net *net, uint32_t events, int64_t timeout_ns, look_fn look, void *arg)
-{
-	struct net_wait wait = { .net = net, .look = look, .arg = arg };
-	int ret = wait_for(&net->comm->endpoint.waiter, events, timeout_ns, look_and_sweep, &wait);
-
-	return unlikely(ret == -ETIMEDOUT) && timeout_ns ? outwait_send(&wait, events) : ret;
-}
-
-void berth_net_rest(struct net *net)
-{
-	net_lock(net);
-	for (int i = 0; i < net->active_count; i++) {
-		struct connection *connection = net->active[i];
-
-		if (connection->hot && (!connection->armed || connection->ucx))
-			berth_net_kick(net);
-		berth_connection_set_hot(connection, false);
-		berth_connection_hand_over(connection);
-	}
-	net_unlock(net);
-}
-
-bool berth_net_take_news(struct net *net)
-{
-	bool news;
-
-	net_lock(net);
-	news = net->news;
-	net->news = false;
-	net_unlock(net);
-	return news;
 }
 
 const struct seat *berth_net_seat(const struct net *net, int peer)

@@ -175,6 +175,9 @@ static inline void net_ring(struct net *net)
 int berth_net_create(struct berth_comm *comm, const struct berth_comm_opts *opts,
 		     int64_t timeout_ns);
 void berth_net_kick(struct net *net);
+
+/* attend.c */
+
 void berth_connection_set_hot(struct connection *connection, bool hot);
 
 /* thread.c */

@@ -42,12 +42,14 @@ int berth_rendezvous_parse(struct rendezvous *rendezvous, const char *text,
 /* Returns how many addresses it found, without ports. Adds each failure to @tried. */
 int berth_rendezvous_resolve(const struct rendezvous *rendezvous, struct address *addresses,
 			     int capacity, char *tried, size_t tried_bytes);
+__printf(3, 4) void berth_list_append(char *list, size_t capacity, const char *format, ...);
+
+/* interfaces.c */
+
 /* Lists this host's addresses in @card, with @route first. That may be NULL. */
 int berth_card_fill_addresses(struct card *card, const struct address *route);
 /* Puts @address first in @card, if it is there. */
 bool berth_card_prefer(struct card *card, const struct address *address);
-
-__printf(3, 4) void berth_list_append(char *list, size_t capacity, const char *format, ...);
 
 /* socket.c. All are private fds that do not block. */
 
