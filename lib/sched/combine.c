@@ -43,18 +43,6 @@ int berth_await_answers(struct berth_sched *sched, uint64_t round, bool all, int
 				all ? "the answer to an earlier round" : "a micro-batch's results");
 }
 
-int berth_exchange_staging(struct berth_sched *sched, struct staging *staging)
-{
-	const struct layout *layout = &sched->layout;
-	size_t bytes = align_up(layout->shape.batch * sched->exchange->half_bytes, CACHE_LINE);
-	size_t results = sched->on_device ? layout->slots * layout->shape.to_attention_bytes : 0;
-	int ret = berth_copier_staging(&sched->copier, 2 * bytes + results, &staging->tokens);
-
-	staging->output = ret ? NULL : staging->tokens + bytes;
-	staging->results = ret ? NULL : staging->output + bytes;
-	return ret;
-}
-
 struct summing {
 	struct berth_sched *sched;
 	const char *results;

@@ -1,16 +1,12 @@
 // SPDX-License-Identifier: MIT
-/* Making a context's memory, initialising it, and attaching to another's. */
+/* Making a context and its memory. */
 #include <stdio.h>
 #include <unistd.h>
 
 #include "internal.h"
 
 #define WINDOW_ALIGN CACHE_LINE
-/* Keeps contexts' names apart from those of the caller's regions. */
-#define NAME_PREFIX "sched:"
 #define MAX_NAME (BERTH_NAME_MAX - sizeof(NAME_PREFIX ".255") + 1)
-
-static const struct arena_stamp stamp = { .magic = SCHED_MAGIC, .version = SCHED_VERSION };
 
 /* Takes the window that the caller supplies, if there is one. */
 static int read_window(struct berth_sched *sched, const struct berth_sched_opts *opts)
@@ -52,7 +48,7 @@ static int read_window(struct berth_sched *sched, const struct berth_sched_opts 
 	return 0;
 }
 
-static int check_opts(struct berth_sched_opts *opts, const struct berth_sched_opts *user)
+int berth_sched_opts_read(struct berth_sched_opts *opts, const struct berth_sched_opts *user)
 {
 	int ret = opts_read(berth_sched_opts, reserved, opts, user,
 			    BERTH_SCHED_STRICT | BERTH_SCHED_SPIN | BERTH_SCHED_GPU);
@@ -67,7 +63,7 @@ static int check_opts(struct berth_sched_opts *opts, const struct berth_sched_op
 static int read_opts(struct berth_sched *sched, struct berth_sched_opts *opts,
 		     const struct berth_sched_opts *user)
 {
-	int ret = check_opts(opts, user);
+	int ret = berth_sched_opts_read(opts, user);
 
 	if (ret)
 		return ret;
@@ -78,7 +74,7 @@ static int read_opts(struct berth_sched *sched, struct berth_sched_opts *opts,
 	return opts->comm ? check_handle(opts->comm) : 0;
 }
 
-static int name_region(char *text, size_t capacity, const char *name, size_t most, int rank)
+int berth_sched_name_region(char *text, size_t capacity, const char *name, size_t most, int rank)
 {
 	if (!*name || strlen(name) > most)
 		return fail(-EINVAL, "name must have 1 to %zu bytes", most);
@@ -109,16 +105,6 @@ static void place_results(struct berth_sched *sched, char *block, size_t array_b
 	};
 }
 
-static struct berth_region_opts control_opts(const struct berth_sched_opts *opts, uint32_t flags)
-{
-	return (struct berth_region_opts){
-		.size = sizeof(struct berth_region_opts),
-		.flags = flags,
-		.key = opts->key,
-		.socket_dir = opts->socket_dir,
-	};
-}
-
 static int create_control(struct berth_sched *sched, const struct berth_sched_opts *given)
 {
 	struct berth_region_opts opts =
@@ -140,7 +126,7 @@ static int create_control(struct berth_sched *sched, const struct berth_sched_op
 			     : has_window     ? sched->bytes
 					      : 0;
 	char text[BERTH_NAME_MAX + 1], *base;
-	int ret = name ? name_region(text, sizeof(text), name, MAX_NAME, rank) : 0;
+	int ret = name ? berth_sched_name_region(text, sizeof(text), name, MAX_NAME, rank) : 0;
 
 	if (!ret)
 		ret = berth_region_create(name ? text : NULL, extra + extra_bytes, &opts,
@@ -154,7 +140,7 @@ static int create_control(struct berth_sched *sched, const struct berth_sched_op
 	base = berth_region_data(sched->region);
 	sched->control = (struct control *)base;
 	*sched->control = (struct control){
-		.stamp = stamp,
+		.stamp = SCHED_STAMP,
 		.flags = sched->on_device ? BERTH_SCHED_IS_DEVICE : 0,
 		.rank = rank,
 		.pid = getpid(),
@@ -258,36 +244,11 @@ static int create_window(struct berth_sched *sched, struct berth_region *region,
 	return sched->on_device ? berth_sched_find_window(sched) : 0;
 }
 
-static struct berth_sched *new_handle(void)
-{
-	struct berth_sched *sched = calloc(1, sizeof(*sched));
-
-	berth_fork_watch();
-	if (sched)
-		sched->generation = berth_fork_generation;
-	return sched;
-}
-
-void berth_sched_free(struct berth_sched *sched)
-{
-	/* First, since it lets go of the streams that freeing device memory waits for. */
-	berth_window_close(sched->window);
-	berth_exchange_free(sched);
-	if (sched->generation == berth_fork_generation)
-		berth_copier_close(&sched->copier);
-	berth_region_close(sched->copier.staging);
-	berth_region_close(sched->region);
-	free(sched->greetings);
-	free(sched->results.entries);
-	free(sched->peers);
-	free(sched);
-}
-
 int berth_sched_create(enum berth_sched_mode mode, const struct berth_sched_shape *shape,
 		       const struct berth_sched_opts *user_opts, int64_t timeout_ns,
 		       struct berth_sched **out)
 {
-	struct berth_sched *sched = new_handle();
+	struct berth_sched *sched = berth_sched_new();
 	struct berth_sched_opts opts;
 	int ret;
 
@@ -307,110 +268,4 @@ int berth_sched_create(enum berth_sched_mode mode, const struct berth_sched_shap
 		sched->info = sched->data;
 	*out = sched;
 	return 0;
-}
-
-static int empty_window(struct berth_sched *sched)
-{
-	const struct layout *layout = &sched->layout;
-	size_t bytes = layout->sides[sched->mode].info_bytes;
-
-	memset(sched->info, 0, bytes);
-	for (size_t at = 0; sched->mode == BERTH_SCHED_FFN && at < bytes;
-	     at += layout->descriptor_bytes)
-		for (size_t slot = 0; slot < layout->slots; slot++)
-			((struct descriptor *)(sched->info + at))->ids[slot] = EMPTY_ID;
-	return info_flush(sched, 0, bytes);
-}
-
-static int meet(struct berth_sched *sched, int64_t timeout_ns)
-{
-	int ret = 0;
-
-	if (sched->comm) {
-		sched->greetings[sched->comm->ranks] = (struct greeting){
-			.stamp = stamp,
-			.shape = sched->layout.shape,
-			.mode = sched->mode,
-			.on_device = sched->on_device,
-		};
-		ret = berth_peers_greet(sched, timeout_ns);
-	}
-	if (!ret)
-		ret = berth_peers_meet(sched);
-	if (ret)
-		return ret;
-	berth_context_write(sched);
-	store_release(&sched->control->context.control.run_flag, 1);
-	store_release(&sched->control->initialised, 1);
-	return 0;
-}
-
-int berth_sched_init(struct berth_sched *sched, int64_t timeout_ns)
-{
-	int ret = berth_sched_enter(sched, __func__);
-
-	if (ret)
-		return ret;
-	/* A repeated call goes on from where the last one stopped: peers may be writing already. */
-	while (!ret && sched->stage != STAGE_RUNNING) {
-		if (sched->stage == STAGE_CREATED)
-			ret = empty_window(sched);
-		else if (sched->stage == STAGE_EMPTIED)
-			ret = meet(sched, timeout_ns);
-		else if (sched->named)
-			ret = berth_region_publish(sched->region);
-		sched->stage += !ret;
-	}
-	return sched_leave(sched, ret);
-}
-
-static int check_control(struct berth_sched *sched, const char *name)
-{
-	size_t bytes = berth_region_bytes(sched->region);
-	const struct control *control = sched->control;
-	uint64_t offset;
-
-	if (bytes < sizeof(*control) || control->stamp.magic != SCHED_MAGIC)
-		return fail(-EPROTO, "\"%s\" is not a schedule context", name);
-	if (control->stamp.version != SCHED_VERSION || control->stamp.features)
-		return fail(
-			-EPROTONOSUPPORT,
-			"the context \"%s\" has version %u with features %#x, but this library has version %d; use compatible builds of berth",
-			name, control->stamp.version, control->stamp.features, SCHED_VERSION);
-	sched->peer_count = load_relaxed(&control->peer_count);
-	offset = load_relaxed(&control->window_offset);
-	if (sched->peer_count > (bytes - sizeof(*control)) / sizeof(*control->peers) ||
-	    offset >= bytes)
-		return fail(-EPROTO, "the context \"%s\" is damaged", name);
-	sched->data = offset ? (char *)control + offset : NULL;
-	return 0;
-}
-
-int berth_sched_attach(const char *name, const struct berth_sched_opts *user_opts,
-		       int64_t timeout_ns, struct berth_sched **out)
-{
-	struct berth_region_opts opts;
-	struct berth_sched_opts given;
-	char text[BERTH_NAME_MAX + 1];
-	struct berth_sched *sched;
-	int ret = name && out ? check_opts(&given, user_opts) : fail_null();
-
-	if (ret)
-		return ret;
-	opts = control_opts(&given, BERTH_REGION_NO_PIN);
-	sched = new_handle();
-	if (!sched)
-		return fail_no_memory();
-	sched->attached = true;
-	ret = name_region(text, sizeof(text), name, BERTH_NAME_MAX - strlen(NAME_PREFIX), -1);
-	if (!ret)
-		ret = berth_region_attach(text, &opts, timeout_ns, &sched->region);
-	sched->control = berth_region_data(sched->region);
-	if (!ret)
-		ret = check_control(sched, name);
-	if (ret)
-		berth_sched_free(sched);
-	else
-		*out = sched;
-	return ret;
 }

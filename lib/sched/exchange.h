@@ -113,7 +113,7 @@ static inline size_t tokens_at(const struct berth_sched *sched, size_t micro_bat
 	return token_space_at(&sched->layout, micro_batch) + first * sched->exchange->half_bytes;
 }
 
-/* exchange.c */
+/* operation.c */
 
 /* As berth_sched_enter_as(). @rows are the caller's, and may be NULL. */
 int berth_exchange_enter(struct berth_sched *sched, enum berth_sched_mode mode, const char *call,
@@ -130,6 +130,8 @@ struct staging {
 };
 
 int berth_exchange_staging(struct berth_sched *sched, struct staging *staging);
+
+/* combine.c */
 
 /* Waits for the FFN ranks' answers to @round: all, or only those that have rows of it. */
 int berth_await_answers(struct berth_sched *sched, uint64_t round, bool all, int64_t timeout_ns);

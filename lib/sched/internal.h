@@ -84,6 +84,7 @@ static inline size_t token_space_at(const struct layout *layout, size_t micro_ba
 
 #define SCHED_MAGIC UINT64_C(0x6863736874726562)
 #define SCHED_VERSION 1
+#define SCHED_STAMP ((struct arena_stamp){ .magic = SCHED_MAGIC, .version = SCHED_VERSION })
 
 /* Only the creator writes it. */
 struct peer_record {
@@ -253,10 +254,16 @@ int berth_context_check(const struct berth_sched *sched);
 
 /* sched.c */
 
+/* NULL if there is no memory. */
+struct berth_sched *berth_sched_new(void);
+void berth_sched_free(struct berth_sched *sched);
 /* Begins a call that only the creator may make, and one thread at a time. */
 int berth_sched_enter(struct berth_sched *sched, const char *call);
 /* As that, for a running context in @mode. */
 int berth_sched_enter_as(struct berth_sched *sched, enum berth_sched_mode mode, const char *call);
+/* As that, for one that is unchanged and has no exchange. */
+int berth_sched_enter_scheduler(struct berth_sched *sched, enum berth_sched_mode mode,
+				const char *call);
 
 static inline int sched_leave(struct berth_sched *sched, int ret)
 {
@@ -278,7 +285,23 @@ void berth_sched_lose_window(void *sched);
 
 /* create.c */
 
-void berth_sched_free(struct berth_sched *sched);
+/* Keeps contexts' names apart from those of the caller's regions. */
+#define NAME_PREFIX "sched:"
+
+int berth_sched_opts_read(struct berth_sched_opts *opts, const struct berth_sched_opts *user);
+/* The name of a context's region, from a @name of at @most so many bytes. @rank may be -1. */
+int berth_sched_name_region(char *text, size_t capacity, const char *name, size_t most, int rank);
+
+static inline struct berth_region_opts control_opts(const struct berth_sched_opts *opts,
+						    uint32_t flags)
+{
+	return (struct berth_region_opts){
+		.size = sizeof(struct berth_region_opts),
+		.flags = flags,
+		.key = opts->key,
+		.socket_dir = opts->socket_dir,
+	};
+}
 
 /*
  * peers.c. After the caller's signal, each rank has some on every other: one that
@@ -327,17 +350,22 @@ void berth_peers_leave(struct berth_sched *sched);
 /* As that, for those that have been dropped. */
 void berth_peers_tell_dropped(struct berth_sched *sched);
 
-/* scheduler.c */
+/* wait.c */
 
 /* Ends on a stop, whatever @look would find. A wait that is cut names @what, and the peers. */
 int berth_sched_wait(struct berth_sched *sched, look_fn look, void *arg, int64_t timeout_ns,
 		     const char *what);
+
+/* ffn.c */
+
 /* 0 becomes all the sessions. */
 int berth_group_size_check(const struct berth_sched *sched, uint32_t *group_size);
 /* Waits, and consumes into the results. With @any, sessions come as they are ready. */
 int berth_schedule_sessions(struct berth_sched *sched, uint32_t group_size, bool any,
 			    int64_t timeout_ns);
-/* The attention scheduler in two steps, between which the rows can be read. */
+
+/* attention.c: the scheduler in two steps, between which the rows can be read */
+
 int berth_await_flags(struct berth_sched *sched, uint32_t *micro_batch, int64_t timeout_ns);
 int berth_clear_flags(struct berth_sched *sched, uint32_t micro_batch);
 

@@ -2,6 +2,31 @@
 /* A context's handle: who may use it, stopping, and closing. */
 #include "internal.h"
 
+struct berth_sched *berth_sched_new(void)
+{
+	struct berth_sched *sched = calloc(1, sizeof(*sched));
+
+	berth_fork_watch();
+	if (sched)
+		sched->generation = berth_fork_generation;
+	return sched;
+}
+
+void berth_sched_free(struct berth_sched *sched)
+{
+	/* First, since it lets go of the streams that freeing device memory waits for. */
+	berth_window_close(sched->window);
+	berth_exchange_free(sched);
+	if (sched->generation == berth_fork_generation)
+		berth_copier_close(&sched->copier);
+	berth_region_close(sched->copier.staging);
+	berth_region_close(sched->region);
+	free(sched->greetings);
+	free(sched->results.entries);
+	free(sched->peers);
+	free(sched);
+}
+
 static __cold int explain_bad_handle(const struct berth_sched *sched, const char *call)
 {
 	if (is_creator(sched))
@@ -43,6 +68,18 @@ int berth_sched_enter_as(struct berth_sched *sched, enum berth_sched_mode mode, 
 		ret = fail(-EINVAL, "%s needs a context whose mode is %s", call,
 			   mode == BERTH_SCHED_FFN ? "FFN" : "attention");
 	return likely(!ret) ? 0 : sched_leave(sched, ret);
+}
+
+int berth_sched_enter_scheduler(struct berth_sched *sched, enum berth_sched_mode mode,
+				const char *call)
+{
+	int ret = berth_sched_enter_as(sched, mode, call);
+
+	if (ret)
+		return ret;
+	ret = sched->exchange ? fail(-EBUSY, "%s: the exchange runs this context's scheduler", call)
+			      : berth_context_check(sched);
+	return ret ? sched_leave(sched, ret) : 0;
 }
 
 static void wake(struct berth_sched *sched)

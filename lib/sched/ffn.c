@@ -1,66 +1,6 @@
 // SPDX-License-Identifier: MIT
-/* The FFN and attention schedulers, and the wait that they share with the exchange. */
+/* The FFN scheduler. */
 #include "internal.h"
-
-struct stoppable_look {
-	struct berth_sched *sched;
-	look_fn look;
-	void *arg;
-};
-
-static __hot_inline int look_unless_stopped(void *arg)
-{
-	const struct stoppable_look *stoppable = arg;
-	struct berth_sched *sched = stoppable->sched;
-	int ret = unlikely(is_stopped(sched)) ? -ECANCELED : stoppable->look(stoppable->arg);
-
-	if (ret != LOOK_IDLE || !sched->comm)
-		return ret;
-	berth_places_claim(sched);
-	return keep_requests_moving(sched->comm);
-}
-
-static __cold int explain_cut(struct berth_sched *sched, int ret, const char *what)
-{
-	struct berth_set late = { 0 };
-	char numbers[256];
-	int count;
-
-	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++)
-		if (peer->record->awaited_since)
-			berth_set_add(&late, number_of(sched, peer));
-	count = berth_set_count(&late);
-	if (!count)
-		return berth_wait_explain(ret, "%s", what);
-	berth_set_format(&late, numbers, sizeof(numbers));
-	berth_set_clear(&late);
-	return berth_wait_explain(ret, "%s from %s%s %s", what, sched->comm ? "rank" : "session",
-				  count > 1 ? "s" : "", numbers);
-}
-
-int berth_sched_wait(struct berth_sched *sched, look_fn look, void *arg, int64_t timeout_ns,
-		     const char *what)
-{
-	guard_comm(sched->comm);
-	struct stoppable_look stoppable = { sched, look, arg };
-	int ret = sched->comm ? comm_wait(sched->comm, EVENT_SIGNAL, timeout_ns,
-					  look_unless_stopped, &stoppable)
-			      : wait_for(&sched->waiter, EVENT_SIGNAL, timeout_ns,
-					 look_unless_stopped, &stoppable);
-
-	if (likely(!ret))
-		return 0;
-	if (ret == -ECANCELED && is_stopped(sched))
-		return berth_sched_explain_stop(sched);
-	explain_cut(sched, ret, what);
-	/* A caller that polls is waiting between its calls too. */
-	if (ret != -ETIMEDOUT && ret != -EINTR)
-		for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++)
-			peer_set_awaited(peer, false);
-	return ret;
-}
-
-/* FFN */
 
 struct selection {
 	struct berth_sched *sched;
@@ -251,20 +191,9 @@ int berth_group_size_check(const struct berth_sched *sched, uint32_t *group_size
 	return 0;
 }
 
-static int enter_scheduler(struct berth_sched *sched, enum berth_sched_mode mode, const char *call)
-{
-	int ret = berth_sched_enter_as(sched, mode, call);
-
-	if (ret)
-		return ret;
-	ret = sched->exchange ? fail(-EBUSY, "%s: the exchange runs this context's scheduler", call)
-			      : berth_context_check(sched);
-	return ret ? sched_leave(sched, ret) : 0;
-}
-
 int berth_sched_ffn(struct berth_sched *sched, uint32_t group_size, int64_t timeout_ns)
 {
-	int ret = enter_scheduler(sched, BERTH_SCHED_FFN, __func__);
+	int ret = berth_sched_enter_scheduler(sched, BERTH_SCHED_FFN, __func__);
 
 	if (ret)
 		return ret;
@@ -272,72 +201,4 @@ int berth_sched_ffn(struct berth_sched *sched, uint32_t group_size, int64_t time
 	if (!ret)
 		ret = berth_schedule_sessions(sched, group_size, false, timeout_ns);
 	return sched_leave(sched, ret);
-}
-
-/* Attention */
-
-struct flag_wait {
-	struct berth_sched *sched;
-	size_t at;
-	size_t seen; /* flags stay set, so the next look starts here */
-};
-
-/* A flag does not say who sets it, so every FFN rank is awaited alike. */
-static int look_at_flags(void *arg)
-{
-	struct flag_wait *wait = arg;
-	struct berth_sched *sched = wait->sched;
-	const int32_t *flags = (const int32_t *)(sched->info + wait->at);
-	size_t slots = sched->layout.slots;
-	int ret = info_fetch(sched, wait->at, slots * sizeof(*flags));
-
-	if (ret)
-		return ret;
-	while (wait->seen < slots && load_acquire(&flags[wait->seen]) == FLAG_READY)
-		wait->seen++;
-	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++) {
-		ret = wait->seen < slots ? berth_peer_look(sched, peer) : LOOK_IDLE;
-		if (ret != LOOK_IDLE)
-			return ret;
-		peer_set_awaited(peer, wait->seen < slots);
-	}
-	return wait->seen < slots ? LOOK_IDLE : 0;
-}
-
-int berth_await_flags(struct berth_sched *sched, uint32_t *micro_batch, int64_t timeout_ns)
-{
-	uint32_t last = load_relaxed(&sched->control->context.attention.micro_batch_id);
-	uint32_t count = sched->layout.shape.micro_batches;
-	struct flag_wait wait = { .sched = sched };
-
-	if (last >= count)
-		return fail(-EINVAL, "the context's micro_batch_id is %u, of %u micro-batches",
-			    last, count);
-	*micro_batch = (last + 1) % count;
-	wait.at = flags_at(&sched->layout, *micro_batch);
-	return berth_sched_wait(sched, look_at_flags, &wait, timeout_ns, "a micro-batch's results");
-}
-
-int berth_clear_flags(struct berth_sched *sched, uint32_t micro_batch)
-{
-	size_t at = flags_at(&sched->layout, micro_batch);
-	int32_t *flags = (int32_t *)(sched->info + at);
-
-	for (size_t slot = 0; slot < sched->layout.slots; slot++)
-		store_release(&flags[slot], 0);
-	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++)
-		peer_count_round(peer);
-	store_release(&sched->control->context.attention.micro_batch_id, micro_batch);
-	return info_flush(sched, at, sched->layout.slots * sizeof(*flags));
-}
-
-int berth_sched_attention(struct berth_sched *sched, int64_t timeout_ns)
-{
-	int ret = enter_scheduler(sched, BERTH_SCHED_ATTENTION, __func__);
-	uint32_t micro_batch = 0;
-
-	if (ret)
-		return ret;
-	ret = berth_await_flags(sched, &micro_batch, timeout_ns);
-	return sched_leave(sched, ret ? ret : berth_clear_flags(sched, micro_batch));
 }

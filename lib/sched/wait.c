@@ -1,0 +1,61 @@
+// SPDX-License-Identifier: MIT
+/* The wait that the schedulers and the exchange share. */
+#include "internal.h"
+
+struct stoppable_look {
+	struct berth_sched *sched;
+	look_fn look;
+	void *arg;
+};
+
+static __hot_inline int look_unless_stopped(void *arg)
+{
+	const struct stoppable_look *stoppable = arg;
+	struct berth_sched *sched = stoppable->sched;
+	int ret = unlikely(is_stopped(sched)) ? -ECANCELED : stoppable->look(stoppable->arg);
+
+	if (ret != LOOK_IDLE || !sched->comm)
+		return ret;
+	berth_places_claim(sched);
+	return keep_requests_moving(sched->comm);
+}
+
+static __cold int explain_cut(struct berth_sched *sched, int ret, const char *what)
+{
+	struct berth_set late = { 0 };
+	char numbers[256];
+	int count;
+
+	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++)
+		if (peer->record->awaited_since)
+			berth_set_add(&late, number_of(sched, peer));
+	count = berth_set_count(&late);
+	if (!count)
+		return berth_wait_explain(ret, "%s", what);
+	berth_set_format(&late, numbers, sizeof(numbers));
+	berth_set_clear(&late);
+	return berth_wait_explain(ret, "%s from %s%s %s", what, sched->comm ? "rank" : "session",
+				  count > 1 ? "s" : "", numbers);
+}
+
+int berth_sched_wait(struct berth_sched *sched, look_fn look, void *arg, int64_t timeout_ns,
+		     const char *what)
+{
+	guard_comm(sched->comm);
+	struct stoppable_look stoppable = { sched, look, arg };
+	int ret = sched->comm ? comm_wait(sched->comm, EVENT_SIGNAL, timeout_ns,
+					  look_unless_stopped, &stoppable)
+			      : wait_for(&sched->waiter, EVENT_SIGNAL, timeout_ns,
+					 look_unless_stopped, &stoppable);
+
+	if (likely(!ret))
+		return 0;
+	if (ret == -ECANCELED && is_stopped(sched))
+		return berth_sched_explain_stop(sched);
+	explain_cut(sched, ret, what);
+	/* A caller that polls is waiting between its calls too. */
+	if (ret != -ETIMEDOUT && ret != -EINTR)
+		for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++)
+			peer_set_awaited(peer, false);
+	return ret;
+}
