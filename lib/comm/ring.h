@@ -35,8 +35,8 @@ struct slot {
 	union {
 		char data[INLINE_BYTES];
 		struct {
-			uint64_t offset,
-				bytes; /* in the data area, or of the extent in the arena */
+			/* In the data area, or of the extent in the arena. */
+			uint64_t offset, bytes;
 		};
 	};
 };

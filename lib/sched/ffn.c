@@ -160,8 +160,8 @@ int berth_schedule_sessions(struct berth_sched *sched, uint32_t group_size, bool
 	sched->results.count = 0;
 	store_relaxed(&context->ffn.out_num, 0);
 	/* Only a wait that lasts looks for deaths, and with others to serve none may. */
-	if (!in_lockstep(&selection))
-		berth_peers_watch(sched);
+	if (sched->comm && !in_lockstep(&selection))
+		berth_comm_watch(sched->comm);
 	ret = await_sessions(&selection, timeout_ns);
 
 	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++) {

@@ -343,8 +343,6 @@ static inline void peer_count_round(struct peer *peer)
 int berth_peers_greet(struct berth_sched *sched, int64_t timeout_ns);
 /* Finds the peers among the greetings, or numbers the sessions if there are none. */
 int berth_peers_meet(struct berth_sched *sched);
-/* Notes which have died, as a wait does only now and then. */
-void berth_peers_watch(struct berth_sched *sched);
 /* Tells them that we have left, if that takes no waiting. */
 void berth_peers_leave(struct berth_sched *sched);
 /* As that, for those that have been dropped. */

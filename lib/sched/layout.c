@@ -2,10 +2,10 @@
 /* Checking a shape, and sizing its windows. */
 #include "internal.h"
 
-#define PARAMETER(name, most, multiple)                                         \
-	{                                                                       \
-#name, offsetof(struct berth_sched_shape, name), most, multiple \
-	}
+/* clang-format off */
+#define PARAMETER(name, most, multiple) \
+	{ #name, offsetof(struct berth_sched_shape, name), most, multiple }
+/* clang-format on */
 
 /* The first four limits keep the number of slots within an int32_t. */
 static const struct parameter {

@@ -199,14 +199,6 @@ static void bid_farewell(struct berth_sched *sched, struct peer *peer)
 	berth_error_set("%s", sentence);
 }
 
-void berth_peers_watch(struct berth_sched *sched)
-{
-	guard_comm(sched->comm);
-
-	if (sched->comm)
-		berth_comm_watch(sched->comm);
-}
-
 void berth_peers_leave(struct berth_sched *sched)
 {
 	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++)

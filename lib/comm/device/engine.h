@@ -178,7 +178,7 @@ void *berth_op_create(struct rank_device *device, const struct op_type *type, si
 		      int *ret);
 /* Gives it a request with the peer of @model, for the caller to collect. */
 int berth_op_detach(struct op *op, const struct berth_request *model);
-/* Frees one that was never launched. Accepts NULL. */
+/* Frees one that was never launched. */
 void berth_op_discard(struct op *op);
 /* Takes @op, and gives up the lock meanwhile. @request may be NULL. */
 int berth_op_launch(struct op *op, struct gpu_stream *stream, struct berth_request **request);

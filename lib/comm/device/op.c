@@ -111,8 +111,6 @@ static void drop_request(struct op *op)
 
 void berth_op_discard(struct op *op)
 {
-	if (!op)
-		return;
 	drop_request(op);
 	if (op->gate)
 		berth_op_gate_give(op->gate, true);

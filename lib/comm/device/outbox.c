@@ -190,8 +190,7 @@ bool berth_outboxes_serve(struct rank_device *device)
 	LIST_FOREACH(window, &comm->windows, in_comm)
 		if (window->parts[comm->rank].traits & PART_IS_ON_DEVICE)
 			moved |= serve(window);
-	/* A peer may have left the last round of making it while we wait there, or have given up.
-	 */
+	/* A peer may be past the last round of making it, which we wait in or have left. */
 	window = comm->collective.new_window;
 	if (window && window->outside && window->outside->is_attached &&
 	    window->parts[comm->rank].traits & PART_IS_ON_DEVICE)

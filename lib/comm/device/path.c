@@ -16,8 +16,7 @@ static int find_gpu(const struct survey *survey, const struct gpu_id *id, int *n
 {
 	struct berth_part_info part = { .size = sizeof(part) };
 
-	for (int index = 0; survey->plan && !berth_wiring_part(survey->wiring, index, &part);
-	     index++) {
+	for (int index = 0; !berth_wiring_part(survey->wiring, index, &part); index++) {
 		if (part.kind != BERTH_PART_GPU || part.flags & BERTH_PART_IS_UNUSED ||
 		    strncmp(part.bus_id, id->bus_id, sizeof(id->bus_id)) != 0)
 			continue;

@@ -76,8 +76,8 @@ struct connection {
 	size_t reservation_bytes;
 
 	struct frame frame; /* that is arriving */
-	size_t header_bytes,
-		left; /* of it: how much has come, and how much of its payload has not */
+	size_t header_bytes; /* of it that have come */
+	size_t left; /* of its payload */
 	size_t message_left;
 	bool streaming; /* the last read filled its buffer */
 	bool fetched; /* by a receive, since the caller's last sweep */

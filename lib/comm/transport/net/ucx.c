@@ -23,8 +23,7 @@ static ucs_log_func_rc_t pass_on(const char *file, unsigned int line, const char
 	return UCS_LOG_FUNC_RC_STOP;
 }
 
-/* It prints, and takes over signals as it loads. If the program has loaded it, that is its affair.
- */
+/* It prints, and takes over signals as it loads. A program that loaded it sees to that. */
 static void *load_library(void)
 {
 	static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;

@@ -7,17 +7,29 @@
 
 #include "engine.h"
 
-#define UCX_CALLS(call)                                                                           \
-	call(ucp_config_read) call(ucp_config_modify) call(ucp_config_release) call(              \
-		ucp_init_version) call(ucp_cleanup) call(ucp_worker_create)                       \
-		call(ucp_worker_destroy) call(ucp_worker_get_address) call(                       \
-			ucp_worker_release_address) call(ucp_worker_get_efd) call(ucp_worker_arm) \
-			call(ucp_worker_progress) call(ucp_ep_create) call(ucp_ep_close_nbx)      \
-				call(ucp_stream_send_nbx) call(ucp_stream_recv_data_nb)           \
-					call(ucp_stream_data_release)                             \
-						call(ucp_request_check_status)                    \
-							call(ucp_request_free)                    \
-								call(ucs_status_string)
+/* clang-format off */
+#define UCX_CALLS(X)			\
+	X(ucp_config_read)		\
+	X(ucp_config_modify)		\
+	X(ucp_config_release)		\
+	X(ucp_init_version)		\
+	X(ucp_cleanup)			\
+	X(ucp_worker_create)		\
+	X(ucp_worker_destroy)		\
+	X(ucp_worker_get_address)	\
+	X(ucp_worker_release_address)	\
+	X(ucp_worker_get_efd)		\
+	X(ucp_worker_arm)		\
+	X(ucp_worker_progress)		\
+	X(ucp_ep_create)		\
+	X(ucp_ep_close_nbx)		\
+	X(ucp_stream_send_nbx)		\
+	X(ucp_stream_recv_data_nb)	\
+	X(ucp_stream_data_release)	\
+	X(ucp_request_check_status)	\
+	X(ucp_request_free)		\
+	X(ucs_status_string)
+/* clang-format on */
 
 #define UCX_MEMBER(name) typeof(name) *(name);
 

@@ -106,8 +106,7 @@ ssize_t berth_ucx_receive(struct connection *connection, void **data)
 		return (ssize_t)bytes;
 	if (!*data && !link->error)
 		return -EAGAIN;
-	/* UCX fails alike for a death and for a fault of the fabric. The socket tells them apart.
-	 */
+	/* To UCX a death and a fault of the fabric are alike. The socket tells them apart. */
 	if (!link->failed_at)
 		link->failed_at = berth_now_ns();
 	return berth_now_ns() - link->failed_at < SOCKETS_WORD_NS ? -EAGAIN : -EHOSTUNREACH;
