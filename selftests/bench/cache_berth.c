@@ -1,21 +1,13 @@
 // SPDX-License-Identifier: MIT
 /* berth as a contestant, with its defaults, through the shared library. */
-#include <stdio.h>
 #include <stdlib.h>
 
 #include <berth.h>
 
 #include "cache.h"
+#include "check.h"
 
 static struct berth_cache *cache;
-
-static void check(int ret)
-{
-	if (ret) {
-		fprintf(stderr, "%s\n", berth_last_error());
-		exit(1);
-	}
-}
 
 void store_open(const char *path)
 {

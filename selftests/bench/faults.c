@@ -9,18 +9,11 @@
 
 #include <berth.h>
 
+#include "check.h"
 #include "turns.h"
 
 #define KILLS 40
 #define VICTIM_BYTES ((size_t)256 << 20)
-
-static void check(int ret, int expected)
-{
-	if (ret != expected) {
-		fprintf(stderr, "unexpected result %d: %s\n", ret, berth_last_error());
-		exit(1);
-	}
-}
 
 static struct berth_comm *join(int job, int rank, int ranks)
 {
@@ -33,7 +26,7 @@ static struct berth_comm *join(int job, int rank, int ranks)
 	struct berth_comm *comm;
 
 	snprintf(name, sizeof(name), "faults-%d", job);
-	check(berth_comm_join(&opts, 30 * BERTH_SEC, &comm), 0);
+	check(berth_comm_join(&opts, 30 * BERTH_SEC, &comm));
 	return comm;
 }
 
@@ -64,7 +57,7 @@ static void measure_deaths(void)
 		if (!fork())
 			be_victim(job, i * 700, died_at);
 		comm = join(job, 0, 2);
-		check(berth_recv(comm, 1, NULL, 0, NULL, NULL, 30 * BERTH_SEC), -ECONNRESET);
+		expect(berth_recv(comm, 1, NULL, 0, NULL, NULL, 30 * BERTH_SEC), -ECONNRESET);
 		delays[i] = (turns_now_ns() - *died_at) / 1e6;
 		berth_comm_close(comm);
 		wait(NULL);
@@ -84,13 +77,13 @@ static void measure_idling(void)
 	struct pollfd poller = { .events = POLLIN };
 	double start = cpu_seconds();
 
-	check(berth_recv(comm, 0, NULL, 0, NULL, NULL, 10 * BERTH_SEC), -ETIMEDOUT);
+	expect(berth_recv(comm, 0, NULL, 0, NULL, NULL, 10 * BERTH_SEC), -ETIMEDOUT);
 	printf("faults.idle.recv\t%.2f\t%% of a core\n", (cpu_seconds() - start) * 10);
 
 	poller.fd = berth_comm_fd(comm);
 	start = cpu_seconds();
-	check(berth_comm_arm(comm), 0);
-	check(poll(&poller, 1, 10000), 0);
+	check(berth_comm_arm(comm));
+	check(poll(&poller, 1, 10000));
 	printf("faults.idle.poll\t%.2f\t%% of a core\n", (cpu_seconds() - start) * 10);
 	berth_comm_close(comm);
 }

@@ -13,6 +13,7 @@
 
 #include <berth.h>
 
+#include "check.h"
 #include "turns.h"
 
 #define HOSTS_USED 4
@@ -26,14 +27,6 @@ static struct board {
 	double ns[BERTH_RANKS_MAX], kib[BERTH_RANKS_MAX];
 } * board;
 
-static void check(int ret, int expected)
-{
-	if (ret != expected) {
-		fprintf(stderr, "unexpected result %d: %s\n", ret, berth_last_error());
-		_exit(1);
-	}
-}
-
 static void meet(int *count, int all)
 {
 	__atomic_fetch_add(count, 1, __ATOMIC_SEQ_CST);
@@ -46,7 +39,7 @@ static void enter_host(int rank, int ranks)
 	char path[32];
 
 	snprintf(path, sizeof(path), "/run/netns/host%d", rank * HOSTS_USED / ranks);
-	check(setns(open(path, O_RDONLY | O_CLOEXEC), CLONE_NEWNET), 0);
+	check(setns(open(path, O_RDONLY | O_CLOEXEC), CLONE_NEWNET));
 }
 
 static struct berth_comm *join(int rank, int ranks)
@@ -59,7 +52,7 @@ static struct berth_comm *join(int rank, int ranks)
 					.ranks = ranks };
 	struct berth_comm *comm;
 
-	check(berth_comm_join(&opts, 60 * BERTH_SEC, &comm), 0);
+	check(berth_comm_join(&opts, 60 * BERTH_SEC, &comm));
 	return comm;
 }
 
@@ -90,13 +83,12 @@ static void measure_joining(int rank, int ranks)
 
 	meet(&board->ready, ranks + 1);
 	before = kib_in_use();
-	check((int)read(gate[0], &byte, 1), 1);
+	expect((int)read(gate[0], &byte, 1), 1);
 	comm = join(rank, ranks);
 	board->ns[rank] = turns_now_ns() - board->start_ns;
 	check(berth_allreduce(comm, tensor, tensor, 3584, BERTH_F32, BERTH_SUM, NULL,
-			      BERTH_FOREVER),
-	      0);
-	check(berth_comm_get_info(comm, &info), 0);
+			      BERTH_FOREVER));
+	check(berth_comm_get_info(comm, &info));
 	board->kib[rank] =
 		kib_in_use() - before + (double)info.shared_bytes / 1024 * HOSTS_USED / ranks;
 	meet(&board->done, ranks);
@@ -108,9 +100,9 @@ static int victim;
 /* Half of the others wait in a receive, and half in a collective. */
 static void await_fault(struct berth_comm *comm, int rank, int ranks, int error)
 {
-	check(rank % 2 ? berth_barrier(comm, NULL, 60 * BERTH_SEC)
-		       : berth_recv(comm, victim, NULL, 0, NULL, NULL, 60 * BERTH_SEC),
-	      error);
+	expect(rank % 2 ? berth_barrier(comm, NULL, 60 * BERTH_SEC)
+			: berth_recv(comm, victim, NULL, 0, NULL, NULL, 60 * BERTH_SEC),
+	       error);
 	board->ns[rank] = turns_now_ns() - board->start_ns;
 	meet(&board->done, ranks - (error == -ECONNRESET ? 1 : 2));
 }
@@ -178,7 +170,7 @@ static void report_joining(int ranks)
 		meet(&board->ready, ranks + 1);
 		usleep(100000);
 		board->start_ns = turns_now_ns();
-		check((int)write(gate[1], bytes, ranks), ranks);
+		expect((int)write(gate[1], bytes, ranks), ranks);
 		ms[i] = finish(ranks);
 	}
 	for (int rank = 0; rank < ranks; rank++)

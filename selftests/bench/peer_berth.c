@@ -1,20 +1,12 @@
 // SPDX-License-Identifier: MIT
-#include <stdio.h>
 #include <stdlib.h>
 
 #include <berth.h>
 
+#include "check.h"
 #include "peer.h"
 
 static struct berth_comm *comm;
-
-static void check(int ret)
-{
-	if (ret) {
-		fprintf(stderr, "%s\n", berth_last_error());
-		exit(1);
-	}
-}
 
 void peer_start(int *rank, int *ranks)
 {

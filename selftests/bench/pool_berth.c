@@ -1,19 +1,11 @@
 // SPDX-License-Identifier: MIT
 /* berth's side of pool.h: the default pool, with no options in any case. */
-#include <stdio.h>
 #include <stdlib.h>
 
 #include <berth.h>
 
+#include "check.h"
 #include "pool.h"
-
-static void check(int ret)
-{
-	if (ret) {
-		fprintf(stderr, "%s\n", berth_last_error());
-		exit(1);
-	}
-}
 
 /* The driver allows two cores. */
 void team_start(const char *variant)

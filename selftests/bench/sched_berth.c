@@ -1,21 +1,13 @@
 // SPDX-License-Identifier: MIT
-#include <stdio.h>
 #include <stdlib.h>
 
 #include <berth/exchange.h>
 
+#include "check.h"
 #include "sched.h"
 
 static struct berth_sched *sched;
 static void *tokens;
-
-static void check(int ret)
-{
-	if (ret) {
-		fprintf(stderr, "%s\n", berth_last_error());
-		exit(1);
-	}
-}
 
 void round_prepare(int rank)
 {

@@ -53,14 +53,6 @@ static inline char *device_buffer(TESTER, size_t bytes, uint64_t seed)
 	return memory;
 }
 
-static inline struct berth_peer_info peer_info(TESTER, const struct berth_comm *comm, int peer)
-{
-	struct berth_peer_info info = { .size = sizeof(info) };
-
-	OK(berth_comm_peer(comm, peer, &info));
-	return info;
-}
-
 static inline bool is_p2p(TESTER, const struct berth_comm *comm, int peer)
 {
 	return !strcmp(peer_info(_metadata, comm, peer).transport, "p2p");

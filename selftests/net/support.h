@@ -30,14 +30,6 @@ static inline void use_hosts(int count)
 
 #define TEST_HOSTS(name, hosts, ranks) TEST_HOSTS_WITH_VICTIM(name, hosts, ranks, -1)
 
-static inline struct berth_peer_info peer_info(TESTER, const struct berth_comm *comm, int peer)
-{
-	struct berth_peer_info info = { .size = sizeof(info) };
-
-	OK(berth_comm_peer(comm, peer, &info));
-	return info;
-}
-
 static inline bool run_program(char *const *argv)
 {
 	pid_t pid;

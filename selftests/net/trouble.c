@@ -141,24 +141,10 @@ TEST(a_signal_during_a_join_fails_nobody_else)
 	run_processes(_metadata, 4, join_under_signals);
 }
 
-static bool is_stopped(pid_t pid)
-{
-	char path[32], state = 0;
-	FILE *file;
-
-	snprintf(path, sizeof(path), "/proc/%d/stat", pid);
-	file = fopen(path, "re");
-	if (file && fscanf(file, "%*d %*s %c", &state) != 1)
-		state = 0;
-	if (file)
-		fclose(file);
-	return state == 'T';
-}
-
 static void stop_rank(TESTER, int rank)
 {
 	CHECK(!kill(shared->pids[rank], SIGSTOP));
-	EVENTUALLY(is_stopped(shared->pids[rank]));
+	EVENTUALLY(state_of(shared->pids[rank]) == 'T');
 }
 
 static void call_without_fds(TESTER, struct berth_comm *comm, int peer)

@@ -70,21 +70,6 @@ static inline int32_t *array_at(uint64_t address)
 #define HAS(array, ...) \
 	CHECK(!memcmp(array, (int32_t[]){ __VA_ARGS__ }, sizeof((int32_t[]){ __VA_ARGS__ })))
 
-/* The letter that ps shows, or 0. */
-static inline char state_of(pid_t pid)
-{
-	char path[64], state = 0;
-	FILE *file;
-
-	snprintf(path, sizeof(path), "/proc/%d/stat", pid);
-	file = fopen(path, "re");
-	if (file && fscanf(file, "%*s %*s %c", &state) != 1)
-		state = 0;
-	if (file)
-		fclose(file);
-	return state;
-}
-
 /* Puts every pair of the jobs that follow on loopback TCP. */
 static inline void use_loopback_tcp(void)
 {

@@ -63,12 +63,17 @@ static inline struct berth_comm_info comm_info(TESTER, const struct berth_comm *
 	return info;
 }
 
-static inline uint32_t peer_state(TESTER, const struct berth_comm *comm, int peer)
+static inline struct berth_peer_info peer_info(TESTER, const struct berth_comm *comm, int peer)
 {
 	struct berth_peer_info info = { .size = sizeof(info) };
 
 	OK(berth_comm_peer(comm, peer, &info));
-	return info.state;
+	return info;
+}
+
+static inline uint32_t peer_state(TESTER, const struct berth_comm *comm, int peer)
+{
+	return peer_info(_metadata, comm, peer).state;
 }
 
 #define RANK TESTER, struct berth_comm *comm, int rank, int ranks

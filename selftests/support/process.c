@@ -64,6 +64,20 @@ int count_fds(void)
 	return (int)count;
 }
 
+char state_of(int pid)
+{
+	char path[64], state = 0;
+	FILE *file;
+
+	snprintf(path, sizeof(path), "/proc/%d/stat", pid);
+	file = fopen(path, "re");
+	if (file && fscanf(file, "%*s %*s %c", &state) != 1)
+		state = 0;
+	if (file)
+		fclose(file);
+	return state;
+}
+
 static int count_lines_with(const char *path, const char *text)
 {
 	FILE *file = fopen(path, "re");

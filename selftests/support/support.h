@@ -26,6 +26,8 @@ bool on_module(void);
 /* False if LeakSanitizer is there and finds a leak. */
 bool nothing_leaked(void);
 int count_fds(void);
+/* The letter that ps shows, or 0. */
+char state_of(int pid);
 /* These two count only berth's. */
 int count_threads(void);
 int count_mappings(void);
