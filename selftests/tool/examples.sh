@@ -4,7 +4,9 @@
 # shellcheck source=selftests/support/tap.sh
 source "$(dirname "$0")/../support/tap.sh"
 
-example() { berth run -n "$1" -- "$BUILD/examples/$2" | sort | paste -sd '|'; }
+# Its lines as one. A failure, such as a sanitiser's at exit, adds to them.
+joined() { { "$@" || echo "status $?"; } | paste -sd '|'; }
+example() { joined berth run -n "$1" -- "$BUILD/examples/$2" | tr '|' '\n' | sort | paste -sd '|'; }
 
 test_allreduce() { same "rank 0: 2 4 6 8|rank 1: 2 4 6 8" "$(example 2 allreduce)"; }
 
@@ -18,12 +20,12 @@ test_weights() {
 
 test_channel() { same "the steps add up to 5050|the steps add up to 5050" "$(example 1 channel)"; }
 
-test_pool() { same "the first value is 1/5000050000" "$("$BUILD/examples/pool")"; }
+test_pool() { same "the first value is 1/5000050000" "$(joined "$BUILD/examples/pool")"; }
 
-test_overlap() { same "the last row is 12285" "$("$BUILD/examples/overlap")"; }
+test_overlap() { same "the last row is 12285" "$(joined "$BUILD/examples/overlap")"; }
 
 test_tvm_kernel() {
-	same "3 tasks; the first value is 998001" "$(TVM_NUM_THREADS=3 "$BUILD/examples/tvm_kernel")"
+	same "3 tasks; the first value is 998001" "$(TVM_NUM_THREADS=3 joined "$BUILD/examples/tvm_kernel")"
 }
 
 test_messages() {
@@ -44,10 +46,10 @@ test_fallbacks() {
 	gives 1 nr_hugepages "$BUILD/examples/fallbacks" strict
 }
 
-test_allocator() { same "the block holds a request" "$("$BUILD/examples/allocator")"; }
+test_allocator() { same "the block holds a request" "$(joined "$BUILD/examples/allocator")"; }
 
 test_blob_cache() {
-	load() { "$BUILD/examples/blob_cache" "$tmp/cache" "$1" | paste -sd '|'; }
+	load() { joined "$BUILD/examples/blob_cache" "$tmp/cache" "$1"; }
 	same "compiling|code for add" "$(load add)"
 	same "compiling|code for mul" "$(load mul)"
 	same "code for add" "$(load add)"
@@ -58,13 +60,13 @@ test_exchange() { same "the token came back as 5" "$(example 2 exchange)"; }
 
 test_context() {
 	same "session 0, layer 7: experts 0 and 3|session 1, layer 7: experts 1 and 3" \
-		"$("$BUILD/examples/context" | paste -sd '|')"
+		"$(joined "$BUILD/examples/context")"
 }
 
 test_gpu_examples_on_each_stand_in() {
 	for vendor in cuda hip; do
 		export LD_LIBRARY_PATH=$BUILD/stand_in/$vendor BERTH_GPU=$vendor BERTH_TEST_STAND_IN=gpus=2
-		same "these weights came back" "$("$BUILD/examples/gpu_upload" 2>&1)"
+		same "these weights came back" "$(joined "$BUILD/examples/gpu_upload" 2>&1)"
 		same "rank 0 has rank 0's tensor|rank 1 has rank 0's tensor" "$(example 2 gpu_send)"
 	done
 	BERTH_GPU=off gives 1 BERTH_GPU "$BUILD/examples/gpu_upload"
