@@ -47,8 +47,7 @@ int berth_endpoint_check_stamp(struct endpoint *endpoint, const struct arena_sta
 	return 0;
 }
 
-int berth_endpoint_sit(struct endpoint *endpoint, struct seat *seats, int count,
-		       bool reuse_abandoned)
+int berth_endpoint_sit(struct endpoint *endpoint, struct seating seating)
 {
 	uint64_t folded[SEAT_CPU_WORDS] = { 0 };
 	struct berth_set cpus = { 0 };
@@ -62,7 +61,7 @@ int berth_endpoint_sit(struct endpoint *endpoint, struct seat *seats, int count,
 	berth_cgroup_limits(berth_sysroot(), &limits);
 	endpoint->quota_millicpus = limits.quota_millicpus;
 	if (!ret)
-		ret = berth_service_start(&endpoint->service, seats, count, reuse_abandoned,
+		ret = berth_service_start(&endpoint->service, endpoint->arena.access.memfd, seating,
 					  &endpoint->fallbacks);
 	if (ret)
 		return ret;

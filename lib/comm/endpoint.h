@@ -54,7 +54,7 @@ enum fate {
 
 /* In shared memory. Peers read it often and it seldom changes. */
 struct seat {
-	/* A robust futex: 0, the service thread's id, or FUTEX_OWNER_DIED. Nobody waits on it. */
+	/* A robust futex that nobody waits on: 0, a thread's id or lease, or FUTEX_OWNER_DIED. */
 	uint32_t life;
 	uint32_t fate; /* enum fate */
 	struct doorbell doorbell;
@@ -86,6 +86,28 @@ static inline int seat_error(const struct seat *seat)
 					  : -ECONNRESET;
 }
 
+/* All the seats of an arena, and those of which the caller may take one. */
+struct seating {
+	struct seat *seats;
+	int count;
+	int first_candidate, candidates;
+	bool reuse_abandoned;
+};
+
+/* lease.c: in place of a robust list */
+
+struct lease {
+	uint32_t life; /* what its seat holds; 0 if there is no lease */
+	int fd;
+	int64_t sweep_at;
+};
+
+/* Fails without a sentence. */
+int berth_lease_take(struct lease *lease, int memfd);
+void berth_lease_end(struct lease *lease);
+/* Abandons the seats whose lease has gone. Call it at least once a tick. */
+void berth_lease_sweep(struct lease *lease, struct seat *seats, int count);
+
 /* service.c: the thread that holds a seat and feeds the pollable fd */
 
 struct service {
@@ -93,10 +115,11 @@ struct service {
 	uint32_t state; /* a futex */
 	struct robust_list_head robust;
 	struct robust_list entry;
-	struct seat *candidates, *seat;
-	int candidate_count;
-	bool reuse_abandoned;
-	int robust_error;
+	struct seating seating;
+	struct seat *seat;
+	int memfd;
+	struct lease lease;
+	int robust_error, lease_error;
 	uint32_t last_word;
 
 	int fd;
@@ -106,9 +129,9 @@ struct service {
 	int watched_count;
 };
 
-/* Takes the first free one of @count seats. Gives -EBUSY, without a sentence, if none is. */
-int berth_service_start(struct service *service, struct seat *seats, int count,
-			bool reuse_abandoned, struct fallbacks *fallbacks);
+/* Takes the first free candidate. Gives -EBUSY, without a sentence, if none is. */
+int berth_service_start(struct service *service, int memfd, struct seating seating,
+			struct fallbacks *fallbacks);
 /* Ends the thread, if there is one, and leaves @last_word in the seat's life. */
 void berth_service_stop(struct service *service, uint32_t last_word);
 /* Returns an fd that becomes readable when @bell rings or one of @seats is abandoned. */
@@ -140,8 +163,7 @@ int berth_endpoint_place(struct endpoint *endpoint, const int32_t *node);
 int berth_endpoint_check_stamp(struct endpoint *endpoint, const struct arena_stamp *ours,
 			       const char *title);
 /* Takes a seat, as berth_service_start() does, and describes the caller there. */
-int berth_endpoint_sit(struct endpoint *endpoint, struct seat *seats, int count,
-		       bool reuse_abandoned);
+int berth_endpoint_sit(struct endpoint *endpoint, struct seating seating);
 /* Gives the module the arena that we have made. */
 int berth_endpoint_adopt(struct endpoint *endpoint, enum meeting_kind kind);
 /* As berth_hold_pin() and berth_hold_pin_once(). */

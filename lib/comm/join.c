@@ -151,7 +151,11 @@ static int take_seat(struct join *join)
 	struct endpoint *endpoint = &comm->endpoint;
 	struct seat *seat = &comm->job.seats[comm->rank];
 	char *area = job_area(&comm->job, comm->rank);
-	int ret = berth_endpoint_sit(endpoint, seat, 1, false);
+	struct seating seating = { .seats = comm->job.seats,
+				   .count = comm->ranks,
+				   .first_candidate = comm->rank,
+				   .candidates = 1 };
+	int ret = berth_endpoint_sit(endpoint, seating);
 
 	if (ret == -EBUSY && seat_is_taken(seat))
 		return refuse(join, comm->job.header, JOIN_DUPLICATE, 0);

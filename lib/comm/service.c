@@ -27,26 +27,35 @@ static void set_state(struct service *service, enum state state)
 	berth_futex_wake(&service->state);
 }
 
-static enum state await_change(struct service *service, enum state from)
+static void sweep(struct service *service)
+{
+	if (service->lease.life)
+		berth_lease_sweep(&service->lease, service->seating.seats, service->seating.count);
+}
+
+static enum state stay_seated(struct service *service)
 {
 	enum state state;
 
-	while ((state = load_acquire(&service->state)) == from)
-		berth_futex_wait(&service->state, from, BERTH_FOREVER);
+	while ((state = load_acquire(&service->state)) == SEATED) {
+		sweep(service);
+		berth_futex_wait(&service->state, SEATED,
+				 service->lease.life ? WATCH_TICK_NS : BERTH_FOREVER);
+	}
 	return state;
 }
 
-static bool take_seat(struct service *service, struct seat *seat, uint32_t tid)
+static bool take_seat(struct service *service, struct seat *seat, uint32_t holder)
 {
 	uint32_t life = load_relaxed(&seat->life);
 
-	if (life && !(service->reuse_abandoned && (life & FUTEX_OWNER_DIED)))
+	if (life && !(service->seating.reuse_abandoned && (life & FUTEX_OWNER_DIED)))
 		return false;
 	/* Point at it first, so that no instant of holding it goes unwatched. */
 	store_relaxed(&service->robust.futex_offset,
 		      (long)((uintptr_t)&seat->life - (uintptr_t)&service->entry));
 	store_release(&service->robust.list.next, &service->entry);
-	if (compare_exchange(&seat->life, &life, tid))
+	if (compare_exchange(&seat->life, &life, holder))
 		return true;
 	/* The holder may have our id, in another PID namespace. */
 	store_release(&service->robust.list.next, &service->robust.list);
@@ -77,41 +86,44 @@ static void relay(struct service *service)
 		service->rings = word & ~BELL_EVENTS;
 		abandoned = now_abandoned;
 		berth_futex_wait(&service->bell->word, word, WATCH_TICK_NS);
+		sweep(service);
 	}
 }
 
 static void *serve(void *arg)
 {
 	struct service *service = arg;
-	uint32_t tid = gettid();
+	struct seat *candidates = service->seating.seats + service->seating.first_candidate;
 
 	service->robust = (struct robust_list_head){ .list.next = &service->robust.list };
 	service->entry.next = &service->robust.list;
 	service->robust_error =
 		syscall(SYS_set_robust_list, &service->robust, sizeof(service->robust)) ? errno : 0;
-	for (int i = 0; !service->seat && i < service->candidate_count; i++)
-		if (take_seat(service, &service->candidates[i], tid))
-			service->seat = &service->candidates[i];
+	if (service->robust_error)
+		service->lease_error = -berth_lease_take(&service->lease, service->memfd);
+	for (int i = 0; !service->seat && i < service->seating.candidates; i++)
+		if (take_seat(service, &candidates[i], service->lease.life ?: (uint32_t)gettid()))
+			service->seat = &candidates[i];
 
 	set_state(service, SEATED);
-	if (await_change(service, SEATED) == RELAYING)
+	if (stay_seated(service) == RELAYING)
 		relay(service);
 	if (service->seat)
 		store_release(&service->seat->life, service->last_word);
 	store_release(&service->robust.list.next, &service->robust.list);
+	berth_lease_end(&service->lease);
 	return NULL;
 }
 
-int berth_service_start(struct service *service, struct seat *seats, int count,
-			bool reuse_abandoned, struct fallbacks *fallbacks)
+int berth_service_start(struct service *service, int memfd, struct seating seating,
+			struct fallbacks *fallbacks)
 {
 	int ret;
 
 	*service = (struct service){
 		.state = STARTING,
-		.candidates = seats,
-		.candidate_count = count,
-		.reuse_abandoned = reuse_abandoned,
+		.seating = seating,
+		.memfd = memfd,
 		.fd = -1,
 	};
 	ret = berth_thread_start(&service->thread, "berth-service", serve, service);
@@ -119,14 +131,21 @@ int berth_service_start(struct service *service, struct seat *seats, int count,
 		service->state = STOPPED;
 		return ret;
 	}
-	await_change(service, STARTING);
+	while (load_acquire(&service->state) == STARTING)
+		berth_futex_wait(&service->state, STARTING, BERTH_FOREVER);
 
 	if (!service->seat)
 		ret = -EBUSY;
+	else if (service->lease_error)
+		ret = berth_fall_back(
+			fallbacks, -service->robust_error,
+			"peers cannot see this process die: set_robust_list: %s, and a file lock: %s",
+			strerror(service->robust_error), strerror(service->lease_error));
 	else if (service->robust_error)
-		ret = berth_fall_back(fallbacks, -service->robust_error,
-				      "peers cannot see this process die: set_robust_list: %s",
-				      strerror(service->robust_error));
+		ret = berth_fall_back(
+			fallbacks, -service->robust_error,
+			"this process's death will show late, and only if a peer here lacks robust lists too: set_robust_list: %s",
+			strerror(service->robust_error));
 	if (ret)
 		berth_service_stop(service, 0);
 	return ret;

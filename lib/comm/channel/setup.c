@@ -15,6 +15,20 @@
 
 static const struct arena_stamp stamp = { .magic = CHANNEL_MAGIC, .version = CHANNEL_VERSION };
 
+/* The first seat is the writer's. */
+static int sit(struct berth_channel *channel, bool reading)
+{
+	struct seating seating = {
+		.seats = channel->seats,
+		.count = (int)channel->max_readers + 1,
+		.first_candidate = reading,
+		.candidates = reading ? (int)channel->max_readers : 1,
+		.reuse_abandoned = reading,
+	};
+
+	return berth_endpoint_sit(&channel->endpoint, seating);
+}
+
 static void watch(void *arg)
 {
 	struct berth_channel *channel = arg;
@@ -133,7 +147,7 @@ static int become_writer(struct berth_channel *channel, const struct berth_chann
 
 	ret = berth_ring_writer_init(&channel->writer);
 	if (!ret)
-		ret = berth_endpoint_sit(endpoint, channel->seats, 1, false);
+		ret = sit(channel, false);
 	return ret ? ret : berth_host_publish(endpoint->host, endpoint->arena.access.memfd);
 }
 
@@ -208,8 +222,7 @@ static int become_reader(struct berth_channel *channel, const char *handle,
 	if (!ret)
 		ret = map_as_reader(channel, meeting.title);
 	if (!ret)
-		ret = berth_endpoint_sit(endpoint, channel->seats + 1, (int)channel->max_readers,
-					 true);
+		ret = sit(channel, true);
 	if (ret == -EBUSY)
 		return fail(-EUSERS, "%s has its %u readers; raise max_readers", meeting.title,
 			    channel->max_readers);
