@@ -66,14 +66,12 @@ void berth_arena_close(struct arena *arena)
 
 int berth_arena_commit(struct arena *arena, void *data, size_t bytes)
 {
-	off_t offset = (char *)data - arena->fixed.data;
+	size_t at = (char *)data - arena->fixed.data;
 	int ret = bytes ? berth_memory_check_room(bytes) : 0;
 
-	if (ret || !TEMP_FAILURE_RETRY(madvise(data, bytes, MADV_POPULATE_WRITE)))
+	if (ret || !bytes || berth_memory_allocate(arena->access.memfd, &arena->fixed, at, bytes))
 		return ret;
-	if (TEMP_FAILURE_RETRY(fallocate(arena->access.memfd, 0, offset, (off_t)bytes)))
-		return fail(-ENOMEM, "cannot allocate %zu bytes of shared memory: %m", bytes);
-	return 0;
+	return fail(-ENOMEM, "cannot allocate %zu bytes of shared memory: %m", bytes);
 }
 
 size_t berth_arena_allocated(const struct arena *arena)
@@ -95,7 +93,8 @@ int berth_arena_claim(struct arena *arena, size_t bytes, uint64_t *offset)
 		return fail(-EPROTO, "shared memory is damaged: its end is at %llu",
 			    (unsigned long long)used);
 	*offset = align_up(arena->fixed.bytes, huge) + used;
-	return berth_memfd_extend(arena->access.memfd, *offset + bytes);
+	return berth_memfd_extend(arena->access.memfd,
+				  *offset + align_up(bytes, berth_page_bytes()));
 }
 
 int berth_extent_map(struct arena *arena, uint64_t offset, size_t bytes, struct extent *extent)

@@ -42,6 +42,8 @@ int berth_memory_map(int fd, struct extent *extent, size_t bytes, bool writable)
 /* For an fd that does not show its own page size. */
 int berth_memory_map_aligned(int fd, struct extent *extent, size_t bytes, bool writable,
 			     size_t page_bytes);
+/* Allocates a range of a mapped extent, from a page boundary. False with errno. */
+bool berth_memory_allocate(int fd, const struct extent *extent, size_t at, size_t bytes);
 /* Fails if allocating @bytes would bring the OOM killer. */
 int berth_memory_check_room(size_t bytes);
 /* Locks the pages as they are touched, and sets *@pinned; or falls back. */

@@ -1,6 +1,5 @@
 // SPDX-License-Identifier: MIT
 /* Allocating every page of a mapping, in parallel and from the right node. */
-#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -28,12 +27,7 @@ struct lane {
 
 static bool fault_in(const struct job *job, size_t at, size_t bytes)
 {
-	if (!TEMP_FAILURE_RETRY(madvise(job->extent->data + at, bytes, MADV_POPULATE_WRITE)))
-		return true;
-	/* Before Linux 5.14. */
-	return errno == EINVAL &&
-	       !TEMP_FAILURE_RETRY(
-		       fallocate(job->fd, 0, (off_t)(job->extent->offset + at), (off_t)bytes));
+	return berth_memory_allocate(job->fd, job->extent, at, bytes);
 }
 
 /*
@@ -144,7 +138,9 @@ int berth_populate(int fd, const struct extent *extent, enum berth_pages pages,
 		.extent = extent,
 		.chunk_bytes = berth_huge_page_bytes(),
 		.lanes = max_size(nodes, 1),
-		.collapse = pages == BERTH_PAGES_AUTO || pages == BERTH_PAGES_TRANSPARENT,
+		/* Or a few bytes could take a whole huge page: 512 MiB, where pages have 64 KiB. */
+		.collapse = (pages == BERTH_PAGES_AUTO || pages == BERTH_PAGES_TRANSPARENT) &&
+			    extent->bytes >= berth_huge_page_bytes(),
 	};
 	struct stat status;
 	int ret = 0;
