@@ -384,6 +384,7 @@ static void tune_and_die(TESTER, int index)
 
 TEST(child_of_a_dead_tuner_holds_nobody_up)
 {
+	NEEDS(subreaper);
 	begin(_metadata, DB);
 	CHECK(!prctl(PR_SET_CHILD_SUBREAPER, 1));
 	ASSERT_EQ(SIGKILL, wait_status(spawn(_metadata, tune_and_die, 0)));

@@ -146,7 +146,7 @@ static void play(RANK)
 
 static void play_with(TESTER, int ranks, int count, size_t bytes)
 {
-	rounds = SLOWED ? count / (in_guest() ? 16 : 8) : count;
+	rounds = SLOWED ? count / (SANITIZED ? 8 : 16) : count;
 	if (test_hosts() > 1)
 		rounds /= 2;
 	/* Emulated floating point is a hundred times slower. */

@@ -99,6 +99,7 @@ static void lack_pin_and_node(RANK)
 
 TEST(little_memlock_and_no_mempolicy_calls)
 {
+	NEEDS(seccomp);
 	CHECK(keep_cpus(1) && limit_memlock(64 * KIB) && deny_mempolicy());
 	run_job(_metadata, 2, lack_pin_and_node, -1);
 }

@@ -187,11 +187,15 @@ static int sockets[2];
 static void pass_fd(TESTER, int *fd)
 {
 	_Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(*fd))] = { 0 };
-	struct msghdr message = { .msg_control = control, .msg_controllen = sizeof(control) };
+	struct iovec byte = { &(char){ 0 }, 1 };
+	struct msghdr message = { .msg_iov = &byte,
+				  .msg_iovlen = 1,
+				  .msg_control = control,
+				  .msg_controllen = sizeof(control) };
 	struct cmsghdr *header = (struct cmsghdr *)control;
 
 	if (*fd < 0) {
-		CHECK(!recvmsg(sockets[1], &message, MSG_DONTWAIT) && message.msg_controllen);
+		CHECK(recvmsg(sockets[1], &message, MSG_DONTWAIT) == 1 && message.msg_controllen);
 		memcpy(fd, CMSG_DATA(header), sizeof(*fd));
 		return;
 	}
@@ -199,7 +203,7 @@ static void pass_fd(TESTER, int *fd)
 	header->cmsg_level = SOL_SOCKET;
 	header->cmsg_type = SCM_RIGHTS;
 	memcpy(CMSG_DATA(header), fd, sizeof(*fd));
-	CHECK(!sendmsg(sockets[0], &message, 0));
+	CHECK(sendmsg(sockets[0], &message, 0) == 1);
 }
 
 static void export_and_exit(TESTER, int index)

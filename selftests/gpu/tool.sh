@@ -59,6 +59,7 @@ test_a_library_that_is_broken_is_not_called_absent() {
 }
 
 test_bench_p2p_ends_on_a_host_where_peer_copies_hang() {
+	need_exec
 	use_stand_in cuda
 	gives 0 "did not end in 50 ms" env BERTH_TEST_STAND_IN=gpus=2,hang_peer_copies=1 BERTH_P2P_TIMEOUT_MS=50 \
 		timeout 60 berth bench p2p -e 1K -i 1

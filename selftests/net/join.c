@@ -174,6 +174,7 @@ static void fail_alone(TESTER, int rank)
 
 TEST(one_that_fails_then_is_not_taken_for_dead)
 {
+	NEEDS(seccomp);
 	choose_address(_metadata, NULL);
 	for (shared->values[0] = 0; shared->values[0] < 3; shared->values[0]++)
 		run_processes(_metadata, 3, fail_alone);

@@ -218,6 +218,7 @@ static bool forbid_numa_calls(void)
 
 TEST(no_numa_call_is_made_unless_the_policy_needs_it)
 {
+	NEEDS(seccomp);
 	CHECK(forbid_numa_calls());
 	begin(_metadata);
 	OK(parse(on_cpu));
@@ -232,6 +233,7 @@ TEST(no_numa_call_is_made_unless_the_policy_needs_it)
 
 TEST(a_denied_memory_call_leaves_the_cpus_bound_unless_strict)
 {
+	NEEDS(seccomp);
 	begin(_metadata);
 	/* The call that reads still works, so it is no probe. */
 	CHECK(deny_syscall("set_mempolicy", EPERM));

@@ -22,13 +22,6 @@
 			return berth_task_fail(-EPROTO, #condition); \
 	} while (0)
 
-#ifdef __SANITIZE_THREAD__
-#define SKIP_IF_THREADS_CANNOT_FOLLOW_FORK() \
-	SKIP(return, "ThreadSanitizer cannot start threads after a fork with threads")
-#else
-#define SKIP_IF_THREADS_CANNOT_FOLLOW_FORK() (void)0
-#endif
-
 static struct berth_pool *pool __attribute__((unused));
 
 /* The user's own would change the default pool. */

@@ -264,7 +264,7 @@ static void fork_or_work(TESTER, int index)
 
 TEST(a_forked_child_can_launch)
 {
-	SKIP_IF_THREADS_CANNOT_FOLLOW_FORK();
+	NEEDS(threads_after_fork);
 	OPEN(.threads = 3);
 	OK(berth_pool_resize(NULL, 4));
 	CHECK(survey(_metadata, NULL) + survey(_metadata, pool) == 7);
@@ -287,7 +287,7 @@ static void replan_in_child(TESTER, int index)
 
 TEST(a_child_can_replace_options_that_it_cannot_meet)
 {
-	SKIP_IF_THREADS_CANNOT_FOLLOW_FORK();
+	NEEDS(threads_after_fork);
 	if (!keep_cpus(2))
 		SKIP(return, "this needs two CPUs");
 	OPEN(.threads = 2, .flags = BERTH_POOL_PIN | BERTH_POOL_STRICT);
@@ -307,6 +307,7 @@ static int fork_and_launch(void *arg, const struct berth_task *task)
 
 TEST(so_can_the_child_of_a_task)
 {
+	NEEDS(threads_after_fork);
 	if (SANITIZED)
 		SKIP(return, "sanitizers do not follow a fork from a busy process");
 	OPEN(.threads = 2);
@@ -368,6 +369,7 @@ static void launch_without_the_kernel(TESTER, int index)
 
 TEST(the_hot_path_makes_no_system_call)
 {
+	NEEDS(seccomp);
 	if (SANITIZED)
 		SKIP(return, "sanitizers make their own");
 	OPEN(.threads = 2);

@@ -157,7 +157,7 @@ static void use_inherited(TESTER, int index)
 
 TEST(a_forked_child_has_none_of_its_parents_queue)
 {
-	SKIP_IF_THREADS_CANNOT_FOLLOW_FORK();
+	NEEDS(threads_after_fork);
 	open_tickets(_metadata, 2, 2);
 	OK(submit(0, hold, NULL));
 	OK(submit(1, append, "p"));

@@ -175,7 +175,7 @@ TEST(launches_nest_and_follow_a_fork)
 {
 	setenv("TVM_NUM_THREADS", "3", 1);
 	ASSERT_EQ(0, launch(launch_within, "outer", 0));
-	SKIP_IF_THREADS_CANNOT_FOLLOW_FORK();
+	NEEDS(threads_after_fork);
 	run_processes(_metadata, 1, mirror_in_child);
 }
 

@@ -14,14 +14,16 @@ enum {
 	DONE
 };
 
+#define BYTES (64 * KIB)
+
 static struct meeting meeting;
 
 static struct berth_region *publish(TESTER, const struct berth_region_opts *opts)
 {
 	struct berth_region *region;
 
-	OK(berth_region_create(unique_name(), 4096, opts, &region));
-	fill_pattern(berth_region_data(region), 4096, 1);
+	OK(berth_region_create(unique_name(), BYTES, opts, &region));
+	fill_pattern(berth_region_data(region), BYTES, 1);
 	OK(berth_region_publish(region));
 	OK(berth_meeting_init(&meeting, MEETING_REGION, unique_name(), NULL, NULL, NULL));
 	return region;
@@ -32,7 +34,7 @@ static void check_attaches(TESTER, const struct berth_region_opts *opts)
 	struct berth_region *region;
 
 	OK(berth_region_attach(unique_name(), opts, PATIENCE, &region));
-	CHECK(has_pattern(berth_region_data(region), 4096, 1));
+	CHECK(has_pattern(berth_region_data(region), BYTES, 1));
 	berth_region_close(region);
 }
 

@@ -63,6 +63,7 @@ TEST(is_zeroed_sealed_and_allocated_in_full)
 
 TEST(is_allocated_on_a_kernel_that_cannot_populate)
 {
+	NEEDS(seccomp);
 	CHECK(deny_syscall("madvise", EINVAL));
 	OK(CREATE(5 * MIB + 3, .pages = BERTH_PAGES_AUTO));
 	check_allocated(_metadata);
@@ -73,6 +74,7 @@ TEST(lies_on_the_node_asked_for)
 	int node = first_node(_metadata);
 	size_t bytes;
 
+	NEEDS(move_pages);
 	OK(CREATE(64 * MIB + 5, .flags = BERTH_REGION_NODE | BERTH_REGION_NO_PIN, .node = node));
 	if (strstr(info.fallbacks, "mbind"))
 		SKIP(return, "%s", info.fallbacks);
@@ -88,6 +90,7 @@ TEST(interleaving_spreads_evenly)
 	struct berth_topo *topo;
 	size_t bytes, nodes;
 
+	NEEDS(move_pages);
 	OK(berth_topo_open_nodes(&topo));
 	nodes = berth_set_count(&topo->allowed_nodes);
 	for (int pages = BERTH_PAGES_AUTO; pages <= BERTH_PAGES_SMALL; pages++) {
@@ -123,6 +126,7 @@ TEST(transparent_huge_pages_reach_those_who_attach)
 
 TEST(says_when_it_gets_no_transparent_huge_pages)
 {
+	NEEDS(advice);
 	CHECK(!prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0));
 	OK(CREATE(4 * MIB, .pages = BERTH_PAGES_TRANSPARENT));
 	ASSERT_EQ(BERTH_PAGES_SMALL, info.pages);
@@ -171,6 +175,7 @@ static size_t pinned_bytes(void)
 
 TEST(is_pinned_within_the_memlock_limit_and_names_it_beyond)
 {
+	NEEDS(mlock2);
 	CHECK(limit_memlock(64 * KIB));
 	OK(CREATE(64 * KIB, .flags = BERTH_REGION_STRICT));
 	CHECK((info.flags & BERTH_REGION_IS_PINNED) && pinned_bytes() == 64 * KIB);
@@ -187,6 +192,7 @@ TEST(goes_on_when_the_mempolicy_calls_are_denied)
 	int node = first_node(_metadata);
 	size_t bytes;
 
+	NEEDS(seccomp);
 	CHECK(deny_mempolicy());
 	OK(CREATE(4 * MIB, .flags = BERTH_REGION_NODE, .node = node));
 	check_allocated(_metadata);

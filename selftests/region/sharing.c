@@ -38,6 +38,7 @@ TEST(nobody_attaches_before_it_is_published)
 	pid_t early = spawn(_metadata, attach_and_write, 0);
 	struct berth_region *region = create_filled(_metadata, NULL), *other;
 
+	NEEDS(partial_pages);
 	FAILS(ETIMEDOUT, "to be published",
 	      berth_region_attach(unique_name(), NULL, BRIEFLY, &other));
 	FAILS(EEXIST, unique_name(), berth_region_create(unique_name(), 1, NULL, &other));
@@ -54,6 +55,7 @@ TEST(the_name_ends_with_the_creator_and_the_memory_with_the_last_holder)
 	int fds = count_fds();
 	struct berth_region *region = create_filled(_metadata, NULL), *holder, *late;
 
+	NEEDS(partial_pages);
 	OK(berth_region_publish(region));
 	OK(berth_region_attach(unique_name(), NULL, 0, &holder));
 	FAILS(EINVAL, "created with a name", berth_region_publish(holder));
@@ -92,6 +94,7 @@ TEST(bad_names)
 
 TEST(read_only_is_advisory_unless_there_is_a_single_writer)
 {
+	NEEDS(partial_pages);
 	for (int sealed = 0; sealed < 2; sealed++) {
 		struct berth_region *region = create_filled(
 			_metadata, OPTS(.flags = sealed ? BERTH_REGION_SINGLE_WRITER : 0));
@@ -141,12 +144,14 @@ static void contend(TESTER, int index)
 
 TEST(exactly_one_creates)
 {
+	NEEDS(partial_pages);
 	run_processes(_metadata, CONTENDERS, contend);
 	ASSERT_EQ(1, announced(CREATED));
 }
 
 TEST(exactly_one_creates_in_a_socket_folder)
 {
+	NEEDS(partial_pages);
 	setenv("BERTH_SOCKET_DIR", scratch_folder(), 1);
 	setenv("BERTH_JOB_KEY", "0123456789abcdef", 1);
 	run_threads(_metadata, CONTENDERS, contend);

@@ -39,6 +39,11 @@ bool in_guest(void)
 	return getenv("BERTH_TEST_GUEST");
 }
 
+bool is_emulated(void)
+{
+	return getenv("BERTH_TEST_EMULATED");
+}
+
 bool on_module(void)
 {
 	const char *mode = getenv("BERTH_MODULE");

@@ -19,8 +19,10 @@
 
 /* Whether this is the emulated guest, which has the module. */
 bool in_guest(void);
+/* Whether this runs under qemu-user. That is no reason to skip: see features.c. */
+bool is_emulated(void);
 /* Long tests do less then. */
-#define SLOWED (SANITIZED || in_guest())
+#define SLOWED (SANITIZED || in_guest() || is_emulated())
 /* Whether new regions go to the kernel module. */
 bool on_module(void);
 /* False if LeakSanitizer is there and finds a leak. */
@@ -58,6 +60,20 @@ bool deny_mempolicy(void);
 bool hide_dev_shm(void);
 /* Keeps the first @count of the allowed CPUs. */
 bool keep_cpus(int count);
+
+/* features.c */
+
+/* Whether @change works here, tried in a child that is thrown away. */
+bool is_possible(bool (*change)(void));
+/* Each tries the feature, and gives NULL if it is there. See NEEDS(). */
+const char *why_no_seccomp(void);
+const char *why_no_robust_list(void);
+const char *why_no_mlock2(void);
+const char *why_no_move_pages(void);
+const char *why_no_advice(void);
+const char *why_no_subreaper(void);
+const char *why_no_partial_pages(void);
+const char *why_no_threads_after_fork(void);
 
 /* pattern.c */
 

@@ -18,6 +18,13 @@ skip() {
 
 need() { command -v "$1" >/dev/null || skip "$1 is not installed"; }
 
+# Under emulation the programs on the path are scripts, and the real ones lie beside the library.
+need_exec() {
+	local status=0
+	"$BUILD/lib/../bin/berth" --version &>/dev/null || status=$?
+	((status != 126)) || skip "a program of this build cannot start another here"
+}
+
 same() { [[ $1 == "$2" ]] || fail "expected \"$1\", got \"$2\""; }
 
 # gives STATUS TEXT COMMAND...: the command exits so, and its output holds the text.

@@ -96,6 +96,15 @@ static inline void check_result(TESTER, const char *file, int line, const char *
 				       __LINE__, _metadata->name, text, part),               \
 			       give_up(_metadata)))
 
+/* Skips the test if why_no_@feature() has a reason. */
+#define NEEDS(feature)                                \
+	do {                                          \
+		const char *why = why_no_##feature(); \
+                                                      \
+		if (why)                              \
+			SKIP(return, "%s", why);      \
+	} while (0)
+
 #define EVENTUALLY(condition)                                                \
 	for (int64_t until = now_ns() + PATIENCE; !(condition); sleep_ms(1)) \
 	CHECK(now_ns() < until && #condition)
@@ -207,16 +216,6 @@ static inline void run_threads(TESTER, int count, child_fn fn)
 	}
 	for (int i = 0; i < count; i++)
 		pthread_join(threads[i].thread, NULL);
-}
-
-/* Whether @change works here, tried in a child that is thrown away. */
-static inline bool is_possible(bool (*change)(void))
-{
-	pid_t pid = fork();
-
-	if (!pid)
-		_exit(!change());
-	return pid > 0 && !wait_status(pid);
 }
 
 #endif

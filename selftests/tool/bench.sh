@@ -5,6 +5,7 @@
 source "$(dirname "$0")/../support/tap.sh"
 
 test_the_default_sweeps_are_checked_and_whole() {
+	need_exec
 	for kind in sendrecv allreduce; do
 		berth bench $kind -i 1 >"$tmp/out"
 		grep -Eq '^# +size +count +type +time +algbw +busbw +wrong$' "$tmp/out"
@@ -14,6 +15,7 @@ test_the_default_sweeps_are_checked_and_whole() {
 }
 
 test_every_type_and_op() {
+	need_exec
 	need jq
 	for type in f32 f64 f16 bf16 i32 i64; do
 		for op in sum min max avg; do
@@ -24,6 +26,7 @@ test_every_type_and_op() {
 }
 
 test_json_spells_places_as_berth_run_does() {
+	need_exec
 	need jq
 	same "$(berth run -n 2 --dry-run --json | jq -c '[.ranks[] | [.rank, .cpus, (.notes | type)]]')" \
 		"$(berth bench sendrecv -e 8 -i 1 --json | jq -c '[.ranks[] | [.rank, .cpus, (.notes | type)]]')"
@@ -31,12 +34,14 @@ test_json_spells_places_as_berth_run_does() {
 }
 
 test_under_a_launcher_it_is_one_rank() {
+	need_exec
 	gives 0 "5 ranks, window buffers" berth run -n 5 -- berth bench allreduce --window -e 64K -i 2
 	gives 0 "1 rank," berth bench sendrecv -n 1 -e 4M -i 2
 }
 
 test_wrong_results_are_counted() {
 	local status=0
+	need_exec
 	cat >"$tmp/spoil.c" <<-'END'
 		int berth_recv(void *comm, int peer, char *buffer, unsigned long bytes, void *status, void *opts, long timeout)
 		{
@@ -55,6 +60,7 @@ test_wrong_results_are_counted() {
 
 test_a_killed_rank_is_reported() {
 	local status=0
+	need_exec
 	berth bench allreduce -i 2000000000 >"$tmp/out" 2>&1 &
 	eventually grep -q "rank 1: pid" "$tmp/out"
 	kill -9 "$(sed -n 's/.*rank 1: pid \([0-9]*\).*/\1/p' "$tmp/out")"
@@ -78,6 +84,7 @@ on_stand_in() {
 on_made_up_host() { on_stand_in "$1" berth run -n "$2" -- env BERTH_SYSROOT="$BUILD/hosts/gpus" "${@:3}"; }
 
 test_p2p_measures_every_pair_in_every_way() {
+	need_exec
 	need jq
 	on_made_up_host gpus=3 3 berth bench p2p -e 256K -i 2 --json >"$tmp/out"
 	same '[3,"p2p shm p2p shm shm shm",36,0]' "$(jq -c '[(.gpus | length), ([.pairs[].transport] | join(" ")),
@@ -94,6 +101,7 @@ test_p2p_says_why_a_path_failed_and_spares_it_the_drivers_copy() {
 }
 
 test_p2p_counts_wrong_bytes() {
+	need_exec
 	cat >"$tmp/spoil.c" <<-'END'
 		int berth_window_put(void) { return 0; }
 	END
