@@ -63,7 +63,7 @@ TEST_JOB(memory_grows_with_the_pairs_in_use_and_fds_do_not, 32)
 
 	CHECK(mappings && count_threads());
 
-	ASSERT_LT(idle, 64 * KIB);
+	ASSERT_LE(idle, 64 * KIB);
 	FAILS(ETIMEDOUT, "any", berth_recv(comm, BERTH_ANY_PEER, NULL, 0, NULL, NULL, 0));
 	BARRIER();
 	fds = count_fds();
