@@ -244,6 +244,7 @@ int launch(const struct launch *job)
 	};
 	struct supervisor supervisor = { .job = job };
 	struct place places[BERTH_RANKS_MAX] = { 0 };
+	bool adopts;
 	int ret = job->unbound ? 0 : find_places(job, places);
 
 	if (ret)
@@ -258,7 +259,7 @@ int launch(const struct launch *job)
 		sigaddset(&supervisor.signals, handled[i]);
 	sigprocmask(SIG_BLOCK, &supervisor.signals, &supervisor.old_mask);
 	spare_children();
-	prctl(PR_SET_CHILD_SUBREAPER, 1);
+	adopts = !prctl(PR_SET_CHILD_SUBREAPER, 1);
 	fflush(stdout);
 
 	for (int rank = 0; !ret && rank < job->ranks; rank++)
@@ -267,7 +268,11 @@ int launch(const struct launch *job)
 	if (ret)
 		signal_ranks(&supervisor, SIGKILL);
 	supervise(&supervisor);
-	if (ret || supervisor.failed_status || supervisor.interrupted)
+	if (ret || supervisor.failed_status || supervisor.interrupted) {
 		end_orphans();
+		if (!adopts)
+			complain(EXIT_DONE,
+				 "cannot adopt orphans here, so the ranks' children may live on");
+	}
 	return ret ? ret : report(&supervisor);
 }

@@ -45,7 +45,7 @@ test_memory_is_bound() {
 	[[ -e /proc/self/numa_maps ]] || skip "this kernel has no NUMA"
 	node=$(grep -oP 'Mems_allowed_list:\s*\K[0-9]+' /proc/self/status)
 	output=$(berth run -n 1 --host-policy "cpu,numa-node=$node" head -n 1 /proc/self/numa_maps 2>&1)
-	[[ $output != *"set_mempolicy: Operation not permitted"* ]] || skip "set_mempolicy is denied here"
+	[[ $output != *"set_mempolicy: "@(Operation not permitted|Function not implemented)* ]] || skip "set_mempolicy is denied here"
 	[[ $output == *" bind:$node "* ]] || fail "$output"
 }
 
@@ -84,6 +84,7 @@ test_a_failure_stops_the_rest_and_gives_its_status() {
 }
 
 test_ranks_that_ignore_sigterm_and_their_children_are_stopped_too() {
+	[[ $(berth run -n 1 false 2>&1) != *"cannot adopt orphans"* ]] || skip "no process can adopt orphans here"
 	gives 3 "rank 0" berth run -n 2 sh -c '
 		if [ $BERTH_RANK = 0 ]; then until [ -s $0 ]; do sleep 0.01; done; exit 3; fi
 		trap "" TERM; (trap - TERM; exec sleep 600) & echo $! >$0; wait' "$tmp/pid"
