@@ -5,6 +5,7 @@
 # usage: mirror.sh SYSROOT BUILD FOLDER
 set -euo pipefail
 sysroot=$(realpath "$1") build=$(realpath "$2") folder=$3
+emulator=$(command -v qemu-aarch64)
 
 rm -rf "$folder"
 mkdir -p "$folder"
@@ -12,8 +13,10 @@ ln -s "$build"/{hosts,lib,stand_in} "$folder"
 find "$build"/{bin,examples,tests} -type f -executable | while read -r program; do
 	script=$folder${program#"$build"}
 	mkdir -p "${script%/*}"
-	# Grace's cores are newer than this model, but the default one emulates slowly.
-	printf '#!/bin/sh\nulimit -c 0\nBERTH_TEST_EMULATED=1 exec %q -cpu neoverse-n1 -L %q -0 "$0" %q "$@"\n' \
-		"$(command -v qemu-aarch64)" "$sysroot" "$program" >"$script"
+	cat >"$script" <<-END
+		#!/bin/sh
+		ulimit -c 0
+		BERTH_TEST_EMULATED=1 exec ${emulator@Q} -cpu neoverse-n1 -L ${sysroot@Q} -0 "\$0" ${program@Q} "\$@"
+	END
 	chmod +x "$script"
 done

@@ -69,7 +69,7 @@ static void use_supplied_memory(RANK)
 	pass_round(_metadata, comm, rank, ranks, two, second, 20);
 	berth_window_close(two);
 
-	OK(berth_region_create(NULL, PART_BYTES, NULL, &opts.region));
+	OK(berth_region_create(NULL, 2 * MIB, NULL, &opts.region));
 	window = WINDOW(PART_BYTES, &own, .region = opts.region);
 	OK(berth_window_put_signal(window, !rank, 0, second + 8, PART_BYTES - 8, 0,
 				   BERTH_SIGNAL_SET, 1, &on_stream, PATIENCE));

@@ -177,6 +177,7 @@ static void fail_to_export(RANK)
 
 TEST_STAND_IN(a_part_that_cannot_be_exported_is_reached_through_its_owner)
 {
+	NEEDS(mlock2);
 	run_gpu_job(_metadata, 2, fail_to_export, -1);
 }
 
@@ -241,6 +242,7 @@ static void create_often(RANK)
 
 TEST_ON(a_closed_window_keeps_no_shared_memory, ON_CUDA | REAL_TOO)
 {
+	NEEDS(advice);
 	run_gpu_job(_metadata, 2, create_often, -1);
 }
 

@@ -51,6 +51,7 @@ static void share_region(TESTER, int index)
 
 TEST_GPU(the_gpus_of_two_processes_share_a_region)
 {
+	NEEDS(partial_pages);
 	run_processes(_metadata, 2, share_region);
 }
 
@@ -104,6 +105,7 @@ TEST_GPU(a_read_only_mapping_is_registered_as_one_or_refused)
 	char *memory = new_device_memory(_metadata, 0, BYTES);
 	void *address;
 
+	NEEDS(partial_pages);
 	fill_pattern(berth_region_data(region), BYTES, 5);
 	OK(berth_region_attach_fd(berth_region_fd(region), &opts, &reader));
 	if (gpu_at(_metadata, 0)->features & GPU_REGISTERS_READ_ONLY) {

@@ -109,7 +109,8 @@ TEST(a_timeout_names_the_missing_and_leaves_nothing)
 	choose_address(_metadata, NULL);
 	FAILS(ETIMEDOUT, "ranks 1-2 of 3", try_joining(opts_at(0, 3), BRIEFLY));
 	FAILS(ETIMEDOUT, "(Connection refused)", try_joining(opts_at(1, 3), BRIEFLY));
-	CHECK(count_fds() == fds && !count_threads());
+	ASSERT_EQ(fds, count_fds());
+	EVENTUALLY(!count_threads());
 	run_processes(_metadata, 3, time_out_and_come_again);
 }
 

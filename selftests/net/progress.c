@@ -230,7 +230,9 @@ static void join_and_close(TESTER, int rank)
 		else
 			RECV(0, MIB, 0);
 		berth_comm_close(comm);
-		CHECK(!count_threads() && (!round || fds == count_fds()));
+		/* A thread stays in /proc for a moment after it is joined. */
+		EVENTUALLY(!count_threads());
+		CHECK(!round || fds == count_fds());
 		fds = count_fds();
 	}
 }

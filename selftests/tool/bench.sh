@@ -128,7 +128,7 @@ test_bad_usage() {
 	# shellcheck disable=SC2016
 	gives 2 "different arguments" berth run -n 2 sh -c 'exec berth bench sendrecv -i $((BERTH_RANK + 1))'
 	gives 2 'not "f8"' berth bench allreduce -d f8
-	BERTH_ISA=mmx gives 2 'BERTH_ISA="mmx"' berth bench allreduce
+	BERTH_ISA=mmx gives 2 'BERTH_ISA="mmx"' berth run -n 1 berth bench allreduce
 }
 
 run_tests
