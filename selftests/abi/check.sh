@@ -1,6 +1,6 @@
 #!/bin/bash
 # SPDX-License-Identifier: MIT
-# The library and the uapi header keep what the baseline has, and the baseline has all of them.
+# The library, the uapi header and the tool keep what the baseline has, and the baseline has all of them.
 # shellcheck source=selftests/support/tap.sh
 source "$(dirname "$0")/../support/tap.sh"
 cd "$(dirname "$0")/../.." || exit
@@ -27,7 +27,13 @@ test_keeps_the_librarys_constants_and_fields() { holds $baseline/library.def gcc
 
 test_keeps_the_uapi_layout() { holds $baseline/uapi.def gcc -Wpadded -Werror; }
 
-test_keeps_both_on_aarch64() {
+test_keeps_the_tools_json_keys() {
+	need jq
+	$abi/keys.sh "$BUILD" >"$tmp/now"
+	same "" "$(LC_ALL=C comm -23 $baseline/json.keys "$tmp/now")"
+}
+
+test_keeps_the_layouts_on_aarch64() {
 	need aarch64-linux-gnu-gcc
 	holds $baseline/library.def aarch64-linux-gnu-gcc
 	holds $baseline/uapi.def aarch64-linux-gnu-gcc -Wpadded -Werror
@@ -50,6 +56,7 @@ test_the_baseline_is_complete() {
 	{
 		diff $baseline/library.def <($abi/describe.py berth.h $baseline/library.def) &&
 			diff $baseline/uapi.def <($abi/describe.py uapi/linux/berth.h $baseline/uapi.def) &&
+			diff $baseline/json.keys <($abi/keys.sh "$BUILD") &&
 			diff <(grep -o '<elf-symbol .*' $baseline/libberth.abi) \
 				<($abi/dump.sh "$BUILD/lib/libberth.so" | grep -o '<elf-symbol .*')
 	} || fail "if these are additions, run make abi-baseline"

@@ -5,5 +5,5 @@ BUILD_TESTS += selftests/abi/check.sh
 
 .PHONY: abi-baseline
 
-abi-baseline: all
+abi-baseline: all $(O)/hosts/made
 	@selftests/abi/record.sh $(O)
