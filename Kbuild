@@ -9,6 +9,8 @@ berth_have = $(if $(shell $(CC) $(NOSTDINC_FLAGS) $(LINUXINCLUDE) $(KBUILD_CPPFL
 
 ifdef KBUILD_CFLAGS
 berth_probes := $(foreach name,vm_flags_clear vfs_mmap,$(call berth_have,$(name)))
+berth_version := $(shell sed -nE 's/^.define BERTH_VERSION_(MAJOR|MINOR|PATCH) //p' \
+	$(src)/include/berth/core.h | paste -sd .)
 endif
 
-ccflags-y := -I$(src)/kmod $(berth_probes)
+ccflags-y := -I$(src)/kmod $(berth_probes) -DBERTH_MODULE_VERSION='"$(berth_version)"'

@@ -157,6 +157,4 @@ long berth_ioctl(struct berth_holder *holder, unsigned int number, void __user *
 void berth_debugfs_init(void);
 void berth_debugfs_exit(void);
 
-#define BERTH_MODULE_VERSION "0.1.0"
-
 #endif
