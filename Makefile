@@ -6,13 +6,15 @@ CFLAGS ?= -O2 -g
 SILENT := $(findstring s,$(firstword -$(MAKEFLAGS)))
 MAKEFLAGS += --no-builtin-rules --no-print-directory
 
-SONAME := libberth.so.0
+VERSION := $(shell sed -nE 's/^.define BERTH_VERSION_(MAJOR|MINOR|PATCH) //p' include/berth/core.h | paste -sd .)
+SOVERSION := 0
+SONAME := libberth.so.$(SOVERSION)
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wundef -Wvla
 LANGUAGE := -std=gnu11 -D_GNU_SOURCE -Iinclude
 # EXTRA is for the builds that checks make: sanitizers and -Werror.
 COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) -MMD -MP -pthread $(CPPFLAGS) $(CFLAGS) $(EXTRA)
 LINK = $(CC) -pthread $(CFLAGS) $(EXTRA) $(LDFLAGS)
-LIB_LIBS := -lnuma -lsodium -lexpat -lsqlite3 -luring
+LIB_LIBS := -lsodium -lexpat -lsqlite3 -luring
 USE_SHARED = -L$(O)/lib -lberth -Wl,-rpath,'$$ORIGIN/../lib'
 JOBS := $(if $(findstring -j,$(MAKEFLAGS)),,-j$(shell nproc))
 
@@ -28,6 +30,7 @@ TVM_SOURCES := $(sort $(wildcard lib/compat/*.c))
 LIB_SOURCES := $(filter-out $(TVM_SOURCES),$(sort $(wildcard lib/*/*.c lib/*/*/*.c lib/*/*/*/*.c)))
 TOOL_SOURCES := $(sort $(wildcard tools/*.c))
 LIB_OBJECTS := $(LIB_SOURCES:%.c=$(O)/obj/%.o)
+TVM_OBJECTS := $(TVM_SOURCES:%.c=$(O)/obj/%.o)
 TOOL_OBJECTS := $(TOOL_SOURCES:%.c=$(O)/obj/%.o)
 
 .PHONY: all module deps deps-test run clean
@@ -58,15 +61,18 @@ $(O)/lib/$(SONAME): $(LIB_OBJECTS) lib/libberth.map
 	$(call say,LD) $(LINK) -shared -Wl,-soname,$(SONAME),--version-script,lib/libberth.map \
 		-Wl,--no-undefined-version,-z,nodelete,-Bsymbolic-functions $(LIB_OBJECTS) $(LIB_LIBS) -o $@
 
-$(O)/lib/libberth.so: $(O)/lib/$(SONAME)
-	@ln -sf $(SONAME) $@
+$(O)/lib/libberth.so $(O)/lib/libberth-tvm.so: %: %.$(SOVERSION)
+	@ln -sf $(<F) $@
 
-$(O)/lib/libberth-tvm.so: $(TVM_SOURCES:%.c=$(O)/obj/%.o) $(O)/lib/libberth.so
-	$(call say,LD) $(LINK) -shared -Wl,-soname,$(@F),-z,nodelete $(filter %.o,$^) \
-		-L$(O)/lib -lberth -Wl,-rpath,'$$ORIGIN' -o $@
+# These two are linked again for "make install", with another RUNPATH or none.
+LINK_TVM = $(LINK) -shared -Wl,-soname,libberth-tvm.so.$(SOVERSION),-z,nodelete $(TVM_OBJECTS) $(O)/lib/libberth.so
+LINK_TOOL = $(LINK) $(TOOL_OBJECTS) $(O)/lib/libberth.so -ljansson -lm
+
+$(O)/lib/libberth-tvm.so.$(SOVERSION): $(TVM_OBJECTS) $(O)/lib/libberth.so
+	$(call say,LD) $(LINK_TVM) -Wl,-rpath,'$$ORIGIN' -o $@
 
 $(O)/bin/berth: $(TOOL_OBJECTS) $(O)/lib/libberth.so
-	$(call say,LD) $(LINK) $(TOOL_OBJECTS) $(USE_SHARED) -ljansson -lm -o $@
+	$(call say,LD) $(LINK_TOOL) -Wl,-rpath,'$$ORIGIN/../lib' -o $@
 
 # kbuild writes beside its sources, so it is given a folder of links to them.
 KDIR ?= /lib/modules/$(shell uname -r)/build
@@ -95,5 +101,6 @@ run:
 clean:
 	rm -rf $(O)
 
+include tools/install.mk
 include selftests/rules.mk
 -include $(shell find $(O)/obj -name '*.d' 2>/dev/null)
