@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: MIT
-# The manual's checks and its chart, and lint for the Python here and in the examples.
+# The manual's checks and its chart, and lint for Python.
 
 .PHONY: chart lint-python
 
@@ -8,7 +8,8 @@ BUILD_TESTS += selftests/docs/manual.sh selftests/docs/python.sh
 chart:
 	@selftests/docs/chart.py
 
-TYPED_PYTHON := $(wildcard selftests/docs/*.py selftests/examples/*.py)
+# TVM reads the annotations of its test as its own language.
+TYPED_PYTHON := $(filter-out selftests/pool/real_tvm.py,$(wildcard selftests/*/*.py))
 
 lint: lint-python
 lint-python:
