@@ -30,6 +30,9 @@ static int read_key_file(struct key *key, const char *path)
 	/* Some editors start a file with a byte-order mark. */
 	ret = hash_key(key, text + (strncmp(text, "\xef\xbb\xbf", 3) ? 0 : 3),
 		       "the key in BERTH_JOB_KEY_FILE");
+	/* It has ended at its first zero byte. */
+	if (ret && (starts_with(text, "\xff\xfe") || starts_with(text, "\xfe\xff")))
+		berth_error_set("BERTH_JOB_KEY_FILE=%s is UTF-16; save it as UTF-8", path);
 	explicit_bzero(text, strlen(text));
 	free(text);
 	return ret;

@@ -350,6 +350,17 @@ TEST(a_key_file_may_have_a_byte_order_mark_and_line_ends)
 	CHECK(!memcmp(from_file.key.bytes, given.key.bytes, KEY_BYTES));
 }
 
+TEST(a_key_file_in_utf_16_is_explained)
+{
+	static const uint16_t key[] = u"\ufeffthe-key-in-a-file";
+	int fd = memfd_create("key", 0);
+
+	CHECK(write(fd, key, sizeof(key)) == sizeof(key));
+	snprintf(shared->text, sizeof(shared->text), "/proc/self/fd/%d", fd);
+	setenv("BERTH_JOB_KEY_FILE", shared->text, 1);
+	FAILS(EINVAL, "is UTF-16", try_join(job_opts(0, 1), 0));
+}
+
 TEST(a_missing_or_impossible_identity_is_explained)
 {
 	struct berth_comm *comm;
