@@ -1,0 +1,166 @@
+// SPDX-License-Identifier: MIT
+/* Both sides of the meeting at which memory is handed out. */
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "meeting.h"
+
+char own_name[32];
+
+/* The visitor's end and the host's, of a meeting that is on offer. */
+static int ends[2] = { -1, -1 };
+
+int __wrap_connect(int fd, const struct sockaddr *address, socklen_t length);
+int __real_connect(int fd, const struct sockaddr *address, socklen_t length);
+typeof(berth_meeting_pause) __wrap_berth_meeting_pause;
+
+/* So no name that is read from damaged memory leads anywhere. */
+int __wrap_connect(int fd, const struct sockaddr *address, socklen_t length)
+{
+	errno = ECONNREFUSED;
+	if (ends[0] < 0)
+		return -1;
+	CHECK(dup2(ends[0], fd) == fd);
+	close(ends[0]);
+	ends[0] = -1;
+	return 0;
+}
+
+/* There is no second try. */
+int __wrap_berth_meeting_pause(int64_t deadline, int64_t *pause_ns)
+{
+	return -EINTR;
+}
+
+int LLVMFuzzerInitialize(int *argc, char ***argv)
+{
+	clearenv();
+	OK(setenv("BERTH_MODULE", "off", 1));
+	OK(setenv("BERTH_GPU", "off", 1));
+	/* One that is quick to read. */
+	OK(setenv("BERTH_SYSROOT", HOSTS "/bare", 1));
+	snprintf(own_name, sizeof(own_name), "fuzz-%d", getpid());
+	return 0;
+}
+
+static struct meeting own_meeting(void)
+{
+	struct meeting meeting;
+
+	OK(berth_meeting_init(&meeting, MEETING_REGION, own_name, NULL, NULL, NULL));
+	return meeting;
+}
+
+static struct meeting_packet new_packet(void)
+{
+	struct meeting_packet packet = { .magic = MEETING_MAGIC, .version = MEETING_VERSION };
+
+	OK(berth_random_bytes(packet.nonce, NONCE_BYTES));
+	return packet;
+}
+
+static void send_packet(struct input *input, int socket, struct meeting_packet *packet, int fd)
+{
+	char control[CMSG_SPACE(sizeof(fd))] __attribute__((aligned(8))) = { 0 };
+	struct iovec vector = { packet, sizeof(*packet) - take(input, 1) % sizeof(*packet) };
+	struct msghdr message = { .msg_iov = &vector, .msg_iovlen = 1 };
+
+	damage(input, packet, sizeof(*packet));
+	if (fd >= 0) {
+		*(struct cmsghdr *)control = (struct cmsghdr){ .cmsg_len = CMSG_LEN(sizeof(fd)),
+							       .cmsg_level = SOL_SOCKET,
+							       .cmsg_type = SCM_RIGHTS };
+		memcpy(control + CMSG_LEN(0), &fd, sizeof(fd));
+		message.msg_control = control;
+		message.msg_controllen = sizeof(control);
+	}
+	CHECK(sendmsg(socket, &message, MSG_NOSIGNAL) > 0);
+}
+
+/* Returns whether the host's proof is sound. */
+static bool offer_damaged(struct input *input, int with_greeting, int with_reply)
+{
+	struct meeting_packet greeting = new_packet(), request = new_packet(), reply = new_packet();
+	struct meeting meeting = own_meeting();
+
+	withdraw_offer();
+	OK(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0, ends));
+	send_packet(input, ends[1], &greeting, with_greeting);
+	berth_meeting_prove(&meeting, ROLE_HOST, greeting.nonce, request.nonce, request.proof);
+	memcpy(reply.proof, request.proof, KEY_BYTES);
+	send_packet(input, ends[1], &reply, with_reply);
+	return !memcmp(reply.proof, request.proof, KEY_BYTES);
+}
+
+void offer(int memfd)
+{
+	offer_damaged(&(struct input){ (const uint8_t *)"", 0 }, -1, memfd);
+}
+
+void withdraw_offer(void)
+{
+	for (int i = 0; i < 2; i++) {
+		close(ends[i]);
+		ends[i] = -1;
+	}
+}
+
+static int count_fds(void)
+{
+	int count = 0;
+
+	for (int fd = 0; fd < 32; fd++)
+		count += fcntl(fd, F_GETFD) >= 0;
+	return count;
+}
+
+void try_region(struct input input)
+{
+	int fds = count_fds(), memfd = berth_memfd("fuzz", false);
+	uint8_t how = take(&input, 1);
+	size_t bytes = take_number(&input) % MIB;
+	struct berth_region_opts opts = { .size = sizeof(opts),
+					  .flags = how & 4 ? BERTH_REGION_READ_ONLY : 0 };
+	struct berth_region *region;
+	bool is_proved;
+
+	OK(ftruncate(memfd, bytes));
+	OK(fcntl(memfd, F_ADD_SEALS, (int)take(&input, 1) % (2 * F_SEAL_FUTURE_WRITE)));
+	is_proved = offer_damaged(&input, how & 1 ? memfd : -1, how & 2 ? -1 : memfd);
+	if (!TRY(berth_region_attach(own_name, &opts, 0, &region))) {
+		CHECK(is_proved && berth_region_bytes(region) == bytes);
+		CHECK(ftruncate(memfd, 0));
+		touch(berth_region_data(region), bytes);
+		berth_region_close(region);
+	}
+	withdraw_offer();
+	close(memfd);
+	CHECK(count_fds() == fds);
+}
+
+/* The host is a real one, with its thread, and only a sound proof may get its fd. */
+void try_host(struct input input)
+{
+	struct meeting_packet greeting, request = new_packet(), reply;
+	struct msghdr message = { .msg_iov = &(struct iovec){ &reply, sizeof(reply) },
+				  .msg_iovlen = 1 };
+	int visitor = socket(AF_UNIX, SOCK_SEQPACKET, 0), memfd = berth_memfd("fuzz", false);
+	struct meeting meeting = own_meeting();
+	unsigned char sound[KEY_BYTES];
+	struct host *host;
+
+	OK(berth_host_reserve(&meeting, &host));
+	OK(berth_host_publish(host, memfd));
+	OK(__real_connect(visitor, (struct sockaddr *)&meeting.address, meeting.address_length));
+	CHECK(TEMP_FAILURE_RETRY(recv(visitor, &greeting, sizeof(greeting), 0)) ==
+	      sizeof(greeting));
+	berth_meeting_prove(&meeting, ROLE_VISITOR, greeting.nonce, request.nonce, request.proof);
+	send_packet(&input, visitor, &request, take(&input, 1) % 2 ? memfd : -1);
+	berth_meeting_prove(&meeting, ROLE_VISITOR, greeting.nonce, request.nonce, sound);
+	/* There is no room for an fd, so one that comes is cut off. */
+	if (TEMP_FAILURE_RETRY(recvmsg(visitor, &message, 0)) > 0 && message.msg_flags & MSG_CTRUNC)
+		OK(memcmp(request.proof, sound, KEY_BYTES));
+	close(visitor);
+	berth_host_close(host);
+	close(memfd);
+}

@@ -1,0 +1,28 @@
+# SPDX-License-Identifier: MIT
+# libFuzzer targets, in a build of their own.
+
+FUZZERS := topology text import values wire shared sched
+FUZZ_BUILD := O=$(O)/fuzz CC=clang CFLAGS='-O1 -g' \
+	EXTRA='-fsanitize=fuzzer-no-link,address,undefined $(SANITIZE)'
+
+.PHONY: fuzz fuzzers
+
+fuzz_objects = $(patsubst %,$(O)/obj/selftests/fuzz/%.o,$1)
+SURROUNDINGS := berth_random_bytes berth_memory_check_room berth_memory_huge_bytes madvise \
+	berth_meeting_pause
+
+$(O)/fuzzers/topology: $(call fuzz_objects,xml_mutator)
+$(O)/fuzzers/wire: $(call fuzz_objects,wire_roster wire_frames rank surroundings nudge_mutator)
+$(O)/fuzzers/wire: WRAPPED := $(SURROUNDINGS) berth_sock_listen berth_sock_accept berth_sock_connect poll
+$(O)/fuzzers/shared $(O)/fuzzers/sched: $(call fuzz_objects,meeting rank surroundings nudge_mutator)
+$(O)/fuzzers/shared $(O)/fuzzers/sched: WRAPPED := $(SURROUNDINGS) connect
+
+$(O)/fuzzers/%: $(O)/obj/selftests/fuzz/%.o $(call fuzz_objects,fuzz) $(O)/lib/libberth.a
+	$(call say,LD) $(LINK) -fsanitize=fuzzer $(filter %.o,$^) $(filter %.a,$^) $(LIB_LIBS) \
+		$(WRAPPED:%=-Xlinker --wrap=%) -o $@
+
+fuzzers: $(addprefix $(O)/fuzzers/,$(or $(ONLY),$(FUZZERS))) $(O)/hosts/made
+
+fuzz:
+	@$(MAKE) $(JOBS) fuzzers $(FUZZ_BUILD)
+	@FUZZ_SECONDS=$(FUZZ_SECONDS) selftests/fuzz/run.sh $(O)/fuzz $(or $(ONLY),$(FUZZERS))

@@ -1,0 +1,37 @@
+// SPDX-License-Identifier: MIT
+/*
+ * What comes over the network. An input's first byte says at which stage.
+ * No network socket is ever opened, so the addresses in cards lead nowhere.
+ */
+#include <unistd.h>
+
+#include "wire.h"
+
+int new_sock(struct sock *sock)
+{
+	int ends[2];
+
+	OK(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends));
+	*sock = berth_sock_of(private_fd(ends[0]));
+	return ends[1];
+}
+
+int LLVMFuzzerInitialize(int *argc, char ***argv)
+{
+	clearenv();
+	OK(setenv("BERTH_MODULE", "off", 1));
+	OK(setenv("BERTH_NET", "epoll", 1));
+	learn_greeting();
+	return 0;
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+	static void (*const stages[])(struct input) = { try_as_meeting_point, try_as_visitor,
+							try_frames };
+	struct input input = { data, size };
+	size_t stage = take(&input, 1) % ARRAY_SIZE(stages);
+
+	stages[stage](input);
+	return 0;
+}

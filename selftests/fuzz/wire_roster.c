@@ -1,0 +1,208 @@
+// SPDX-License-Identifier: MIT
+/* Meeting at an address: handshakes, notices and cards. Peers say all theirs, and hang up. */
+#include <poll.h>
+#include <sodium.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "wire.h"
+
+#define MOST_PEERS 4
+#define MOST_NOTICES 4
+
+static struct peer {
+	struct sock sock; /* until the rank takes it */
+	int fd;
+	bool has_key;
+} peers[MOST_PEERS];
+
+static int peer_count, peers_taken;
+/* Rank 0's. */
+static struct greeting greeting;
+static struct key key;
+
+typeof(berth_sock_listen) __wrap_berth_sock_listen;
+typeof(berth_sock_accept) __wrap_berth_sock_accept;
+typeof(berth_sock_connect) __wrap_berth_sock_connect;
+typeof(berth_meeting_pause) __wrap_berth_meeting_pause;
+typeof(poll) __wrap_poll, __real_poll;
+
+static bool take_peer(struct sock *sock)
+{
+	*sock = NO_SOCK;
+	if (peers_taken < peer_count)
+		*sock = peers[peers_taken++].sock;
+	return sock->fd >= 0;
+}
+
+int __wrap_berth_sock_listen(struct sock *sock, uint16_t *port, const struct address *only)
+{
+	*sock = berth_sock_of(private_fd(eventfd(1, EFD_NONBLOCK)));
+	return 0;
+}
+
+int __wrap_berth_sock_accept(const struct sock *listener, struct sock *sock)
+{
+	eventfd_read(listener->fd, &(eventfd_t){ 0 });
+	return take_peer(sock) ? 0 : -EAGAIN;
+}
+
+int __wrap_berth_sock_connect(struct sock *sock, const struct address *address)
+{
+	return take_peer(sock) ? 0 : -ECONNREFUSED;
+}
+
+/* Once the peers have no more to say, a signal ends the wait. */
+int __wrap_berth_meeting_pause(int64_t deadline, int64_t *pause_ns)
+{
+	return peers_taken < peer_count ? 0 : -EINTR;
+}
+
+int __wrap_poll(struct pollfd *fds, nfds_t count, int timeout_ms)
+{
+	int ready = __real_poll(fds, count, 0);
+
+	errno = EINTR;
+	return ready ?: -1;
+}
+
+static struct peer *add_peer(void)
+{
+	struct peer *peer = &peers[peer_count++];
+
+	peer->fd = new_sock(&peer->sock);
+	return peer;
+}
+
+static void say(const struct peer *peer, const void *data, size_t bytes)
+{
+	CHECK(write(peer->fd, data, bytes) == (ssize_t)bytes);
+}
+
+static void prove(struct input *input, struct peer *peer, const struct greeting *called,
+		  const struct greeting *caller, uint64_t answer, unsigned char *proof)
+{
+	struct {
+		struct greeting called, caller;
+		uint64_t answer;
+	} text = { *called, *caller, answer };
+	unsigned char right[KEY_BYTES];
+
+	crypto_auth_hmacsha256(right, (const unsigned char *)&text, sizeof(text), key.bytes);
+	memcpy(proof, right, KEY_BYTES);
+	damage(input, proof, KEY_BYTES);
+	peer->has_key = !memcmp(proof, right, KEY_BYTES);
+}
+
+/* Notices, each with @cards if it is of that kind, and then any bytes. */
+static void say_the_rest(struct input *input, const struct peer *peer, int cards)
+{
+	struct input tail;
+
+	for (int count = take(input, 1) % (MOST_NOTICES + 1); count; count--) {
+		struct notice notice = { .kind = take(input, 1), .ranks = RANKS };
+
+		damage(input, &notice, sizeof(notice));
+		say(peer, &notice, sizeof(notice));
+		for (int i = 0; notice.kind == NOTICE_CARDS && i < cards; i++) {
+			struct card card = { .address_count = 1 };
+
+			damage(input, &card, sizeof(card));
+			say(peer, &card, sizeof(card));
+		}
+	}
+	tail = take_bytes(input, take(input, 1));
+	say(peer, tail.at, tail.left);
+	shutdown(peer->fd, SHUT_WR);
+}
+
+static void check_roster(const struct berth_comm *comm)
+{
+	const struct hosts *hosts = &comm->job.hosts;
+
+	CHECK(hosts->count >= 1 && hosts->count <= RANKS && hosts->first[hosts->count] == RANKS);
+	for (int rank = 0; comm->net && rank < RANKS; rank++)
+		CHECK(comm->net->cards[rank].address_count >= 1 &&
+		      comm->net->cards[rank].address_count <= MAX_ADDRESSES);
+}
+
+static int meet(int rank)
+{
+	struct berth_comm_opts opts = { .job = "fuzz", .key = JOB_KEY, .address = "127.0.0.1:1" };
+	struct identity identity = { .shm_disabled = true };
+	struct berth_comm *comm = new_comm(rank);
+	int ret = TRY(berth_net_meet(comm, &opts, &identity, &(int64_t){ BERTH_FOREVER }));
+
+	if (!ret)
+		check_roster(comm);
+	berth_net_close(comm->net, false);
+	berth_endpoint_close(&comm->endpoint, false);
+	free(comm);
+	return ret;
+}
+
+/* Returns how many had the key. The others must have heard no more than @most bytes. */
+static int dismiss_peers(size_t most)
+{
+	int with_key = 0;
+
+	for (int i = 0; i < peer_count; i++) {
+		char heard[1024];
+
+		CHECK(peers[i].has_key || read(peers[i].fd, heard, sizeof(heard)) <= (ssize_t)most);
+		with_key += peers[i].has_key;
+		if (i >= peers_taken)
+			berth_sock_close(&peers[i].sock);
+		close(peers[i].fd);
+	}
+	peer_count = peers_taken = 0;
+	return with_key;
+}
+
+void learn_greeting(void)
+{
+	OK(berth_key_read(&key, JOB_KEY, false));
+	shutdown(add_peer()->fd, SHUT_WR);
+	CHECK(meet(0) == -EINTR);
+	CHECK(read(peers->fd, &greeting, sizeof(greeting)) == sizeof(greeting));
+	dismiss_peers(0);
+}
+
+void try_as_meeting_point(struct input input)
+{
+	int ret;
+
+	while (input.left && peer_count < MOST_PEERS) {
+		struct peer *peer = add_peer();
+		struct hello hello = { .greeting = greeting };
+
+		hello.greeting.rank = peer_count;
+		damage(&input, &hello.greeting, sizeof(hello.greeting));
+		prove(&input, peer, &greeting, &hello.greeting, 0, hello.proof);
+		say(peer, &hello, sizeof(hello));
+		say_the_rest(&input, peer, 1);
+	}
+	ret = meet(0);
+	CHECK(dismiss_peers(sizeof(struct greeting) + sizeof(struct verdict)) >= RANKS - 1 || ret);
+}
+
+void try_as_visitor(struct input input)
+{
+	struct greeting own = greeting;
+	int ret;
+
+	own.rank = 1;
+	while (input.left && peer_count < MOST_PEERS) {
+		struct peer *peer = add_peer();
+		struct verdict verdict = { .answer = take_number(&input) };
+		struct greeting theirs = greeting;
+
+		damage(&input, &theirs, sizeof(theirs));
+		prove(&input, peer, &theirs, &own, verdict.answer, verdict.proof);
+		say(peer, &theirs, sizeof(theirs));
+		say(peer, &verdict, sizeof(verdict));
+		say_the_rest(&input, peer, RANKS);
+	}
+	ret = meet(1);
+	CHECK(dismiss_peers(sizeof(struct hello)) || ret);
+}
