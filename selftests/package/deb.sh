@@ -48,7 +48,9 @@ dkms_builds_for() {
 	headers=$(realpath -e "${KERNELS:-build/kernels}/$1/build") || skip "there are no test kernels"
 	unpack
 	mkdir "$tmp/dkms" "$tmp/modules"
-	dkms build "${trees[@]}" -m berth -v "$version" -k test --kernelsourcedir "$headers" --no-depmod ||
+	# BTF would need pahole, which the headers bring where they are installed.
+	MAKEFLAGS=CONFIG_DEBUG_INFO_BTF_MODULES= dkms build "${trees[@]}" -m berth -v "$version" -k test \
+		--kernelsourcedir "$headers" --no-depmod ||
 		fail "$(cat "$tmp"/dkms/berth/*/build/make.log)"
 	module=$(echo "$tmp/dkms/berth/$version"/test/*/module/berth.ko*)
 	same "$version" "$(modinfo -F version "$module")"

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: MIT
 # What is installed and packaged.
 
-PACKAGE_TESTS := $(addprefix selftests/package/,pages.sh completion.sh install.sh manifests.sh)
+PACKAGE_TESTS := $(addprefix selftests/package/,pages.sh completion.sh install.sh deb.sh manifests.sh)
 BUILD_TESTS += $(PACKAGE_TESTS)
 
 .PHONY: check-package check-host check-clean-tree
