@@ -311,7 +311,7 @@ static void be_forked_child(TESTER, int index)
 	berth_comm_close(inherited);
 }
 
-TEST_JOB(a_forked_child_is_no_rank_and_does_no_harm, 2)
+static void fork_a_child(RANK)
 {
 	char *own;
 
@@ -322,6 +322,12 @@ TEST_JOB(a_forked_child_is_no_rank_and_does_no_harm, 2)
 	reap(_metadata, spawn(_metadata, be_forked_child, 9));
 	BARRIER();
 	OK(berth_recv(comm, !rank, own, 100, NULL, NULL, PATIENCE));
+}
+
+TEST(a_forked_child_is_no_rank_and_does_no_harm)
+{
+	NEEDS(advice);
+	run_job(_metadata, 2, fork_a_child, -1);
 }
 
 TEST_HARNESS_MAIN

@@ -6,6 +6,8 @@
 set -euo pipefail
 sysroot=$(realpath "$1") build=$(realpath "$2") folder=$3
 emulator=$(command -v qemu-aarch64)
+# With large pages, the loader puts a small TLS block where the emulator's system calls give EFAULT.
+tunables=GLIBC_TUNABLES=glibc.rtld.optional_static_tls=65536
 
 rm -rf "$folder"
 mkdir -p "$folder"
@@ -16,7 +18,7 @@ find "$build"/{bin,examples,tests} -type f -executable | while read -r program; 
 	cat >"$script" <<-END
 		#!/bin/sh
 		ulimit -c 0
-		BERTH_TEST_EMULATED=1 exec ${emulator@Q} -cpu neoverse-n1 -L ${sysroot@Q} -0 "\$0" ${program@Q} "\$@"
+		BERTH_TEST_EMULATED=1 exec ${emulator@Q} -cpu neoverse-n1 -E $tunables -L ${sysroot@Q} -0 "\$0" ${program@Q} "\$@"
 	END
 	chmod +x "$script"
 done

@@ -204,6 +204,7 @@ TEST(another_process_feeds_and_stops_a_scheduler_that_sleeps)
 {
 	pid_t pid = spawn(_metadata, schedule_twice, 0);
 
+	NEEDS(partial_pages);
 	OK(berth_sched_attach(unique_name(), NULL, PATIENCE, &sched));
 	context = context_of(_metadata, sched);
 	window = info_of(_metadata, sched).data;
