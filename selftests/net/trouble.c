@@ -38,6 +38,7 @@ static void send_slowly(TESTER, int rank)
 
 TEST(a_send_that_is_moving_outlasts_its_timeout)
 {
+	NEEDS(tcp_info);
 	MAKE_NETWORK(2);
 	if (!RUN("sh", "-c",
 		 "tc qdisc add dev port1 root tbf rate 100mbit burst 64kb latency 50ms 2>/dev/null"))

@@ -2,6 +2,8 @@
 /* Trying what every Linux has, but an emulator or a sandbox may not. */
 #include <errno.h>
 #include <fcntl.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <numaif.h>
 #include <pthread.h>
 #include <sys/mman.h>
@@ -55,6 +57,18 @@ const char *why_no_subreaper(void)
 	int is_one;
 
 	return prctl(PR_GET_CHILD_SUBREAPER, &is_one) ? "no process can adopt orphans here" : NULL;
+}
+
+const char *why_no_tcp_info(void)
+{
+	int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+	struct tcp_info info;
+	socklen_t length = sizeof(info);
+	bool whole =
+		!getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &length) && length == sizeof(info);
+
+	close(fd);
+	return whole ? NULL : "TCP_INFO is bare here";
 }
 
 /* With pages larger than the host's, qemu-user maps a copy of a file's last, partial one. */

@@ -72,6 +72,7 @@ const char *why_no_mlock2(void);
 const char *why_no_move_pages(void);
 const char *why_no_advice(void);
 const char *why_no_subreaper(void);
+const char *why_no_tcp_info(void);
 const char *why_no_partial_pages(void);
 const char *why_no_threads_after_fork(void);
 
