@@ -9,8 +9,8 @@ trap 'rm -rf "$work"' EXIT
 
 cat >"$tree/etc/systemd/system/guest.service" <<'END'
 [Unit]
-Wants=docker.socket
-After=docker.socket
+Wants=docker.socket dbus.service
+After=docker.socket dbus.service
 SuccessAction=poweroff-force
 FailureAction=poweroff-force
 
