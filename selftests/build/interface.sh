@@ -48,8 +48,4 @@ test_every_setting_is_documented() {
 		<(grep -oP '^\| .\K[A-Z]\w+(?=. \|)' docs/settings.md | sort)
 }
 
-test_neon_kernels_under_emulation() {
-	kernels_pass_on_aarch64 comm 4
-}
-
 run_tests

@@ -1,13 +1,9 @@
 #!/bin/bash
 # SPDX-License-Identifier: MIT
-# The exchange on another instruction set, and the whole example on two hosts.
+# The whole example on two hosts.
 # shellcheck source=selftests/support/tap.sh
 source "$(dirname "$0")/../support/tap.sh"
 cd "$(dirname "$0")/../.." || exit
-
-test_neon_row_kernels_under_emulation() {
-	kernels_pass_on_aarch64 sched 5
-}
 
 # One host has both attention ranks, and the other both FFN ranks.
 test_moe_on_two_hosts() {

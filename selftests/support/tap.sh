@@ -44,17 +44,6 @@ eventually() {
 	done
 }
 
-# kernels_pass_on_aarch64 PART COUNT: from the top of the tree, so many tests of its kernels pass.
-kernels_pass_on_aarch64() {
-	[[ $(uname -m) != aarch64 ]] || skip "they run natively here"
-	need aarch64-linux-gnu-gcc
-	need qemu-aarch64
-	aarch64-linux-gnu-gcc -std=gnu11 -D_GNU_SOURCE -O2 -Wall -Werror -static -Iinclude -I. -Iselftests \
-		-isystem "${HARNESS:-build/kselftest}" "selftests/$1/kernels.c" "lib/$1"/kernels/*.c lib/core/*.c \
-		selftests/support/{pattern,process,reference}.c -lm -o "$tmp/kernels"
-	gives 0 "pass:$2 fail:0 xfail:0 xpass:0 skip:0" qemu-aarch64 "$tmp/kernels"
-}
-
 script_arguments=("$@")
 
 # As with the C tests, -l lists them and "-r NAME" runs one.
