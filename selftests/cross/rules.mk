@@ -32,8 +32,9 @@ aarch64-module:
 	done
 
 # io_uring is not emulated, so a run on tcp would repeat the one on epoll.
+# The doctor's tests take the kernel to be whole, and start it under seccomp filters.
 EMULATED_RUNS = $(subst $(O)/tests/,$(EMULATED)/tests/,$(TEST_PROGRAMS) $(filter-out tcp@%,$(NET_RUNS))) \
-	$(addprefix $(EMULATED):,$(TOOL_TESTS))
+	$(addprefix $(EMULATED):,$(filter-out %/doctor.sh,$(TOOL_TESTS)))
 # The vector kernels, and what depends most on the size of a page.
 QUICK_RUNS := $(addprefix $(EMULATED)/tests/,comm/kernels sched/kernels core/api core/wait cache/key \
 	region/memory region/allocator comm/message comm/window comm/collective cross/gaps)
