@@ -17,25 +17,35 @@
 #define PATH_BYTES (sizeof(struct sockaddr_un) + sizeof(LOCK_SUFFIX))
 #define NAME_LENGTH (sizeof(FOLDER_PREFIX) - 1 + FOLDER_DIGITS)
 
-/* Returns the fd, or a negative errno without a sentence: -EEXIST if somebody has it. */
-static int take_lock(const char *socket, int create)
+/*
+ * An owner locks a name exclusively, and a sweeper shares the lock, so the two can be told
+ * apart. Returns the fd, or a negative errno without a sentence: -EEXIST if the name has an
+ * owner, and -EAGAIN if it is being removed.
+ */
+static int take_lock(const char *socket, bool to_own)
 {
+	int flags = O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC | (to_own ? O_CREAT : 0);
 	struct stat locked, named;
 	char path[PATH_BYTES];
 	int fd, ret;
 
 	snprintf(path, sizeof(path), "%s" LOCK_SUFFIX, socket);
-	fd = private_fd(open(path, O_RDONLY | create | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC, 0444));
+	fd = private_fd(open(path, flags, 0444));
 	if (fd < 0)
 		return -errno;
-	if (create)
+	if (to_own)
 		fchmod(fd, 0444);
-	errno = EWOULDBLOCK;
-	if (!flock(fd, LOCK_EX | LOCK_NB) && !fstat(fd, &locked) && !stat(path, &named) &&
-	    locked.st_ino == named.st_ino)
-		return fd;
-	ret = errno == EWOULDBLOCK || errno == ENOENT ? -EEXIST : -errno;
-	berth_private_fd_close(fd);
+	if (flock(fd, (to_own ? LOCK_EX : LOCK_SH) | LOCK_NB)) {
+		ret = -errno;
+		if (ret == -EAGAIN && (!to_own || flock(fd, LOCK_SH | LOCK_NB)))
+			ret = -EEXIST;
+	} else if (fstat(fd, &locked) || stat(path, &named)) {
+		ret = errno == ENOENT ? -EAGAIN : -errno;
+	} else {
+		ret = locked.st_ino == named.st_ino ? fd : -EAGAIN;
+	}
+	if (ret < 0)
+		berth_private_fd_close(fd);
 	return ret;
 }
 
@@ -58,7 +68,7 @@ static int is_lock(const struct dirent *entry)
 	       !strcmp(digits + FOLDER_DIGITS, LOCK_SUFFIX);
 }
 
-static void sweep(const char *folder)
+static void remove_stale(const char *folder)
 {
 	struct dirent **entries;
 	int count = scandir(folder, &entries, is_lock, NULL);
@@ -69,7 +79,7 @@ static void sweep(const char *folder)
 
 		memcpy(stpcpy(socket, folder), entries[i]->d_name, NAME_LENGTH);
 		socket[strlen(folder) + NAME_LENGTH] = '\0';
-		lock = take_lock(socket, 0);
+		lock = take_lock(socket, false);
 		if (lock >= 0)
 			berth_folder_release(socket, lock);
 		free(entries[i]);
@@ -78,43 +88,32 @@ static void sweep(const char *folder)
 		free(entries);
 }
 
-/* Returns an fd that holds the lock on the folder itself, or -1. */
-static int lock_folder(const char *folder, int64_t timeout_ns)
-{
-	int fd = private_fd(open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-	int64_t deadline = berth_deadline(timeout_ns), pause_ns = 0;
-
-	while (fd >= 0 && flock(fd, LOCK_EX | LOCK_NB)) {
-		if (errno != EWOULDBLOCK ||
-		    berth_meeting_pause(deadline, &pause_ns) == -ETIMEDOUT) {
-			berth_private_fd_close(fd);
-			return -1;
-		}
-	}
-	return fd;
-}
-
-/*
- * A sweeper has each stale name for a moment, and the folder's lock throughout. So a
- * name is known to be taken only if it still is under that lock.
- */
-int berth_folder_claim(const char *socket)
+/* One sweeps at a time, or a slow one could remove the files of a name's next owner. */
+static void sweep_beside(const char *socket)
 {
 	char folder[sizeof(struct sockaddr_un)] = "";
-	int lock = take_lock(socket, O_CREAT), guard, ret;
+	int fd;
 
 	memcpy(folder, socket, strlen(socket) - NAME_LENGTH);
-	guard = lock_folder(folder, lock == -EEXIST ? ANSWER_NS : 0);
-	if (lock == -EEXIST)
-		lock = take_lock(socket, O_CREAT);
-	if (lock >= 0 && guard >= 0)
-		sweep(folder);
-	berth_private_fd_close(guard);
+	fd = private_fd(open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+	if (fd >= 0 && !flock(fd, LOCK_EX | LOCK_NB))
+		remove_stale(folder);
+	berth_private_fd_close(fd);
+}
 
+int berth_folder_claim(const char *socket)
+{
+	int64_t deadline = berth_deadline(ANSWER_NS), pause_ns = 0;
+	int lock, ret;
+
+	while ((lock = take_lock(socket, true)) == -EAGAIN)
+		if (berth_meeting_pause(deadline, &pause_ns) == -ETIMEDOUT)
+			return -EEXIST;
 	if (lock < 0) {
 		errno = -lock;
 		return lock == -EEXIST ? lock : fail_errno("cannot lock %s" LOCK_SUFFIX, socket);
 	}
+	sweep_beside(socket);
 	if (!unlink(socket) || errno == ENOENT)
 		return lock;
 	ret = fail_errno("cannot remove the stale socket %s", socket);

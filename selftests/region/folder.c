@@ -4,6 +4,7 @@
 #include <glob.h>
 #include <limits.h>
 #include <sys/file.h>
+#include <sys/resource.h>
 
 #include "support.h"
 
@@ -83,26 +84,31 @@ static void claim_once(TESTER)
 	berth_host_close(host);
 }
 
+static int lock_as_a_sweeper(TESTER)
+{
+	glob_t found = list("*.lock");
+	int lock;
+
+	CHECK(found.gl_pathc == 1);
+	lock = open(*found.gl_pathv, O_RDONLY);
+	globfree(&found);
+	CHECK(!flock(lock, LOCK_SH));
+	return lock;
+}
+
 static void sweep_slowly_or_succeed(TESTER, int index)
 {
-	int folder, lock;
-	glob_t found;
+	int lock;
 
 	if (index) {
 		claim_once(_metadata);
 		return;
 	}
-	found = list("*.lock");
-	CHECK(found.gl_pathc == 1);
-	folder = open(scratch_folder(), O_RDONLY);
-	lock = open(*found.gl_pathv, O_RDONLY);
-	globfree(&found);
-	CHECK(!flock(folder, LOCK_EX) && !flock(lock, LOCK_EX));
+	lock = lock_as_a_sweeper(_metadata);
 	announce(SWEEPING);
 	AWAIT(CLAIMING);
 	sleep_ms(100);
 	close(lock);
-	close(folder);
 }
 
 TEST(a_name_that_is_being_swept_is_not_taken)
@@ -113,16 +119,49 @@ TEST(a_name_that_is_being_swept_is_not_taken)
 	ASSERT_EQ(0, count_files());
 }
 
-TEST(a_stopped_sweeper_holds_nobody_up_for_good)
+static long count_sleeps(void)
 {
-	int folder = open(scratch_folder(), O_RDONLY);
-	struct berth_region *region, *other;
+	struct rusage usage;
+
+	getrusage(RUSAGE_THREAD, &usage);
+	return usage.ru_nvcsw;
+}
+
+/* A stopped sweeper has that lock, and so has anybody who keeps systemd-tmpfiles out. */
+TEST(a_lock_on_the_folder_holds_nobody_up)
+{
+	int folder = open(scratch_folder(), O_RDONLY), ret;
+	struct berth_region *region;
+	struct meeting meeting;
+	struct host *host;
+	long sleeps = 1;
 
 	CHECK(!flock(folder, LOCK_EX));
 	region = publish(_metadata, "name");
-	FAILS(EEXIST, "exists", berth_region_create("name", 4096, IN_FOLDER, &other));
+	OK(berth_meeting_init(&meeting, MEETING_REGION, "name", NULL, KEY, scratch_folder()));
+	/* The file system, or an emulator, may sleep now and then. */
+	for (int tries = 0; sleeps && tries < 20; tries++) {
+		sleeps = count_sleeps();
+		ret = berth_host_reserve(&meeting, &host);
+		sleeps = count_sleeps() - sleeps;
+		ASSERT_EQ(-EEXIST, ret);
+	}
+	ASSERT_EQ(0, sleeps);
 	berth_region_close(region);
 	close(folder);
+}
+
+TEST(a_sweeper_that_has_stopped_at_a_name_holds_nobody_up_for_good)
+{
+	struct berth_region *region;
+	int lock;
+
+	scratch_folder();
+	run_with_victim(_metadata, 1, publish_and_die, 0);
+	lock = lock_as_a_sweeper(_metadata);
+	FAILS(EEXIST, "exists", berth_region_create("killed", 4096, IN_FOLDER, &region));
+	close(lock);
+	berth_region_close(publish(_metadata, "killed"));
 }
 
 TEST_HARNESS_MAIN
