@@ -25,6 +25,11 @@ test_keeps_the_librarys_calls_and_types() {
 
 test_keeps_the_librarys_constants_and_fields() { holds $baseline/library.def gcc; }
 
+# lost BASELINE: its declarations that the headers no longer have.
+lost() { LC_ALL=C comm -23 <(LC_ALL=C sort "$1") <($abi/declarations.py); }
+
+test_keeps_the_declarations() { same "" "$(lost $baseline/declarations)"; }
+
 test_keeps_the_uapi_layout() { holds $baseline/uapi.def gcc -Wpadded -Werror; }
 
 test_keeps_the_tools_json_keys() {
@@ -45,10 +50,11 @@ test_keeps_the_uapi_layout_for_32_bit_callers() {
 }
 
 test_keeps_taking_structs_of_their_first_size() {
-	same "" "$(comm -13 <(grep -hoP '^GROWING\(\K\w+, \w+' $baseline/*.def | sort) <({
-		grep -rhozP '\b(opts_read|result_write|size_through)\(\s*(struct )?\Kberth_\w+,\s+\w+' lib
+	local not_the_callers='berth_(cache_entry|task|table\w*),'
+	diff <(grep -hoP "^GROWING\(\K(?!$not_the_callers)\w+, \w+" $baseline/*.def | sort) <({
+		grep -rhozP '\b(opts_read|element_read|result_write|size_through)\(\s*(struct )?\Kberth_\w+,\s+\w+' lib
 		grep -ozP '\tCOMMAND\(\w+, \w+, \K\w+, \w+' kmod/ioctl.c | sed -z 's/^/berth_ioc_/'
-	} | sed -zE 's/\s+/ /' | tr '\0' '\n' | sort -u))"
+	} | sed -zE 's/\s+/ /' | tr '\0' '\n' | sort -u)
 }
 
 test_the_baseline_is_complete() {
@@ -56,6 +62,7 @@ test_the_baseline_is_complete() {
 	{
 		diff $baseline/library.def <($abi/describe.py berth.h $baseline/library.def) &&
 			diff $baseline/uapi.def <($abi/describe.py uapi/linux/berth.h $baseline/uapi.def) &&
+			diff $baseline/declarations <($abi/declarations.py) &&
 			diff $baseline/json.keys <($abi/keys.sh "$BUILD") &&
 			diff <(grep -o '<elf-symbol .*' $baseline/libberth.abi) \
 				<($abi/dump.sh "$BUILD/lib/libberth.so" | grep -o '<elf-symbol .*')
@@ -67,7 +74,7 @@ test_abidiff_passes_growth_and_refuses_breaks() {
 	local type_of_int="type-id='95e97e5e'" any_type="type-id='\\w+'"
 	need abidiff
 
-	edited $old "s{($struct)'128'(.*?)<data-member [^>]*'64'>.*?</data-member>}{\$1'64'\$2}gs"
+	edited $old "s{($struct)'\\d+'(.*?)<data-member [^>]*'64'>.*?(</class-decl>)}{\$1'64'\$2\$3}gs"
 	$abi/compare.py "$tmp/edited" $old
 	gives 4 "data member deletion" $abi/compare.py $old "$tmp/edited"
 	edited $old "s{($struct.*?name='stream' )$any_type}{\$1$type_of_int}gs"
@@ -88,6 +95,15 @@ test_a_changed_constant_or_field_is_refused() {
 	gives 1 "berth_ioc_pin.bytes has moved" holds "$tmp/edited" gcc
 	edited $baseline/uapi.def 's/FIXED\(berth_ioc_name, \d+/FIXED(berth_ioc_name, 8/'
 	gives 1 "berth_ioc_name may not grow" holds "$tmp/edited" gcc
+}
+
+test_a_changed_declaration_is_refused() {
+	edited $baseline/declarations 's/berth_topo_distance.*\Kint from, int to/int to, int from/'
+	gives 0 berth_topo_distance lost "$tmp/edited"
+	edited $baseline/declarations 's/berth_send\(.*\Kconst void/void/'
+	gives 0 berth_send lost "$tmp/edited"
+	edited $baseline/declarations 's/berth_ioc_pin: \K__u64 bytes/__s64 bytes/'
+	gives 0 berth_ioc_pin lost "$tmp/edited"
 }
 
 run_tests
