@@ -215,8 +215,7 @@ struct berth_sched_info {
 	uint32_t size;
 	uint32_t flags;
 	void *data; /* the window; NULL if this process has no mapping of it from berth */
-	/* With a communicator, for the creator. All signals but BERTH_SCHED_SIGNAL are berth's.
-	 */
+	/* The creator's, with a communicator. All signals but BERTH_SCHED_SIGNAL are berth's. */
 	struct berth_window *window;
 	const char *fallbacks; /* what it did not get and why, a line each; or "" */
 	int32_t rank; /* -1 without a communicator */
