@@ -60,8 +60,7 @@ TEST(file_cut_at_any_byte_is_set_aside_and_salvaged)
 		clear_folder();
 		save(_metadata, DB, broken.data, broken.bytes);
 		found = use_broken_file(_metadata);
-		/* An empty file is a new one, and a cut in the last page spoils only its entries.
-		 */
+		/* An empty file is new, and a cut in the last page spoils only its entries. */
 		CHECK(exists(ASIDE) || !broken.bytes || broken.bytes > sound.bytes - 4096);
 		if (exists(ASIDE) && found > most)
 			most = found;

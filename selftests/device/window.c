@@ -217,8 +217,7 @@ TEST_STAND_IN(nothing_is_freed_under_a_waiting_stream_or_a_peer)
 	run_gpu_job(_metadata, 2, close_in_turn, -1);
 }
 
-/* A window of host memory follows, since a part that a peer still mapped waits for a later close.
- */
+/* A host window follows, since a part that a peer still mapped waits for a later close. */
 static uint64_t shared_bytes_after_a_window(TESTER, struct berth_comm *comm)
 {
 	uint64_t bytes;

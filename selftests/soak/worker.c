@@ -58,8 +58,7 @@ static int join(struct job *job, const char *group)
 	while ((ret = berth_comm_join(&opts, BERTH_FOREVER, &job->comm)) == -EINTR)
 		if (job->mortal && board->killing)
 			return ret;
-	/* Once all have come to an address, BERTH_NET_TIMEOUT_MS ends the wait for one that died.
-	 */
+	/* Once all are at an address, BERTH_NET_TIMEOUT_MS ends the wait for one that died. */
 	if (ret == -ETIMEDOUT && spread && job->mortal && board->killing)
 		return ret;
 	return ret ? expect_loss(job, ret) : 0;
