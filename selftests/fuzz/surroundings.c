@@ -47,5 +47,7 @@ size_t __wrap_berth_memory_huge_bytes(const void *data, size_t bytes)
 /* Filling pages ahead of their use would take most of the time. */
 int __wrap_madvise(void *data, size_t bytes, int advice)
 {
-	return 0;
+	/* The library asks this to learn whether advice is heeded at all. */
+	errno = EINVAL;
+	return advice < 0 ? -1 : 0;
 }
