@@ -32,6 +32,9 @@ static void try_a_region(void)
 		find(ERROR, "file_limit", .cause = library_error(),
 		     .cure = "\"ulimit -f unlimited\", or LimitFSIZE=infinity in the systemd unit",
 		     .docker = "--ulimit fsize=-1");
+	else if (ret == -ENOMEM && strstr(berth_last_error(), "address space"))
+		find(ERROR, "full", .cause = library_error(),
+		     .cure = "\"ulimit -v unlimited\", or LimitAS=infinity in the systemd unit");
 	else if (ret == -ENOMEM)
 		report_no_room(VERDICT_ERROR, library_error(), false);
 	else if (ret)

@@ -16,6 +16,12 @@ static bool can_collapse(void)
 	return strverscmp(first_line(host_path("/proc/sys/kernel/osrelease")), "6.1") >= 0;
 }
 
+/* A sandbox that hides /sys says nothing of the kernel. */
+static bool lacks_huge_pages(void)
+{
+	return !access(host_path("/sys/kernel/mm"), X_OK) && access(host_path(SHMEM_ENABLED), F_OK);
+}
+
 static void explain(void)
 {
 	const char *mode = first_line(host_path(SHMEM_ENABLED));
@@ -25,7 +31,7 @@ static void explain(void)
 		     .cause = text("this kernel's shmem_enabled is \"%s\"" COST,
 				   strstr(mode, "[deny]") ? "deny" : "never"),
 		     .cure = "on the host, \"echo advise | sudo tee " SHMEM_ENABLED "\"");
-	else if (!*mode)
+	else if (lacks_huge_pages())
 		find(WARNING, "unsupported",
 		     .cause = "this kernel shows no transparent huge pages" COST,
 		     .cure = "use a kernel with CONFIG_TRANSPARENT_HUGEPAGE; or reserve pages with \"sudo sysctl vm.nr_hugepages=N\" and ask for BERTH_PAGES_HUGETLB");
@@ -34,6 +40,11 @@ static void explain(void)
 		     .cause =
 			     "a parent of this process turned huge pages off for its children" COST,
 		     .cure = "have the supervisor or runtime not call prctl(PR_SET_THP_DISABLE); THP_enabled in /proc/PID/status shows which did");
+	else if (!*mode)
+		find(UNKNOWN, "unchecked",
+		     .cause = "a trial region showed no huge page, and " SHMEM_ENABLED
+			      ", which may say why, cannot be read",
+		     .cure = "let this process read /sys, or run the doctor on the host");
 	else
 		find(WARNING, "unavailable",
 		     .cause =

@@ -49,6 +49,7 @@ static struct finding explain_denial(void)
 static void explain_absence(const char *refusal)
 {
 	int device = open(DEVICE, O_RDWR | O_CLOEXEC), error = device < 0 ? errno : 0;
+	bool is_required = setting_is("BERTH_MODULE", "require");
 	struct finding finding;
 
 	if (!error) {
@@ -62,8 +63,10 @@ static void explain_absence(const char *refusal)
 			.severity = VERDICT_NOTE,
 			.id = "not_loaded",
 			.cause =
-				"the optional module is not loaded: pages may still migrate, containers meet only by socket, and no region outlives a restart",
-			.cure = "\"sudo modprobe berth\" on the host; or BERTH_MODULE=off to do without",
+				is_required
+					? "the module is not loaded"
+					: "the optional module is not loaded: pages may still migrate, containers meet only by socket, and no region outlives a restart",
+			.cure = "\"sudo modprobe berth\" on the host, which needs berth-dkms and the running kernel's headers; or BERTH_MODULE=off to do without",
 		};
 	} else if (error == EACCES) {
 		finding = explain_denial();
@@ -82,7 +85,7 @@ static void explain_absence(const char *refusal)
 				      " from a device plugin; a hostPath volume is not enough",
 		};
 	}
-	if (setting_is("BERTH_MODULE", "require")) {
+	if (is_required) {
 		finding.severity = VERDICT_ERROR;
 		finding.cause = text("BERTH_MODULE=require, but %s", finding.cause);
 	}

@@ -35,6 +35,25 @@ static int check_values(void)
 	return set;
 }
 
+/* Each may be a good number, and a join still refuse them. */
+static void check_ranks(void)
+{
+	long rank = strtol(setting("BERTH_RANK"), NULL, 10);
+	long ranks = strtol(setting("BERTH_RANKS"), NULL, 10);
+
+	if (ranks > BERTH_RANKS_MAX)
+		find(ERROR, "malformed", .subjects = "BERTH_RANKS",
+		     .cause = text("BERTH_RANKS=%ld, but a job has 1 to %d ranks", ranks,
+				   BERTH_RANKS_MAX),
+		     .cure = "correct BERTH_RANKS");
+	else if (ranks && rank >= ranks)
+		find(ERROR, "malformed", .subjects = "BERTH_RANK",
+		     .cause =
+			     text("BERTH_RANK=%ld, but with BERTH_RANKS=%ld the ranks are 0 to %ld",
+				  rank, ranks, ranks - 1),
+		     .cure = "correct BERTH_RANK, which counts from 0");
+}
+
 static bool is_known(const char *name)
 {
 	info_for_each(entry, berth_setting_info, berth_setting_get_info(entry.index, &entry.info))
@@ -131,6 +150,7 @@ void check_settings(void)
 
 	summarize(set ? text("%d BERTH_ variable%s, well formed", set, plural(set))
 		      : "berth has its defaults");
+	check_ranks();
 	check_names();
 	setenv("BERTH_MODULE", "off", 1);
 	check_meeting();

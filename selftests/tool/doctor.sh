@@ -186,6 +186,15 @@ test_settings() {
 	BERTH_ISA=$'\e[2J\xff' gives 1 '"?[2J?"' berth doctor settings
 }
 
+test_ranks_that_no_job_can_have() {
+	healthy
+	BERTH_RANK=255 BERTH_RANKS=256 finds "" settings
+	BERTH_RANK=3 finds "" settings
+	BERTH_RANKS=257 finds "error malformed BERTH_RANKS" settings
+	BERTH_RANK=2 BERTH_RANKS=2 finds "error malformed BERTH_RANK" settings
+	says "the ranks are 0 to 1"
+}
+
 test_keys_are_never_shown() {
 	healthy
 	BERTH_JOB_KEY=secret BERTH_JOBKEY=secret finds "warning unknown_name BERTH_JOBKEY; error malformed BERTH_JOB_KEY" settings
@@ -212,6 +221,7 @@ test_a_module_that_is_not_loaded() {
 	BERTH_MODULE=auto BERTH_JOB_KEY=short finds "note not_loaded" module
 	says "modprobe berth"
 	BERTH_MODULE=require finds "error not_loaded" module
+	says "require, but the module is not loaded" berth-dkms
 }
 
 test_memlock() {
@@ -241,6 +251,9 @@ test_huge_pages() {
 	finds "warning host_off" hugepages "$confine" -p
 	rm "$root/$mode"
 	finds "warning unsupported" hugepages "$confine" -p
+	rm -r "$root/sys/kernel/mm"
+	finds "warning process_off" hugepages "$confine" -p
+	finds "unknown unchecked" hugepages "$confine" -p -n prctl
 	healthy
 	finds "warning unavailable" hugepages "$confine" -p -n prctl
 }
@@ -261,6 +274,19 @@ test_memory() {
 	put proc/meminfo "MemAvailable:  4096 kB"
 	finds "error full" memory
 	says "the host has 4194304 available"
+}
+
+test_a_limit_on_address_space_is_not_the_hosts_fault() {
+	local bytes=$((4 << 20))
+	healthy
+	need_exec
+	[[ $(ldd "$BUILD/lib/../bin/berth") != *libasan* ]] || skip "AddressSanitizer needs the space"
+	# The least that the tool starts in, and a little more.
+	until prlimit --as=$bytes --core=0 berth --version &>/dev/null; do
+		(((bytes += 2 << 20) < 100 << 20)) || skip "the tool does not start in 100 MiB here"
+	done
+	finds "error full" memory prlimit --as=$((bytes + (8 << 20)))
+	says LimitAS=infinity
 }
 
 test_the_quota_against_the_cpus() {
