@@ -20,9 +20,12 @@ LDCONFIG ?= /sbin/ldconfig
 PUBLIC_HEADERS := include/berth.h $(wildcard include/berth/*.h)
 UAPI_HEADER := include/uapi/linux/berth.h
 
+PAGES := README.md $(wildcard docs/*.md)
+
 # Files that are copied as they are, as SOURCE:DESTINATION.
 COPIES = $(foreach file,$(PUBLIC_HEADERS),$(file):$(file:include/%=$(INCLUDEDIR)/%)) \
-	$(foreach file,$(wildcard docs/*.md docs/*.svg docs/hosts/* docs/containers/*),$(file):$(file:docs/%=$(DOCDIR)/%)) \
+	$(foreach file,$(wildcard docs/*.svg docs/hosts/* docs/containers/*),$(file):$(file:docs/%=$(DOCDIR)/%)) \
+	$(foreach file,$(wildcard selftests/examples/*.c selftests/examples/*.py),$(file):$(file:selftests/%=$(DOCDIR)/%)) \
 	$(UAPI_HEADER):$(INCLUDEDIR)/linux/berth.h \
 	$(O)/lib/libberth.a:$(LIBDIR)/libberth.a \
 	$(O)/lib/$(SONAME):$(LIBDIR)/libberth.so.$(VERSION) \
@@ -43,14 +46,25 @@ prune = for folder in $1; do ! test -d "$(DESTDIR)$$folder" || find "$(DESTDIR)$
 in_prefix = $(patsubst $(PREFIX)/%,$${prefix}/%,$1)
 fill_in = sed -e 's|@VERSION@|$(VERSION)|' -e 's|@PREFIX@|$(PREFIX)|' -e 's|@LIBDIR@|$(call in_prefix,$(LIBDIR))|' \
 	-e 's|@INCLUDEDIR@|$(call in_prefix,$(INCLUDEDIR))|' $1 | install -Dm 644 /dev/stdin "$(DESTDIR)$2"
+# The manual's links follow their files. One to a file that is not installed is left as text.
+relink = sed -E -e 's|\]\((\.\./)?selftests/examples|](examples|g; s|\]\(\.\./README|](README|g; s|\]\(docs/|](|g' \
+	-e 's,\[([^]]*)\]\((\.\./(selftests|tools)/|LICENSE)[^)]*\),\1,g; s|include/uapi/(linux/berth.h\))|include/\1|g' \
+	-e 's|\]\((\.\./)?include/|]($(shell realpath -ms --relative-to=$(DOCDIR) $(INCLUDEDIR))/|g'
 with_runpath = $(if $(RUNPATH),-Xlinker -rpath -Xlinker '$1')
 # The loader finds /usr/local/lib only through its cache.
 refresh_loader = $(if $(DESTDIR),,if test -w /etc && $(LDCONFIG) -NXv 2>/dev/null | grep -q '^$(LIBDIR):'; then $(LDCONFIG); fi)
 
 ifneq ($(filter install uninstall install-dkms uninstall-dkms,$(MAKECMDGOALS)),)
-$(foreach name,PREFIX BINDIR LIBDIR INCLUDEDIR DATADIR MANDIR DOCDIR SYSCONFDIR UDEVDIR DKMSDIR, \
+PLACES := PREFIX BINDIR LIBDIR INCLUDEDIR DATADIR MANDIR DOCDIR SYSCONFDIR UDEVDIR DKMSDIR
+# The shell, sed or make would act on these, and a list of folders cannot hold a colon.
+UNSAFE := & | ; < > ( ) ' " ` $$ \ * ? [ \# % :
+$(foreach name,$(PLACES), \
 	$(if $(and $(filter /%,$($(name))),$(filter 1,$(words $($(name))))),, \
-		$(error $(name) must be an absolute path without spaces, not "$($(name))")))
+		$(error $(name) must be an absolute path without spaces, not "$($(name))")) \
+	$(foreach mark,$(UNSAFE),$(if $(findstring $(mark),$($(name))), \
+		$(error $(name) must be a path without $(mark), not "$($(name))"))))
+# PREFIX comes first, so that /usr/ has the defaults of /usr.
+$(foreach name,$(PLACES),$(eval override $(name) := $(abspath $($(name)))))
 endif
 
 man: $(O)/man/made
@@ -58,9 +72,11 @@ man: $(O)/man/made
 $(O)/man/made: $(O)/bin/berth $(PUBLIC_HEADERS) $(UAPI_HEADER) $(wildcard docs/man/*)
 	$(call say,MAN) docs/man/make-pages.sh $< $(@D) && touch $@
 
-install: all man
+# After "make" it writes nothing in $(O), where root's files would be in the user's way.
+install: all
 	@echo "  INSTALL $(DESTDIR)$(PREFIX)"
 	@$(call copy,$(COPIES))
+	@for page in $(PAGES); do $(relink) $$page | install -m 644 /dev/stdin "$(DESTDIR)$(DOCDIR)/$${page#docs/}" || exit; done
 	@$(call fill_in,lib/berth.pc.in,$(LIBDIR)/pkgconfig/berth.pc)
 	@install -d "$(DESTDIR)$(BINDIR)" $(foreach section,1 3 4,"$(DESTDIR)$(MANDIR)/man$(section)")
 	@umask 022 && $(LINK_TOOL) $(call with_runpath,$(RUNPATH)) -o "$(DESTDIR)$(BINDIR)/berth"
@@ -69,15 +85,16 @@ install: all man
 		chmod 755 $$name.$(VERSION) && ln -sf $$name.$(VERSION) $$name.$(SOVERSION) && \
 		ln -sf $$name.$(SOVERSION) $$name || exit; \
 	done
-	@for page in $(O)/man/man?/*; do \
-		to="$(DESTDIR)$(MANDIR)/$${page#$(O)/man/}"; \
-		if test -L $$page; then cp -P $$page "$$to"; \
-		else sed 's|@DOCDIR@|$(DOCDIR)|' $$page | install -m 644 /dev/stdin "$$to"; fi || exit; \
+	@pages=$$(mktemp -d) && trap 'rm -rf "$$pages"' EXIT && docs/man/make-pages.sh $(O)/bin/berth "$$pages/man" && \
+	for page in "$$pages"/man/man?/*; do \
+		to="$(DESTDIR)$(MANDIR)/$${page#"$$pages"/man/}"; \
+		if test -L "$$page"; then cp -P "$$page" "$$to"; \
+		else sed 's|@DOCDIR@|$(DOCDIR)|' "$$page" | install -m 644 /dev/stdin "$$to"; fi || exit; \
 	done
 	@$(refresh_loader)
 
 uninstall:
-	@$(call remove,$(COPIES) :$(BINDIR)/berth :$(LIBDIR)/pkgconfig/berth.pc \
+	@$(call remove,$(COPIES) $(addprefix :$(DOCDIR)/,$(notdir $(PAGES))) :$(BINDIR)/berth :$(LIBDIR)/pkgconfig/berth.pc \
 		$(foreach name,libberth libberth-tvm,$(addprefix :$(LIBDIR)/$(name),.so .so.$(SOVERSION) .so.$(VERSION))))
 	@rm -f "$(DESTDIR)$(MANDIR)"/man[134]/berth.? "$(DESTDIR)$(MANDIR)"/man[13]/berth[-_]*.?
 	@$(call prune,$(INCLUDEDIR)/berth $(DOCDIR))

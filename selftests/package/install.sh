@@ -67,9 +67,35 @@ test_installing_twice_and_uninstalling_leaves_what_was_there() {
 	same "berthed.3 libberthed.so" "$(find .. -mindepth 3 \( ! -type d -o -name 'berth*' \) -printf '%f\n' | sort | xargs)"
 }
 
+test_installing_writes_nothing_in_a_tree_that_is_built() {
+	make_clone all
+	state() { find "$clone" -name .git -prune -o -printf '%p %T@\n'; }
+	rm -rf "$clone/build/man"
+	state >"$tmp/before"
+	make_clone install DESTDIR="$tmp/stage"
+	diff "$tmp/before" <(state)
+}
+
+test_a_trailing_slash_changes_nothing() {
+	make_clone install PREFIX=/usr DESTDIR="$tmp/plain"
+	make_clone install PREFIX=/usr/ LIBDIR=/usr//lib/ DESTDIR="$tmp/slash"
+	diff -r -I '^\.TH' "$tmp"/{plain,slash}
+}
+
+test_the_installed_manuals_links_resolve() {
+	local links
+	make_clone install PREFIX="$tmp" DOCDIR="$tmp/manual"
+	cd "$tmp/manual"
+	links=$(grep -ohP '\]\(\K[^#):]+(?=[#)])' ./*.md | sort -u)
+	[[ $links == *README.md* && $links == *include/berth/core.h* && $links == *examples/allreduce.c* ]]
+	xargs ls -d <<<"$links" >/dev/null
+}
+
 test_a_bad_path_is_refused_before_anything_is_written() {
 	gives 2 'PREFIX must be an absolute path without spaces, not "here"' make install DESTDIR="$tmp/stage" PREFIX=here
 	gives 2 'LIBDIR must be an absolute path' make install DESTDIR="$tmp/stage" LIBDIR="/a /b"
+	gives 2 "PREFIX must be a path without '" make install DESTDIR="$tmp/stage" PREFIX="/it's"
+	gives 2 'MANDIR must be a path without &' make uninstall DESTDIR="$tmp/stage" MANDIR='/r&d'
 	[[ ! -e $tmp/stage ]]
 }
 
