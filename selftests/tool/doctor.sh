@@ -310,7 +310,8 @@ test_each_denied_call() {
 			finds "$severity $id $call" syscalls "$confine" -e "$call"
 		done
 	done <<-END
-		error required memfd_create sched_getaffinity getrandom futex socket eventfd2 epoll_create1 madvise
+		error required memfd_create sched_getaffinity getrandom futex socket eventfd2 epoll_create1
+		warning madvise madvise
 		warning mempolicy mbind set_mempolicy get_mempolicy
 		note move_pages move_pages
 		warning affinity sched_setaffinity
@@ -319,6 +320,20 @@ test_each_denied_call() {
 		note io_uring io_uring_setup io_uring_enter
 		note splice vmsplice splice
 	END
+}
+
+test_it_says_that_berth_cannot_work_only_when_that_is_so() {
+	local call verdict
+	healthy
+	need_all_calls
+	for call in memfd_create getrandom eventfd2 epoll_create1 madvise; do
+		verdict=$("$confine" -e $call berth doctor syscalls) || true
+		if BERTH_SYSROOT='' "$confine" -e $call berth bench allreduce --max 8 --iterations 2; then
+			[[ $verdict != *"cannot work"* ]] || fail "a job ran without $call"
+		else
+			[[ $verdict == *"cannot work"* ]] || fail "a job failed without $call"
+		fi
+	done
 }
 
 test_the_cure_fits_the_denial() {
