@@ -41,6 +41,11 @@ test_programs_build_and_run_against_the_packages() {
 	programs_run "$root/usr/bin/berth"
 }
 
+test_the_development_package_brings_what_the_readmes_link_command_needs() {
+	unpack
+	gives 0 pkgconf dpkg-deb -f "$scratch"/deb/libberth-dev_*.deb Depends
+}
+
 # Under a made-up release DKMS finds no signing tool, and so makes no key on this host.
 dkms_builds_for() {
 	need dkms

@@ -17,7 +17,7 @@ prepare() {
 	echo MODULES=list >"$tree/etc/initramfs-tools/conf.d/small"
 	printf '%s\n' virtio_pci virtio_blk ext4 >"$tree/usr/share/initramfs-tools/modules.d/small"
 	install_inside systemd-sysv udev dbus linux-image-amd64 linux-headers-amd64 shim-signed grub-efi-amd64-signed \
-		openssl g++ pkgconf man-db podman crun docker.io apparmor
+		openssl g++ man-db podman crun docker.io apparmor
 	release=$(basename "$tree"/lib/modules/*)
 	mkdir "$tree"/{new,old}
 	cp "$BUILD"/deb/*.deb "$tree/new"
