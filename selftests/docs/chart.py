@@ -148,15 +148,14 @@ def draw(groups: dict[str, list[Case]]) -> str:
 
 
 def summarise(groups: dict[str, list[Case]]) -> str:
-    table = "| Group | Ratios | Goals met |\n|---|--:|---|\n"
+    table = "| Group | Ratios | Goals met | Met in some runs | Missed |\n|---|--:|--:|--:|--:|\n"
     for group, cases in groups.items():
         ratios = sorted(case.ratio for case in cases)
         span = " to ".join(dict.fromkeys((written(ratios[0]), written(ratios[-1]))))
-        met = sum(case.kind == "met" for case in cases)
-        goals = sum(case.goal is not None for case in cases)
-        shaky = sum(case.verdict == "not always" for case in cases)
-        caveat = f", {shaky} of them not always" if shaky else ""
-        table += f"| {group} | {span} | {met} of {goals}{caveat} |\n"
+        hits = [{ratio <= case.goal for ratio in (case.ratio, *case.runs, *case.apart)}
+                for case in cases if case.goal is not None]
+        counts = " | ".join(str(hits.count(kind)) for kind in ({True}, {True, False}, {False}))
+        table += f"| {group} | {span} | {counts} |\n"
     return table
 
 

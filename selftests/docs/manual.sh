@@ -82,7 +82,7 @@ test_the_chart_and_the_readme_have_the_published_figures() {
 		| Aimless | 12 | | |
 	END
 	selftests/docs/chart.py
-	grep -Fx "| Made up | 0.60 to 12 | 1 of 2, 1 of them not always |" README.md
+	grep -Fx "| Made up | 0.60 to 12 | 0 | 1 | 1 |" README.md
 	grep -A1 ">Slow<" docs/performance.svg | grep 'class="missed"'
 }
 
