@@ -123,6 +123,23 @@ static void check_isa(void)
 		reject("BERTH_ISA");
 }
 
+/* As upstream does, the planner goes on without a level that it does not know. */
+static void check_levels(const struct berth_plan *plan)
+{
+	struct berth_plan_info info = { .size = sizeof(info) };
+
+	if (berth_plan_get_info(plan, &info))
+		give_up();
+	item_for_each(line, info.fallbacks, '\n') {
+		const char *name = text("%.*s", (int)strcspn(line.text, "=\n"), line.text);
+
+		if (strstr(name, "_LEVEL") && getenv(name))
+			find(WARNING, "ignored", .subjects = name,
+			     .cause = text("%.*s", line.length, line.text),
+			     .cure = text("correct or unset %s", name));
+	}
+}
+
 static void check_topology(void)
 {
 	struct berth_wiring *wiring;
@@ -137,7 +154,9 @@ static void check_topology(void)
 	if (ret)
 		give_up();
 	if (!berth_wiring_open(topo, NULL, &wiring)) {
-		if (berth_plan_create(wiring, NULL, &plan) && name_in_error(NULL))
+		if (!berth_plan_create(wiring, NULL, &plan))
+			check_levels(plan);
+		else if (name_in_error(NULL))
 			reject(name_in_error(NULL));
 	} else if (*setting("BERTH_TOPO_FILE")) {
 		reject(*(getenv("BERTH_TOPO_FILE") ?: "") ? "BERTH_TOPO_FILE" : "NCCL_TOPO_FILE");

@@ -186,6 +186,13 @@ test_settings() {
 	BERTH_ISA=$'\e[2J\xff' gives 1 '"?[2J?"' berth doctor settings
 }
 
+test_a_level_that_the_planner_ignores() {
+	healthy
+	NCCL_P2P_LEVEL=PHB finds "" settings
+	NCCL_P2P_LEVEL=NVLINK BERTH_NET_GDR_LEVEL=far finds "warning ignored NCCL_P2P_LEVEL; warning ignored BERTH_NET_GDR_LEVEL" settings
+	says '"NVLINK" is ignored'
+}
+
 test_ranks_that_no_job_can_have() {
 	healthy
 	BERTH_RANK=255 BERTH_RANKS=256 finds "" settings
