@@ -131,6 +131,7 @@ struct peer {
 	const char *claim; /* there, to fetch while we wait */
 	size_t claim_bytes;
 	uint64_t rounds; /* taken from it */
+	int64_t awaited_since, waited_ns; /* as in the record, which others can write */
 	union ticket ticket; /* the last that was read; all of the batch where flags are used */
 
 	/* A session's place in the FFN scheduler. */
@@ -330,7 +331,7 @@ void berth_peer_time(struct peer *peer, bool awaited);
 
 static inline void peer_set_awaited(struct peer *peer, bool awaited)
 {
-	if (awaited != !!peer->record->awaited_since)
+	if (awaited != !!peer->awaited_since)
 		berth_peer_time(peer, awaited);
 }
 

@@ -171,12 +171,14 @@ int berth_peer_look(struct berth_sched *sched, struct peer *peer)
 void berth_peer_time(struct peer *peer, bool awaited)
 {
 	struct peer_record *record = peer->record;
-	int64_t now = berth_now_ns(), ns = now - record->awaited_since;
+	int64_t now = berth_now_ns(), ns = now - peer->awaited_since;
 
-	store_relaxed(&record->awaited_since, awaited ? now : 0);
+	peer->awaited_since = awaited ? now : 0;
+	store_relaxed(&record->awaited_since, peer->awaited_since);
 	if (awaited)
 		return;
-	store_release(&record->waited_ns, record->waited_ns + ns);
+	peer->waited_ns += ns;
+	store_release(&record->waited_ns, peer->waited_ns);
 	if (ns > record->longest_ns)
 		store_relaxed(&record->longest_ns, ns);
 }

@@ -27,7 +27,7 @@ static __cold int explain_cut(struct berth_sched *sched, int ret, const char *wh
 	int count;
 
 	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++)
-		if (peer->record->awaited_since)
+		if (peer->awaited_since)
 			berth_set_add(&late, number_of(sched, peer));
 	count = berth_set_count(&late);
 	if (!count)
