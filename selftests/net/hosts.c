@@ -261,6 +261,7 @@ TEST(a_cut_link_is_reported_on_both_sides_and_the_rest_go_on)
 {
 	pid_t pids[RANKS];
 
+	NEEDS(tcp_info);
 	MAKE_NETWORK(4);
 	setenv("BERTH_NET_TIMEOUT_MS", "3000", 1);
 	body = lose_host_3;

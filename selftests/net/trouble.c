@@ -65,6 +65,7 @@ TEST(a_link_that_comes_back_too_late_for_one_side_fails_both)
 {
 	pid_t pids[4];
 
+	NEEDS(tcp_info);
 	MAKE_NETWORK(2);
 	for (int rank = 0; rank < 4; rank++)
 		pids[rank] = spawn(_metadata, outlive_a_cut, rank);

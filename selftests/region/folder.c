@@ -49,8 +49,10 @@ static size_t count_files(void)
 
 TEST(taking_any_name_sweeps_away_the_stale_ones_and_no_others)
 {
-	struct berth_region *published = publish(_metadata, "published"), *reserved, *other;
+	struct berth_region *published, *reserved, *other;
 
+	NEEDS(threads_after_fork);
+	published = publish(_metadata, "published");
 	OK(berth_region_create("reserved", 4096, IN_FOLDER, &reserved));
 	CHECK(write_file(scratch_folder(), "berth-notes.lock", "not berth's"));
 	run_with_victim(_metadata, 1, publish_and_die, 0);

@@ -157,7 +157,7 @@ int berth_sock_write(const struct sock *sock, const void *data, size_t bytes, in
 	return 0;
 }
 
-/* The kernel's own verdict comes at twice the timeout, for sandboxes whose TCP_INFO is bare. */
+/* Where TCP_INFO is bare, the kernel's verdict on an idle socket comes at twice the timeout. */
 void berth_sock_keep_alive(const struct sock *sock, int64_t timeout_ns)
 {
 	int seconds = (int)max_size(timeout_ns / BERTH_SEC / 5, 1);
