@@ -42,7 +42,9 @@ static bool is_admin(void)
 /* A key without its flag would be ignored in silence. */
 static int check_key(const u8 *key, u32 flags)
 {
-	return !(flags & BERTH_IOC_F_KEYED) && memchr_inv(key, 0, BERTH_IOC_KEY_BYTES) ? -EINVAL : 0;
+	if (flags & BERTH_IOC_F_KEYED)
+		return 0;
+	return memchr_inv(key, 0, BERTH_IOC_KEY_BYTES) ? -EINVAL : 0;
 }
 
 static int check_name(const struct berth_ioc_name *name, u32 flags)
@@ -307,6 +309,7 @@ static int run_on_holder(const struct berth_command *command, struct berth_call 
 static int run_on_device(const struct berth_command *command, struct berth_call *call)
 {
 	const struct berth_ioc_remove *args = &call->args.remove;
+	const u8 *key;
 	int ret;
 
 	if (!(command->traits & HOLDER))
@@ -314,9 +317,9 @@ static int run_on_device(const struct berth_command *command, struct berth_call 
 	ret = check_key(args->select.key, args->flags);
 	if (ret)
 		return ret;
-	call->region = berth_region_select(args->select.id,
-					   args->flags & BERTH_IOC_F_KEYED ? args->select.key : NULL,
-					   args->flags & BERTH_IOC_F_NEXT, is_admin());
+	key = args->flags & BERTH_IOC_F_KEYED ? args->select.key : NULL;
+	call->region = berth_region_select(args->select.id, key, args->flags & BERTH_IOC_F_NEXT,
+					   is_admin());
 	if (IS_ERR(call->region))
 		return PTR_ERR(call->region);
 	ret = command->run(call);

@@ -57,12 +57,12 @@ $(O)/tvm/venv/bin/python:
 check-tvm: $(O)/lib/libberth-tvm.so $(filter $(O)/%,$(TVM_PYTHON))
 	@TVM_PYTHON=$(TVM_PYTHON) selftests/run.sh $(O):selftests/pool/real_tvm.sh
 
-# The project's only C++ and Python are the pool's.
+# C++ anywhere, and the pool's Python.
 
 CXX_FILES := $(wildcard selftests/*/*.cpp)
 
 lint: lint-pool
 lint-pool:
 	clang-format --dry-run --Werror $(CXX_FILES)
-	clang-tidy --quiet $(CXX_FILES) -- $(CXX_FLAGS) 2>&1 | { ! grep -v 'warnings generated'; }
+	clang-tidy --quiet $(CXX_FILES) -- $(CXX_FLAGS) -Iinclude 2>&1 | { ! grep -v 'warnings generated'; }
 	pyflakes3 selftests/pool/*.py
