@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT
 /* Schedule contexts, their descriptors and flags, and the exchange's tickets. */
-#include "lib/sched/internal.h"
+#include "lib/sched/exchange.h"
 
 #include "meeting.h"
 
@@ -53,6 +53,16 @@ static bool is_in_part_of(const struct berth_sched *sched, const void *row, int 
 	return lies_in(row, part->data, part->bytes);
 }
 
+/* A session that says its window is on a GPU gets its results by way of spare rows. */
+static bool is_output_of(const struct berth_sched *sched, const void *row, int session)
+{
+	if (sched->peers[session].direct)
+		return is_in_part_of(sched, row, session);
+	touch(row, ROW_BYTES);
+	return lies_in(row, sched->exchange->sorter.spare,
+		       shape.micro_batches * MOST_ROWS * ROW_BYTES);
+}
+
 static void check_batch(const struct berth_sched *sched, const struct berth_batch *batch)
 {
 	int64_t rows = 0;
@@ -70,7 +80,7 @@ static void check_batch(const struct berth_sched *sched, const struct berth_batc
 		CHECK(session >= 0 && session < SESSIONS && batch->tokens[row] < BATCH);
 		CHECK(lies_in(batch->inputs[row], sched->data, sched->bytes) ||
 		      is_in_part_of(sched, batch->inputs[row], session));
-		CHECK(sched->comm ? is_in_part_of(sched, batch->outputs[row], session)
+		CHECK(sched->comm ? is_output_of(sched, batch->outputs[row], session)
 				  : !batch->outputs[row]);
 	}
 }
