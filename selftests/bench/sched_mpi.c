@@ -21,6 +21,8 @@ static const struct row_kernels *kernels;
 static const struct row_kernels *best_kernels(void)
 {
 #ifdef __x86_64__
+	if (__builtin_cpu_supports("avx512f"))
+		return &berth_row_kernels_avx512;
 	if (__builtin_cpu_supports("avx2"))
 		return &berth_row_kernels_avx2;
 #endif

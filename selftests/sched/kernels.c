@@ -20,6 +20,8 @@ static size_t list_kernels(const struct row_kernels **all)
 #ifdef __x86_64__
 	if (__builtin_cpu_supports("avx2"))
 		all[count++] = &berth_row_kernels_avx2;
+	if (__builtin_cpu_supports("avx512f"))
+		all[count++] = &berth_row_kernels_avx512;
 #endif
 	return count;
 }
@@ -27,7 +29,7 @@ static size_t list_kernels(const struct row_kernels **all)
 static void check_combine(TESTER, enum berth_type type, const struct mix *mix, size_t hidden)
 {
 	static uint16_t expected[1 << 16], output[(1 << 16) + 2];
-	const struct row_kernels *all[2];
+	const struct row_kernels *all[3];
 
 	reference_combine(type, expected, (const uint16_t *)mix->rows, mix->stride / 2,
 			  mix->weights, mix->weighted, mix->count, hidden);
@@ -92,7 +94,7 @@ static float check_quantise(TESTER, enum berth_type type, const uint16_t *row,
 			    const float *smoothing, size_t hidden, int8_t *expected)
 {
 	float scale = reference_quantise(type, expected, row, smoothing, hidden), got;
-	const struct row_kernels *all[2];
+	const struct row_kernels *all[3];
 	char output[LONGEST + 6];
 
 	for (size_t i = list_kernels(all); i--;) {

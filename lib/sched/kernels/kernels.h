@@ -28,13 +28,16 @@ struct row_kernels {
 			 const float *smoothing, size_t hidden);
 };
 
-extern const struct row_kernels berth_row_kernels_avx2, berth_row_kernels_portable;
+extern const struct row_kernels berth_row_kernels_avx2, berth_row_kernels_avx512,
+	berth_row_kernels_portable;
 
-/* For the name of a set of copy kernels. Sums wait for memory, so AVX-512 has none of its own. */
+/* For the name of a set of copy kernels. */
 static inline const struct row_kernels *row_kernels_for(const char *isa)
 {
 #ifdef __x86_64__
-	if (strcmp(isa, "generic") != 0)
+	if (!strcmp(isa, "avx512"))
+		return &berth_row_kernels_avx512;
+	if (!strcmp(isa, "avx2"))
 		return &berth_row_kernels_avx2;
 #endif
 	(void)isa;
