@@ -32,7 +32,6 @@ class Case:
     ratio: float
     goal: Optional[float]
     runs: list[float]  # the least and the greatest, where they are given
-    apart: list[float]  # between cache domains
 
     @property
     def kind(self) -> str:
@@ -40,7 +39,7 @@ class Case:
 
     @property
     def verdict(self) -> str:
-        if self.goal is None or max([self.ratio, *self.runs, *self.apart]) <= self.goal:
+        if self.goal is None or max([self.ratio, *self.runs]) <= self.goal:
             return ""
         return "missed" if self.kind == "missed" else "not always"
 
@@ -60,8 +59,7 @@ def cases_in(section: str) -> Iterator[Case]:
             if "Ratio" in row:
                 yield Case(", ".join(row[column] for column in ("Case", "Size") if column in row),
                            float(row["Ratio"]), float(row["Goal"]) if row["Goal"] else None,
-                           numbers(row.get("Range over runs", "")),
-                           numbers(row.get("Between cache domains", "")))
+                           numbers(row.get("Range over runs", "")))
 
 
 def groups_in(page: str) -> dict[str, list[Case]]:
@@ -90,10 +88,6 @@ def runs_mark(low: float, high: float, y: float) -> str:
     return f'<path class="mark" d="M{low} {y - 3}v6m0 -3H{high}m0 -3v6"/>'
 
 
-def apart_mark(x: float, y: float) -> str:
-    return f'<circle class="mark" cx="{x}" cy="{y}" r="3.5"/>'
-
-
 def written(ratio: float) -> str:
     return f"{ratio:.2f}" if ratio < 2 else f"{ratio:g}"
 
@@ -110,8 +104,6 @@ def draw_case(case: Case, y: int) -> Iterator[str]:
         yield text(x_of(LIMIT) + 56, y, case.verdict)
     if case.runs:
         yield runs_mark(x_of(case.runs[0]), x_of(case.runs[-1]), y)
-    if case.apart:
-        yield apart_mark(x_of(max(case.apart)), y)
 
 
 def draw_legend(y: int) -> Iterator[str]:
@@ -120,7 +112,6 @@ def draw_legend(y: int) -> Iterator[str]:
         yield bar(x, y, 20, kind) + text(x + 26, y, words)
     yield goal_mark(350, y) + text(358, y, "goal")
     yield runs_mark(414, 438, y) + text(444, y, "range over runs")
-    yield apart_mark(572, y) + text(582, y, "with the two CPUs in different cache domains")
 
 
 def draw(groups: dict[str, list[Case]]) -> str:
@@ -152,7 +143,7 @@ def summarise(groups: dict[str, list[Case]]) -> str:
     for group, cases in groups.items():
         ratios = sorted(case.ratio for case in cases)
         span = " to ".join(dict.fromkeys((written(ratios[0]), written(ratios[-1]))))
-        hits = [{ratio <= case.goal for ratio in (case.ratio, *case.runs, *case.apart)}
+        hits = [{ratio <= case.goal for ratio in (case.ratio, *case.runs)}
                 for case in cases if case.goal is not None]
         counts = " | ".join(str(hits.count(kind)) for kind in ({True}, {True, False}, {False}))
         table += f"| {group} | {span} | {counts} |\n"
