@@ -9,7 +9,7 @@ linters=(clang clang-format clang-tidy shellcheck pyflakes3 mypy sparse perl)
 peers=(openmpi-bin libopenmpi-dev mpich libmpich-dev libomp-dev libpthreadpool-dev libtbb-dev
 	liblmdb-dev)
 guests=(qemu-system-x86 busybox-static cpio libelf1 ibverbs-providers)
-packaging=(git kmod openssl mandoc abigail-tools debhelper dh-dkms dkms dpkg-dev fakeroot lintian bash-completion zsh)
+packaging=(git kmod openssl build-essential mandoc abigail-tools debhelper dh-dkms dkms dpkg-dev fakeroot lintian bash-completion zsh)
 python=(python3-numpy python3-yaml python3-jsonschema)
 tests=(g++ libclang-rt-dev jq graphviz locales xz-utils procps util-linux hwloc-nox libhwloc-dev
 	libnuma-dev zlib1g-dev libseccomp-dev iproute2 libamdhip64-dev spin "${packaging[@]}" "${python[@]}" "${linters[@]}" "${peers[@]}")
