@@ -189,13 +189,16 @@ TEST(ranks_that_never_join_are_named)
 	FAILS(ETIMEDOUT, "rank 1 of 2", try_join(job_opts(0, 2), 0));
 }
 
+/* Both must be there at once. On a slow host that takes longer timeouts, so they grow. */
 static void give_up_and_return(TESTER, int rank)
 {
+	int64_t timeout_ns = (rank + 1) * BERTH_MSEC;
 	int ret;
 
-	do
-		ret = try_join(job_opts(rank, 3), (rank + 1) * BERTH_MSEC);
-	while (ret == -ETIMEDOUT && (announce(READY), true));
+	while ((ret = try_join(job_opts(rank, 3), timeout_ns)) == -ETIMEDOUT) {
+		announce(READY);
+		timeout_ns += timeout_ns / 32;
+	}
 	OK(ret);
 }
 
