@@ -104,7 +104,7 @@ WRAP(int, berth_barrier, struct berth_comm *comm, const struct berth_op_opts *op
      int64_t timeout_ns)
 {
 	if (is("crash"))
-		raise(SIGKILL);
+		raise(SIGUSR2);
 	if (is("false-death") && !board->killing && self->step > 0)
 		return -ECONNRESET;
 	if (is("false-timeout"))

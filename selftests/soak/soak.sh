@@ -33,7 +33,7 @@ test_undocumented_results_and_crashes_are_found() {
 	finds false-death 'undocumented result -104'
 	finds false-timeout 'undocumented result -110'
 	finds strange-error 'undocumented result -5'
-	finds crash 'crash: Killed'
+	finds crash 'crash: User defined signal 2'
 }
 
 test_growth_and_leftovers_are_found() {

@@ -29,11 +29,20 @@ static unsigned long kills, stops, signals, rounds_on_net;
 static struct usage *samples[ELDERS];
 static volatile sig_atomic_t cut_short;
 
-static void reap(int index)
+static void report_crash(int index, int status)
 {
+	printf("worker %d: crash: %s\n", index, strsignal(WTERMSIG(status)));
+}
+
+/* Returns the status of its end, which is not the kill's if it was already on its way out. */
+static int reap(int index)
+{
+	int status = 0;
+
 	kill(pids[index], SIGKILL);
-	waitpid(pids[index], NULL, 0);
+	waitpid(pids[index], &status, 0);
 	pids[index] = 0;
+	return status;
 }
 
 static _Noreturn void give_up(const char *why)
@@ -48,9 +57,13 @@ static _Noreturn void give_up(const char *why)
 		       rank < plan.ranks ? rank : -1, pids[index], board->workers[index].step,
 		       board->workers[index].call);
 	}
-	for (int i = 0; i < WORKERS; i++)
-		if (pids[i])
-			reap(i);
+	/* A peer can hear of a crash, and fail, before the crashed one can be waited for. */
+	for (int i = 0; i < WORKERS; i++) {
+		int status = pids[i] ? reap(i) : 0;
+
+		if (WIFSIGNALED(status) && WTERMSIG(status) != SIGKILL)
+			report_crash(i, status);
+	}
 	remove_scratch();
 	exit(1);
 }
@@ -95,7 +108,7 @@ static bool watch(void)
 			continue;
 		pids[i] = 0;
 		if (WIFSIGNALED(status))
-			printf("worker %d: crash: %s\n", i, strsignal(WTERMSIG(status)));
+			report_crash(i, status);
 		if (board->round != NO_MORE_ROUNDS)
 			give_up("a worker failed");
 		well &= !status;
