@@ -1,17 +1,29 @@
 #!/bin/bash
 # SPDX-License-Identifier: MIT
-# Prints the JSON keys of the tool's reports that need no module or live job. usage: keys.sh BUILD
+# Prints the JSON keys of the tool's reports that need no module. usage: keys.sh BUILD
 set -euo pipefail
-hosts=$1/hosts
-PATH=$1/bin:$PATH
+build=$1 hosts=$1/hosts
+PATH=$build/bin:$PATH
 tmp=$(mktemp -d)
 trap 'rm -rf "$tmp"' EXIT
 
 # keys NAME ARGUMENTS...
-keys() {
-	berth "${@:2}" | jq -r --arg name "$1" \
-		'paths | select(last | strings) | $name + " " + (map(if numbers // false then "[]" else "." + . end) | add)'
+keys() { berth "${@:2}" | jq -r --arg name "$1" -f selftests/abi/keys.jq; }
+
+live_context() {
+	local job=keys-$$ launcher
+	BERTH_CACHE_FILE=$tmp/tuning berth run -n 2 -- env BERTH_JOB=$job "$build/examples/moe" 100000 1 &>"$tmp/moe" &
+	launcher=$!
+	until keys sched-show sched show --json $job.{0,1} >"$tmp/keys" 2>/dev/null && grep -qF 'peers[]' "$tmp/keys"; do
+		kill -0 $launcher 2>/dev/null || { cat "$tmp/moe" >&2; exit 1; }
+		sleep 0.05
+	done
+	kill $launcher
+	wait $launcher || true
+	cat "$tmp/keys"
 }
+
+on_stand_in() { LD_LIBRARY_PATH=$build/stand_in/cuda BERTH_GPU=cuda BERTH_TEST_STAND_IN=gpus=2 "$@"; }
 
 # It exits with 1, on finding this setting malformed.
 doctor() { BERTH_SPIN_US=soon keys doctor doctor --json settings || (($? == 1)); }
@@ -24,7 +36,10 @@ doctor() { BERTH_SPIN_US=soon keys doctor doctor --json settings || (($? == 1));
 		keys plan plan --json --file "$file" --hosts 2
 	done
 	BERTH_SYSROOT=$hosts/gpus keys run run -n 2 --dry-run --json -- true
+	on_stand_in keys topo topo --json | grep -F 'topo .driver'
 	keys bench bench allreduce --max 8 -i 1 --json
+	on_stand_in keys bench-p2p bench p2p --max 1K -i 1 --json
+	live_context
 	keys sched-size sched size --sessions 2 --micro-batches 2 --batch 4 --slots 2 --experts 4 \
 		--to-ffn 512 --to-attention 512 --json
 	keys cache-import cache import selftests/cache/fixtures/format-1.cache --json --db "$tmp/db"

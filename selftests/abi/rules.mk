@@ -5,5 +5,5 @@ BUILD_TESTS += selftests/abi/check.sh
 
 .PHONY: abi-baseline
 
-abi-baseline: all $(O)/hosts/made
+abi-baseline: tests
 	@selftests/abi/record.sh $(O)

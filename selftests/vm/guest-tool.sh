@@ -4,6 +4,7 @@
 # shellcheck source=selftests/support/tap.sh
 source "$(dirname "$0")/../support/tap.sh"
 
+abi=$(dirname "$0")/../abi
 key=0123456789abcdef
 persist() {
 	echo 8M >/sys/module/berth/parameters/max_persistent_bytes
@@ -47,6 +48,19 @@ test_holders_come_with_their_cgroups() {
 	gives 0 "its memory stays with 1 holder" berth region rm serve
 	gives 0 unnamed berth region ls
 	kill $rank
+}
+
+keys() { jq -r --arg name "$1" -f "$abi/keys.jq" | sort -u; }
+
+test_the_json_keeps_its_keys() {
+	BERTH_JOB=serve BERTH_RANKS=2 BERTH_RANK=0 "$BUILD/examples/allreduce" &
+	eventually has_a_job
+	persist weights
+	berth status --json >"$tmp/status"
+	same "$(<"$abi/baseline/status.keys")" "$(keys status <"$tmp/status")"
+	same "$(jq .regions "$tmp/status" | keys region)" "$(berth region ls --json | keys region)"
+	berth region rm weights
+	kill $!
 }
 
 test_a_user_sees_and_removes_by_the_key() {

@@ -10,7 +10,7 @@ chmod 755 "$root"
 
 # Files keep their paths, since tests know where the build is.
 mapfile -t files < <(realpath -s "$@" "$build"/examples/* "$build/bin/berth" "$build/lib/libberth.so.0" \
-	selftests/vm/guest-*.sh selftests/support/tap.sh)
+	selftests/vm/guest-*.sh selftests/support/tap.sh selftests/abi/{keys.jq,baseline/status.keys})
 # What guest-rdma.sh runs, and what that loads.
 files+=("$build/tests/net/choice" /etc/libibverbs.d/rxe.driver
 	/usr/lib/x86_64-linux-gnu/{libucp.so.0,ucx/libuct_ib.so.0,libibverbs/librxe-rdmav*.so})
