@@ -77,11 +77,6 @@ static const struct group {
 	  false,
 	  "TCP between hosts goes by epoll",
 	  { CALL(io_uring_setup, 1), CALL(io_uring_enter, -1) } },
-	{ "splice",
-	  VERDICT_NOTE,
-	  false,
-	  "long messages between hosts take one more copy",
-	  { CALL(vmsplice, -1), CALL(splice, -1, 0, -1) } },
 };
 
 /* Returns 0 if the call reaches the kernel, or else its errno or KILLED. */

@@ -46,7 +46,7 @@ TEST(epoll_stands_in_where_that_is_denied)
 		SKIP(return, "seccomp is not available");
 	setenv("BERTH_NET", "tcp", 1);
 	expect_reason(_metadata, "by epoll (io_uring: ");
-	CHECK(deny_syscall("io_uring_setup", EPERM) && deny_syscall("vmsplice", EPERM));
+	CHECK(deny_syscall("io_uring_setup", EPERM));
 	expect_reason(_metadata, "by epoll (io_uring: Operation not permitted)");
 }
 

@@ -80,7 +80,6 @@ TEST_HOSTS(closing_delivers_what_was_sent_to_one_who_is_away, 2, 4)
 	FAILS(EPIPE, "rank 2", berth_recv(comm, 2, NULL, 0, NULL, NULL, PATIENCE));
 }
 
-/* A long blocking send lends the kernel its pages. */
 TEST_HOSTS(a_buffer_may_be_changed_as_soon_as_its_send_returns, 2, 2)
 {
 	char *buffer = new_pattern(_metadata, 3 * MIB, 0);

@@ -96,8 +96,8 @@ static int receive_somehow(struct job *job, int peer, uint64_t seed, size_t limi
 }
 
 /*
- * Has a pair make what it then keeps: its fd, room for its longest messages in place, which
- * on SHM is two extents, and over TCP the pipe of a long send.
+ * Has a pair make what it then keeps: its fd, and room for its longest messages in place,
+ * which on SHM is two extents.
  */
 void stretch_pair(struct job *job)
 {
@@ -110,12 +110,6 @@ void stretch_pair(struct job *job)
 	MUST(berth_barrier(job->comm, NULL, timeout));
 	for (int i = 0; i < count; i++)
 		MUST(berth_recv(job->comm, peer, incoming, BUFFER_BYTES, NULL, NULL, timeout));
-	for (int sender = 0; sender < 2; sender++) {
-		if (sender == job->rank)
-			MUST(berth_send(job->comm, peer, outgoing, MIB, NULL, BERTH_FOREVER));
-		else
-			MUST(berth_recv(job->comm, peer, incoming, MIB, NULL, NULL, timeout));
-	}
 }
 
 /* The ranks pair off, and one of each pair sends a few long messages or many short ones. */

@@ -325,7 +325,6 @@ test_each_denied_call() {
 		warning mlock mlock2 munlock
 		warning robust_list set_robust_list
 		note io_uring io_uring_setup io_uring_enter
-		note splice vmsplice splice
 	END
 }
 

@@ -40,7 +40,6 @@ int berth_net_create(struct berth_comm *comm, const struct berth_comm_opts *opts
 	net->timeout_ns = timeout_ns;
 	net->credit = min_size(64 * MIB / comm->ranks, 4 * MIB);
 	net->kick = NO_SOCK;
-	net->pipe[0] = net->pipe[1] = -1;
 	pthread_mutex_init(&net->lock, NULL);
 	berth_gate_init(&net->gate, &net->credentials);
 	for (int peer = 0; peer < comm->ranks; peer++) {
@@ -145,7 +144,6 @@ void berth_net_close(struct net *net, bool inherited)
 	berth_poller_close(net->poller, inherited);
 	if (!inherited) {
 		berth_gate_close(&net->gate);
-		berth_splice_close(net);
 		berth_private_fd_close(net->kick.fd);
 	}
 	free(net->no_ucx);

@@ -67,11 +67,6 @@ struct connection {
 	uint64_t spent, credited; /* on messages */
 	bool unfenced; /* there were puts since the last fence */
 	uint32_t fences; /* unanswered */
-	enum {
-		PAGES_BACK,
-		PAGES_OUT,
-		PAGES_FENCED
-	} pages; /* of the message that is being sent */
 	char *reservation;
 	size_t reservation_bytes;
 
@@ -136,8 +131,6 @@ struct net {
 	struct connection *unfinished; /* has the start of a blocking send */
 	LIST_HEAD(, berth_window) windows;
 
-	int pipe[2];
-	bool cannot_splice;
 	char *scratch; /* for each transfer */
 	struct card *cards;
 	struct seat *seats; /* as links see them */
@@ -206,8 +199,19 @@ void berth_dial_try(struct connection *connection);
 enum sending {
 	SEND_NOW,
 	SEND_LATER, /* if it is short, it waits for the next */
-	SEND_PAGES, /* the payload must stay as it is until the peer has read it */
 };
+
+/*
+ * Each packet costs a whole trip through the stack, so a frame just fits four of the
+ * kernel's largest, and a short rest goes with it. The socket's buffers for longer
+ * frames come back too late to be in the cache.
+ */
+#define FRAME_STEP_BYTES (4 * (64 * KIB - 512))
+
+static inline size_t next_frame_bytes(size_t left)
+{
+	return left <= FRAME_STEP_BYTES * 3 / 2 ? left : FRAME_STEP_BYTES;
+}
 
 /* Sends a frame, and keeps a copy of what the socket does not take. */
 void berth_connection_send(struct connection *connection, struct frame frame, const void *payload,
@@ -219,13 +223,6 @@ bool berth_connections_flush(struct connection **connections, int count);
 /* For when the caller may not come back to the backlog. */
 void berth_connection_hand_over(struct connection *connection);
 void berth_connection_drop_backlog(struct connection *connection);
-
-/* splice.c */
-
-bool berth_splice_is_possible(struct net *net);
-/* Returns how many bytes of the two the socket took, or a negative errno. */
-ssize_t berth_splice(struct connection *connection, const struct frame *frame, const char *payload);
-void berth_splice_close(struct net *net);
 
 /* receive.c */
 

@@ -247,10 +247,7 @@ void berth_frame_end(struct connection *connection)
 	case FRAME_PUT:
 		end_put(connection);
 		break;
-	case FRAME_MESSAGE:
 	case FRAME_FENCE:
-		if (frame->kind == FRAME_MESSAGE && !frame->op)
-			break;
 		berth_connection_send(connection, (struct frame){ .kind = FRAME_FENCED }, NULL,
 				      SEND_NOW);
 		berth_connection_hand_over(connection);

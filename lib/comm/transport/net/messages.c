@@ -2,12 +2,6 @@
 /* The NET transport's table: a pair's messages, as frames sent against credit. */
 #include "engine.h"
 
-/* Below this, the fence costs more than the copy that is saved. */
-#define MIN_SPLICED_MESSAGE (768 * KIB)
-#define TAIL_BYTES (128 * KIB)
-#define MIN_SPLICE_BYTES (64 * KIB)
-#define LAST_BYTES KIB
-
 struct message {
 	const char *data;
 	size_t bytes, sent;
@@ -30,49 +24,18 @@ static bool has_credit(const struct connection *connection)
 	       connection->spent - connection->credited < connection->net->credit;
 }
 
-/* Sends the next @bytes of @message. With @fence, the peer says when it has read them. */
-static void send_part(struct connection *connection, struct message *message, size_t bytes,
-		      enum sending how, bool fence)
+static void send_part(struct connection *connection, struct message *message)
 {
 	struct frame frame = {
 		.kind = FRAME_MESSAGE,
-		.op = fence,
-		.bytes = min_size(bytes, MAX_FRAME_BYTES),
+		.bytes = next_frame_bytes(message->bytes - message->sent),
 		.value = message->bytes,
 	};
 
 	connection->spent += frame.bytes + FRAME_COST;
-	connection->fences += fence;
-	berth_connection_send(connection, frame, bytes ? message->data + message->sent : NULL, how);
+	berth_connection_send(connection, frame, frame.bytes ? message->data + message->sent : NULL,
+			      SEND_NOW);
 	message->sent += frame.bytes;
-}
-
-/*
- * The start of a long message goes from the caller's pages. The message must not end
- * before the peer has read those, so that a timeout can still withdraw it. Its tail
- * is copied meanwhile, which keeps the wire busy. Returns false if it must wait.
- */
-static bool send_next(struct connection *connection, struct message *message, bool may_splice)
-{
-	size_t left = message->bytes - message->sent;
-
-	if (may_splice && left >= TAIL_BYTES + MIN_SPLICE_BYTES && !connection->ucx &&
-	    connection->state == CONNECTION_OPEN && berth_splice_is_possible(connection->net)) {
-		bool is_last = left < TAIL_BYTES + MAX_FRAME_BYTES + MIN_SPLICE_BYTES;
-
-		connection->pages = is_last ? PAGES_FENCED : PAGES_OUT;
-		send_part(connection, message, left - TAIL_BYTES, SEND_PAGES, is_last);
-		return true;
-	}
-	if (connection->pages == PAGES_FENCED && !connection->fences)
-		connection->pages = PAGES_BACK;
-	if (connection->pages && left <= LAST_BYTES)
-		return false;
-	send_part(connection, message, left - (connection->pages ? LAST_BYTES : 0), SEND_NOW,
-		  connection->pages == PAGES_OUT);
-	if (connection->pages)
-		connection->pages = PAGES_FENCED;
-	return true;
 }
 
 /* It may overdraw the credit, and what the socket does not take is copied. */
@@ -81,7 +44,7 @@ static void send_whole(struct connection *connection, const char *data, size_t b
 	struct message message = { data, bytes, 0 };
 
 	do
-		send_part(connection, &message, bytes - message.sent, SEND_NOW, false);
+		send_part(connection, &message);
 	while (message.sent < bytes);
 	berth_connection_hand_over(connection);
 }
@@ -98,19 +61,15 @@ static int net_push(struct link *link, const char *data, size_t bytes, size_t *s
 	const struct berth_request *request = TAILQ_FIRST(&link->sends);
 	struct connection *connection = lock_link(link);
 	struct message message = { data, bytes, *sent };
-	bool blocking = !request || request->blocking;
-	/* A request's sender may be long away before it can send the end. */
-	bool may_splice = bytes >= MIN_SPLICED_MESSAGE && blocking;
 	int ret = LOOK_IDLE;
 
-	if (!*sent)
-		connection->pages = PAGES_BACK;
 	while (ret && has_credit(connection) &&
-	       berth_connection_has_room(connection, bytes - message.sent) &&
-	       send_next(connection, &message, may_splice))
+	       berth_connection_has_room(connection, bytes - message.sent)) {
+		send_part(connection, &message);
 		ret = message.sent == bytes ? 0 : LOOK_MOVED;
+	}
 	*sent = message.sent;
-	if (blocking)
+	if (!request || request->blocking)
 		connection->net->unfinished = ret && *sent ? connection : NULL;
 	if (!ret)
 		berth_connection_hand_over(connection);

@@ -32,7 +32,7 @@ static bool send_part(struct connection *connection, struct putting *putting)
 	struct frame frame = {
 		.kind = FRAME_PUT,
 		.window = putting->window,
-		.bytes = min_size(put->bytes - putting->sent, MAX_FRAME_BYTES),
+		.bytes = next_frame_bytes(put->bytes - putting->sent),
 		.offset = put->offset + putting->sent,
 	};
 	const char *payload = put->bytes ? put->buffer + putting->sent : NULL;

@@ -6,6 +6,8 @@
 #define DIRECT_BYTES (4 * KIB)
 /* What is read with a header is copied twice, so after a lull it is only enough for a token. */
 #define FIRST_READ_BYTES (16 * KIB)
+/* Of one connection, before the others get their turn. */
+#define UCX_TURN_BYTES (512 * KIB)
 
 static void take_payload(struct connection *connection, const char *data, size_t bytes)
 {
@@ -92,7 +94,7 @@ static bool read_ucx(struct connection *connection)
 {
 	size_t total = 0;
 
-	while (total < MAX_FRAME_BYTES && connection->state == CONNECTION_OPEN) {
+	while (total < UCX_TURN_BYTES && connection->state == CONNECTION_OPEN) {
 		void *data;
 		ssize_t bytes = berth_ucx_receive(connection, &data);
 

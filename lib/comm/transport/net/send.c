@@ -127,8 +127,7 @@ bool berth_connections_flush(struct connection **connections, int count)
 	return moved;
 }
 
-static void send_now(struct connection *connection, const struct frame *frame, const char *payload,
-		     enum sending how)
+static void send_now(struct connection *connection, const struct frame *frame, const char *payload)
 {
 	char tiny[sizeof(*frame) + TINY_BYTES];
 	struct transfer transfer;
@@ -145,9 +144,7 @@ static void send_now(struct connection *connection, const struct frame *frame, c
 		transfer.count = 1;
 		transfer.vectors[0] = (struct iovec){ tiny, sizeof(*frame) + frame->bytes };
 	}
-	if (how == SEND_PAGES)
-		transfer.result = berth_splice(connection, frame, payload);
-	else if (connection->ucx)
+	if (connection->ucx)
 		transfer.result = berth_ucx_send(connection, transfer.vectors, transfer.count);
 	else
 		berth_poller_transfer(connection->net->poller, &transfer, 1, true);
@@ -174,7 +171,7 @@ void berth_connection_send(struct connection *connection, struct frame frame, co
 		berth_connections_flush(&connection, 1);
 	if (connection->state == CONNECTION_OPEN && !connection->backlog && !connection->mute &&
 	    !(hold && is_short)) {
-		send_now(connection, &frame, payload, how);
+		send_now(connection, &frame, payload);
 		return;
 	}
 	keep(connection, &frame, sizeof(frame));

@@ -78,7 +78,7 @@ struct card {
 };
 
 enum frame_kind {
-	FRAME_MESSAGE = 1, /* the next part of a message of @value bytes; with @op, also a fence */
+	FRAME_MESSAGE = 1, /* the next part of a message of @value bytes */
 	FRAME_WITHDRAWN, /* forget the unfinished message */
 	FRAME_CREDIT, /* for its @consumed alone */
 	FRAME_PUT, /* to @offset in @window; then any @op with @value on signal @index */
@@ -103,6 +103,5 @@ struct frame {
 
 /* What a message's frame costs beside its bytes, so that empty ones are bounded too. */
 #define FRAME_COST 64
-#define MAX_FRAME_BYTES (512 * KIB)
 
 #endif
