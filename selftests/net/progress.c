@@ -28,6 +28,35 @@ TEST_HOSTS(a_put_lands_while_its_target_is_away, 2, 2)
 	free(buffer);
 }
 
+/* Ranks 0 and 1 keep each other busy until rank 2, which is away, has seen the put. */
+TEST_HOSTS(a_short_put_leaves_during_a_busy_exchange_with_another, 3, 3)
+{
+	char *own;
+	struct berth_window *window = new_window(_metadata, comm, 8, &own);
+	int64_t deadline = berth_deadline(PATIENCE);
+	bool seen = false;
+
+	if (SANITIZED)
+		SKIP(return, "it watches the window with no signal");
+	if (rank == 2) {
+		EVENTUALLY(*(volatile char *)(own + 6) == '!');
+		announce(DONE);
+	}
+	for (int round = 0; rank < 2 && !seen; round++) {
+		if (!rank && round == 100)
+			OK(berth_window_put(window, 2, 0, "landed!", 8, NULL, PATIENCE));
+		if (rank)
+			OK(berth_recv(comm, 0, &seen, sizeof(seen), NULL, NULL, PATIENCE));
+		else
+			seen = announced(DONE);
+		OK(berth_send(comm, !rank, &seen, sizeof(seen), NULL, PATIENCE));
+		if (!rank)
+			OK(berth_recv(comm, 1, &seen, sizeof(seen), NULL, NULL, PATIENCE));
+		CHECK(berth_time_left(deadline));
+	}
+	BARRIER();
+}
+
 /* The put goes straight from rank 2 to rank 3, and the barrier by way of their leaders. */
 TEST_HOSTS(a_collective_does_not_overtake_a_put, 2, 4)
 {

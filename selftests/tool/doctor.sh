@@ -318,6 +318,7 @@ test_each_denied_call() {
 		done
 	done <<-END
 		error required memfd_create sched_getaffinity getrandom futex socket eventfd2 epoll_create1
+		error required timerfd_create timerfd_settime
 		warning madvise madvise
 		warning mempolicy mbind set_mempolicy get_mempolicy
 		note move_pages move_pages

@@ -47,6 +47,8 @@ static bool sweep(struct net *net)
 	}
 	moved = berth_connections_read(readers, count);
 	moved |= berth_connections_flush(net->active, net->active_count);
+	if (all && !moved && net->hot)
+		berth_tick_put_off(net);
 	net_unlock(net);
 	for (int i = 0; !moved && i < PAUSES_PER_SWEEP; i++)
 		cpu_relax();

@@ -23,7 +23,7 @@ static int allocate(struct net *net, int ranks)
 		return fail_no_memory();
 	memset(net->seats, 0, ranks * sizeof(*net->seats));
 	net->kick = berth_sock_of(private_fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)));
-	return net->kick.fd < 0 ? fail_errno("cannot open an eventfd") : 0;
+	return net->kick.fd < 0 ? fail_errno("cannot open an eventfd") : berth_tick_open(net);
 }
 
 int berth_net_create(struct berth_comm *comm, const struct berth_comm_opts *opts,
@@ -39,7 +39,7 @@ int berth_net_create(struct berth_comm *comm, const struct berth_comm_opts *opts
 	net->comm = comm;
 	net->timeout_ns = timeout_ns;
 	net->credit = min_size(64 * MIB / comm->ranks, 4 * MIB);
-	net->kick = NO_SOCK;
+	net->kick = net->timer = NO_SOCK;
 	pthread_mutex_init(&net->lock, NULL);
 	berth_gate_init(&net->gate, &net->credentials);
 	for (int peer = 0; peer < comm->ranks; peer++) {
@@ -145,6 +145,7 @@ void berth_net_close(struct net *net, bool inherited)
 	if (!inherited) {
 		berth_gate_close(&net->gate);
 		berth_private_fd_close(net->kick.fd);
+		berth_private_fd_close(net->timer.fd);
 	}
 	free(net->no_ucx);
 	free(net->active);

@@ -50,7 +50,7 @@ struct connection {
 	int64_t wanted_at;
 	int64_t doomed_at; /* the peer is said to be gone, and its last words get until then */
 	bool hot;
-	bool busy; /* since the thread's last tick */
+	bool busy; /* since the last tick */
 	bool heard; /* since its doom was last put off */
 	bool armed; /* for input, by the thread */
 	bool told_bye;
@@ -101,6 +101,8 @@ enum phase {
 };
 
 #define SCRATCH_BYTES (64 * KIB)
+/* A hot connection goes back to the thread at most two ticks after the caller has left. */
+#define TICK_NS (2 * BERTH_MSEC)
 
 struct net {
 	struct berth_comm *comm;
@@ -117,6 +119,8 @@ struct net {
 	bool started;
 	struct sock kick;
 	bool kicked;
+	struct sock timer;
+	int64_t tick_at, timer_at;
 	bool dozing; /* the thread is not ticking */
 	enum phase phase;
 	int64_t stalled_at; /* while leaving, when to give up */
@@ -172,6 +176,15 @@ void berth_net_kick(struct net *net);
 /* attend.c */
 
 void berth_connection_set_hot(struct connection *connection, bool hot);
+
+/* tick.c */
+
+int berth_tick_open(struct net *net);
+/* Makes net->timer readable when the next is due. */
+void berth_tick_arm(struct net *net);
+void berth_tick(struct net *net, int64_t now);
+/* For the caller, while it reads hot connections. */
+void berth_tick_put_off(struct net *net);
 
 /* thread.c */
 

@@ -5,8 +5,6 @@
 
 #include "engine.h"
 
-/* A hot connection goes back to the thread at most two ticks after the caller has left. */
-#define TICK_NS (2 * BERTH_MSEC)
 #define IDLE_TICK_NS (2 * WATCH_TICK_NS)
 #define DIAL_TICK_NS (10 * BERTH_MSEC)
 #define CUT_TICK_NS (250 * BERTH_MSEC)
@@ -16,6 +14,7 @@
 
 enum {
 	WATCH_KICK,
+	WATCH_TIMER,
 	WATCH_UCX,
 	WATCH_LISTENER,
 	WATCH_GUESTS,
@@ -23,7 +22,7 @@ enum {
 };
 
 struct schedule {
-	int64_t tick_at, cuts_at;
+	int64_t watch_at, cuts_at;
 };
 
 int berth_net_watches(int ranks)
@@ -88,24 +87,10 @@ static void serve_connections(struct net *net)
 			check_lifeline(net->active[i]);
 }
 
-static void tick(struct net *net)
-{
-	for (int i = 0; i < net->active_count; i++) {
-		struct connection *connection = net->active[i];
-
-		if (!net->attended || !connection->busy)
-			berth_connection_set_hot(connection, false);
-		connection->busy = connection->held = false;
-	}
-	net->attended = false;
-	berth_net_ferry_locked(net);
-	berth_net_watch(net);
-}
-
 /* Returns how long to sleep. */
 static int64_t watch_connections(struct net *net)
 {
-	int64_t timeout_ns = net->hot || net->phase ? TICK_NS : IDLE_TICK_NS;
+	int64_t timeout_ns = net->phase ? TICK_NS : IDLE_TICK_NS;
 	bool ucx_is_hot = false, ucx_has_more = false;
 	const struct sock *ucx;
 
@@ -138,12 +123,15 @@ static int64_t watch_all(struct net *net)
 {
 	int64_t timeout_ns = watch_connections(net);
 
+	if (net->hot)
+		berth_tick_arm(net);
+	berth_poller_want(net->poller, WATCH_TIMER, &net->timer, net->hot ? POLLIN : 0);
 	berth_poller_want(net->poller, WATCH_KICK, &net->kick, POLLIN);
 	berth_poller_want(net->poller, WATCH_LISTENER, &net->gate.listener,
 			  berth_gate_tidy(&net->gate) ? POLLIN : 0);
 	for (int i = 0; i < GATE_GUESTS; i++)
 		berth_poller_want(net->poller, WATCH_GUESTS + i, &net->gate.guests[i].sock, POLLIN);
-	net->dozing = timeout_ns > TICK_NS;
+	net->dozing = !net->hot && timeout_ns > TICK_NS;
 	return timeout_ns;
 }
 
@@ -156,9 +144,12 @@ static void serve_once(struct net *net, struct schedule *schedule)
 		eventfd_read(net->kick.fd, &count);
 	/* Whatever it changes from here on, it sees for itself. */
 	net->kicked = true;
-	if (now >= schedule->tick_at) {
-		schedule->tick_at = now + TICK_NS;
-		tick(net);
+	if (now >= net->tick_at)
+		berth_tick(net, now);
+	if (now >= schedule->watch_at) {
+		schedule->watch_at = now + TICK_NS;
+		berth_net_ferry_locked(net);
+		berth_net_watch(net);
 	}
 	if (now >= schedule->cuts_at) {
 		schedule->cuts_at = now + CUT_TICK_NS;

@@ -1,0 +1,54 @@
+// SPDX-License-Identifier: MIT
+/*
+ * The tick, which gives the thread those connections that the caller has left, and
+ * lets short frames go that have waited for company.
+ *
+ * Each takes a CPU from some rank for tens of microseconds. So it is a timer that the
+ * caller puts off for as long as it would find nothing to do.
+ */
+#include <sys/timerfd.h>
+
+#include "engine.h"
+
+int berth_tick_open(struct net *net)
+{
+	net->timer = berth_sock_of(private_fd(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC)));
+	return net->timer.fd < 0 ? fail_errno("cannot open a timerfd") : 0;
+}
+
+/* Setting it also takes back an expiry, so it is never read. */
+void berth_tick_arm(struct net *net)
+{
+	struct itimerspec when = { .it_value = { .tv_sec = net->tick_at / BERTH_SEC,
+						 .tv_nsec = net->tick_at % BERTH_SEC } };
+
+	if (net->timer_at != net->tick_at)
+		timerfd_settime(net->timer.fd, TFD_TIMER_ABSTIME, &when, NULL);
+	net->timer_at = net->tick_at;
+}
+
+void berth_tick(struct net *net, int64_t now)
+{
+	for (int i = 0; i < net->active_count; i++) {
+		struct connection *connection = net->active[i];
+
+		if (!net->attended || !connection->busy)
+			berth_connection_set_hot(connection, false);
+		connection->busy = connection->held = false;
+	}
+	net->attended = false;
+	net->tick_at = now + TICK_NS;
+}
+
+void berth_tick_put_off(struct net *net)
+{
+	int64_t now = berth_now_ns();
+
+	if (net->tick_at - now > TICK_NS / 2)
+		return;
+	for (int i = 0; i < net->active_count; i++)
+		if (net->active[i]->held || (net->active[i]->hot && !net->active[i]->busy))
+			return;
+	berth_tick(net, now);
+	berth_tick_arm(net);
+}
