@@ -39,6 +39,11 @@ struct transport {
 	 * idle in the midst of a message, it reads on into @room, and says how much.
 	 */
 	size_t (*fetch)(struct link *link, char *room, size_t bytes);
+	/*
+	 * Likewise between messages: the next goes to @room if it comes in one read and fits
+	 * *@bytes, which becomes its length. LOOK_MOVED means that something else came.
+	 */
+	int (*fetch_whole)(struct link *link, char *room, size_t *bytes);
 };
 
 extern const struct transport berth_transport_shm, berth_transport_net;

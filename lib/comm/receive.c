@@ -306,6 +306,33 @@ static __hot_inline int look_at_link(void *arg)
 	return deliver(&request->comm->links[request->wanted], request);
 }
 
+static int look_at_stream(void *arg)
+{
+	struct berth_request *request = arg;
+	struct link *link = &request->comm->links[request->wanted];
+	size_t bytes = request->capacity;
+	int ret = deliver(link, request);
+
+	if (ret != LOOK_IDLE || request->bound || link->spill.data)
+		return ret;
+	ret = link->transport->fetch_whole(link, request->buffer, &bytes);
+	if (!ret)
+		request->total = bytes;
+	/* What came may be no message, and so no move. */
+	return ret == LOOK_MOVED ? deliver(link, request) : ret;
+}
+
+static __hot_inline int watch_link(struct berth_request *request, int64_t timeout_ns)
+{
+	struct berth_comm *comm = request->comm;
+
+	if (unlikely(comm->net) && !request->in_place &&
+	    comm->links[request->wanted].transport->fetch_whole)
+		return berth_net_wait(comm->net, EVENT_MESSAGE, timeout_ns, look_at_stream,
+				      request);
+	return comm_wait(comm, EVENT_MESSAGE, timeout_ns, look_at_link, request);
+}
+
 static __hot_inline int check_receive(struct berth_comm *comm, int peer,
 				      const struct berth_op_opts *opts)
 {
@@ -329,7 +356,7 @@ static __hot_inline int receive(struct berth_request *request, struct berth_stat
 	if (likely(!ret) && (comm->pending || request->wanted == BERTH_ANY_PEER)) {
 		ret = berth_request_finish(request, timeout_ns);
 	} else if (likely(!ret)) {
-		ret = comm_wait(comm, EVENT_MESSAGE, timeout_ns, look_at_link, request);
+		ret = watch_link(request, timeout_ns);
 		if (unlikely(request->bound))
 			berth_receive_give_back(request);
 		if (unlikely(ret))

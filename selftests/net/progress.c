@@ -33,7 +33,7 @@ TEST_HOSTS(a_short_put_leaves_during_a_busy_exchange_with_another, 3, 3)
 {
 	char *own;
 	struct berth_window *window = new_window(_metadata, comm, 8, &own);
-	int64_t deadline = berth_deadline(PATIENCE);
+	int64_t deadline = now_ns() + PATIENCE;
 	bool seen = false;
 
 	if (SANITIZED)
@@ -52,7 +52,7 @@ TEST_HOSTS(a_short_put_leaves_during_a_busy_exchange_with_another, 3, 3)
 		OK(berth_send(comm, !rank, &seen, sizeof(seen), NULL, PATIENCE));
 		if (!rank)
 			OK(berth_recv(comm, 1, &seen, sizeof(seen), NULL, NULL, PATIENCE));
-		CHECK(berth_time_left(deadline));
+		CHECK(now_ns() < deadline);
 	}
 	BARRIER();
 }
@@ -130,6 +130,39 @@ TEST_HOSTS(a_buffer_may_be_changed_as_soon_as_its_send_returns, 2, 2)
 		}
 		OK(berth_recv(comm, 0, buffer, 3 * MIB, NULL, NULL, PATIENCE));
 		CHECK(has_pattern(buffer, bytes, round));
+	}
+	free(buffer);
+}
+
+/* In a busy exchange a receive reads the socket itself, and several messages come in one read. */
+TEST_HOSTS(a_busy_receive_takes_one_message_and_only_if_it_fits, 2, 2)
+{
+	static const size_t sizes[] = { 100, 0, 8, 14 * KIB, 20 * KIB };
+	char *buffer = new_pattern(_metadata, 20 * KIB, 0);
+
+	for (int round = 0; round < 200; round++) {
+		size_t first = sizes[round % ARRAY_SIZE(sizes)];
+		struct berth_status status = { .size = sizeof(status) };
+
+		if (rank) {
+			RECV(0, 0, 0);
+			SEND(0, first, round);
+			SEND(0, 8, round + 1);
+			continue;
+		}
+		memset(buffer, 0, 20 * KIB);
+		OK(berth_send(comm, 1, NULL, 0, NULL, PATIENCE));
+		if (round % 3 == 0)
+			usleep(200);
+		if (first && round % 2) {
+			FAILS(EMSGSIZE, "still queued",
+			      berth_recv(comm, 1, buffer, first - 1, NULL, NULL, PATIENCE));
+			CHECK(!buffer[first - 1]);
+		}
+		OK(berth_recv(comm, 1, buffer, 20 * KIB, &status, NULL, PATIENCE));
+		CHECK(status.peer == 1 && status.bytes == first &&
+		      has_pattern(buffer, first, round));
+		RECV(1, 8, round + 1);
 	}
 	free(buffer);
 }

@@ -78,6 +78,8 @@ struct connection {
 	bool fetched; /* by a receive, since the caller's last sweep */
 	char *lent; /* by that receive, for the time of one read */
 	size_t lent_bytes;
+	char *offered; /* likewise, for one whole message */
+	size_t offered_bytes;
 	STAILQ_HEAD(, piece) pieces;
 	uint32_t piece_count;
 	uint64_t consumed, reported;

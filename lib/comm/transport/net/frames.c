@@ -159,19 +159,30 @@ static void add_piece(struct connection *connection, const char *data, size_t by
 	store_relaxed(&connection->piece_count, connection->piece_count + 1);
 }
 
+static bool may_use_offer(const struct connection *connection, size_t bytes)
+{
+	return connection->offered && bytes == connection->frame.value &&
+	       bytes <= connection->offered_bytes && STAILQ_EMPTY(&connection->pieces);
+}
+
 static void take_message(struct connection *connection, const char *data, size_t bytes)
 {
 	size_t cost = bytes + (bytes == connection->left ? FRAME_COST : 0);
 
 	connection->message_left -= bytes;
-	if (!may_use_loan(connection, bytes)) {
+	if (may_use_offer(connection, bytes)) {
+		memcpy(connection->offered, data, bytes);
+		connection->offered = NULL;
+		connection->offered_bytes = bytes;
+	} else if (may_use_loan(connection, bytes)) {
+		if (data != connection->lent)
+			memcpy(connection->lent, data, bytes);
+		connection->lent += bytes;
+		connection->lent_bytes -= bytes;
+	} else {
 		add_piece(connection, data, bytes, cost);
 		return;
 	}
-	if (data != connection->lent)
-		memcpy(connection->lent, data, bytes);
-	connection->lent += bytes;
-	connection->lent_bytes -= bytes;
 	berth_connection_credit(connection, cost);
 }
 

@@ -220,6 +220,24 @@ static size_t net_fetch(struct link *link, char *room, size_t bytes)
 	return bytes;
 }
 
+static int net_fetch_whole(struct link *link, char *room, size_t *bytes)
+{
+	struct connection *connection = lock_link(link);
+	int ret = LOOK_IDLE;
+
+	if (connection->hot && connection->state == CONNECTION_OPEN) {
+		connection->offered = room;
+		connection->offered_bytes = *bytes;
+		connection->fetched = connection->net->attended = true;
+		if (berth_connections_read(&connection, 1))
+			ret = connection->offered ? LOOK_MOVED : 0;
+		*bytes = connection->offered_bytes;
+		connection->offered = NULL;
+	}
+	net_unlock(connection->net);
+	return ret;
+}
+
 /* The connections are the network's to close. */
 static void net_close(struct link *link, bool inherited)
 {
@@ -242,4 +260,5 @@ const struct transport berth_transport_net = {
 	.abandon = net_abandon,
 	.close = net_close,
 	.fetch = net_fetch,
+	.fetch_whole = net_fetch_whole,
 };

@@ -3,8 +3,8 @@
  * The tick, which gives the thread those connections that the caller has left, and
  * lets short frames go that have waited for company.
  *
- * Each takes a CPU from some rank for tens of microseconds. So it is a timer that the
- * caller puts off for as long as it would find nothing to do.
+ * Waking the thread takes a CPU from some rank. So a caller that spins ticks for itself
+ * and puts the thread's timer off, as long as no connection is due to go back.
  */
 #include <sys/timerfd.h>
 
@@ -47,7 +47,7 @@ void berth_tick_put_off(struct net *net)
 	if (net->tick_at - now > TICK_NS / 2)
 		return;
 	for (int i = 0; i < net->active_count; i++)
-		if (net->active[i]->held || (net->active[i]->hot && !net->active[i]->busy))
+		if (net->active[i]->hot && !net->active[i]->busy)
 			return;
 	berth_tick(net, now);
 	berth_tick_arm(net);
