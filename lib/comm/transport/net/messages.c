@@ -201,6 +201,13 @@ static bool net_skip_withdrawn(struct link *link, size_t total)
 	return skip;
 }
 
+/* Another that is hot goes unread until a sweep, so without one the thread must get it back. */
+static void note_fetch(struct connection *connection)
+{
+	connection->fetched = true;
+	connection->net->attended |= connection->net->hot == 1;
+}
+
 static size_t net_fetch(struct link *link, char *room, size_t bytes)
 {
 	struct connection *connection = lock_link(link);
@@ -208,8 +215,8 @@ static size_t net_fetch(struct link *link, char *room, size_t bytes)
 	connection->lent = room;
 	connection->lent_bytes = bytes;
 	if (connection->state == CONNECTION_OPEN && STAILQ_EMPTY(&connection->pieces)) {
-		connection->fetched = connection->net->attended = true;
 		berth_connection_set_hot(connection, true);
+		note_fetch(connection);
 		if (berth_connections_read(&connection, 1) && connection->lent_bytes == bytes)
 			berth_connections_read(&connection, 1);
 	}
@@ -228,7 +235,7 @@ static int net_fetch_whole(struct link *link, char *room, size_t *bytes)
 	if (connection->hot && connection->state == CONNECTION_OPEN) {
 		connection->offered = room;
 		connection->offered_bytes = *bytes;
-		connection->fetched = connection->net->attended = true;
+		note_fetch(connection);
 		if (berth_connections_read(&connection, 1))
 			ret = connection->offered ? LOOK_MOVED : 0;
 		*bytes = connection->offered_bytes;
