@@ -231,7 +231,6 @@ TEST_HOSTS_WITH_VICTIM(a_bad_pointer_faults_as_it_does_over_shared_memory, 2, 2,
 	berth_send(comm, 1, nothing, 64 * KIB, NULL, PATIENCE);
 }
 
-/* The kernel still has the pages of the first when they are changed. */
 TEST_HOSTS(a_send_to_a_stopped_rank_times_out_and_leaves_nothing, 2, 2)
 {
 	char *buffer = new_pattern(_metadata, 32 * MIB, 1);
