@@ -50,6 +50,22 @@ TEST(epoll_stands_in_where_that_is_denied)
 	expect_reason(_metadata, "by epoll (io_uring: Operation not permitted)");
 }
 
+static void be_rank_without_timer(TESTER, int rank)
+{
+	struct berth_comm_opts opts = job_opts(rank, 2);
+	struct berth_comm *comm;
+
+	FAILS(EPERM, "timerfd", berth_comm_join(&opts, PATIENCE, &comm));
+}
+
+TEST(a_denied_timer_is_named)
+{
+	if (!deny_syscall("timerfd_settime", EPERM))
+		SKIP(return, "seccomp is not available");
+	use_hosts(2);
+	run_processes(_metadata, 2, be_rank_without_timer);
+}
+
 static void be_rank_without_shm(TESTER, int rank)
 {
 	struct berth_comm *comm = join(rank, 2);

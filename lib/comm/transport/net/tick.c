@@ -13,7 +13,9 @@
 int berth_tick_open(struct net *net)
 {
 	net->timer = berth_sock_of(private_fd(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC)));
-	return net->timer.fd < 0 ? fail_errno("cannot open a timerfd") : 0;
+	if (net->timer.fd < 0 || timerfd_settime(net->timer.fd, 0, &(struct itimerspec){ 0 }, NULL))
+		return fail_errno("cannot set up a timerfd");
+	return 0;
 }
 
 /* Setting it also takes back an expiry, so it is never read. */
