@@ -14,7 +14,8 @@ test_moe_on_two_hosts() {
 	BERTH_JOB_KEY="a key for tests, and no secret" BERTH_CACHE_FILE=$tmp/cache \
 		timeout 120 unshare --net --mount "$BUILD/hosts/network.sh" 2 bash -ec 'for host in 1 0; do
 		ip netns exec host$host berth run -n 2 --hosts 2 --host-index $host --address host0 -- "$0" 6 2 &
-	done; wait -n; wait -n' "$BUILD/examples/moe" >"$tmp/output"
+		pids+=($!)
+	done; wait ${pids[0]}; wait ${pids[1]}' "$BUILD/examples/moe" >"$tmp/output"
 	same 2 "$(grep -c 'tokens/s.*of the f64 reference' "$tmp/output")"
 }
 
