@@ -218,8 +218,7 @@ enum sending {
 
 /*
  * Each packet costs a whole trip through the stack, so a frame just fits four of the
- * kernel's largest, and a short rest goes with it. The socket's buffers for longer
- * frames come back too late to be in the cache.
+ * kernel's largest, and a short rest goes with it. Frames of eight are slower.
  */
 #define FRAME_STEP_BYTES (4 * (64 * KIB - 512))
 
