@@ -29,15 +29,13 @@ TEST_HOSTS(a_put_lands_while_its_target_is_away, 2, 2)
 }
 
 /* Ranks 0 and 1 keep each other busy until rank 2, which is away, has seen the put. */
-TEST_HOSTS(a_short_put_leaves_during_a_busy_exchange_with_another, 3, 3)
+static void put_during_an_exchange(RANK)
 {
 	char *own;
 	struct berth_window *window = new_window(_metadata, comm, 8, &own);
 	int64_t deadline = now_ns() + PATIENCE;
 	bool seen = false;
 
-	if (SANITIZED)
-		SKIP(return, "it watches the window with no signal");
 	if (rank == 2) {
 		EVENTUALLY(*(volatile char *)(own + 6) == '!');
 		announce(DONE);
@@ -55,6 +53,14 @@ TEST_HOSTS(a_short_put_leaves_during_a_busy_exchange_with_another, 3, 3)
 		CHECK(now_ns() < deadline);
 	}
 	BARRIER();
+}
+
+TEST(a_short_put_leaves_during_a_busy_exchange_with_another)
+{
+	if (SANITIZED)
+		SKIP(return, "it watches the window with no signal");
+	use_hosts(3);
+	run_job(_metadata, 3, put_during_an_exchange, -1);
 }
 
 /* The put goes straight from rank 2 to rank 3, and the barrier by way of their leaders. */

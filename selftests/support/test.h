@@ -124,7 +124,7 @@ static inline int announced(int flag)
 
 typedef void (*child_fn)(TESTER, int index);
 
-/* Runs @fn with a record of its own, and returns whether it passed. */
+/* Runs @fn with a record of its own, and returns whether it passed. Only its caller may skip. */
 static inline bool run_apart(const struct __test_metadata *test, child_fn fn, int index)
 {
 	struct __test_metadata own = { .name = test->name,
