@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: MIT
-# Every output goes under $(O). The targets are listed in docs/development.md.
+# Every output goes under $(O). The targets are listed in docs/internals/development.md.
 
 O ?= build
 CFLAGS ?= -O2 -g

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: MIT
-# Installing, and Debian's packages. See docs/install.md.
+# Installing, and Debian's packages. See docs/operations/install.md.
 
 PREFIX ?= /usr/local
 BINDIR ?= $(PREFIX)/bin
@@ -20,7 +20,7 @@ LDCONFIG ?= /sbin/ldconfig
 PUBLIC_HEADERS := include/berth.h $(wildcard include/berth/*.h)
 UAPI_HEADER := include/uapi/linux/berth.h
 
-PAGES := README.md $(wildcard docs/*.md)
+PAGES := README.md $(wildcard docs/*.md docs/*/*.md)
 
 # Files that are copied as they are, as SOURCE:DESTINATION.
 COPIES = $(foreach file,$(PUBLIC_HEADERS),$(file):$(file:include/%=$(INCLUDEDIR)/%)) \
@@ -47,9 +47,9 @@ in_prefix = $(patsubst $(PREFIX)/%,$${prefix}/%,$1)
 fill_in = sed -e 's|@VERSION@|$(VERSION)|' -e 's|@PREFIX@|$(PREFIX)|' -e 's|@LIBDIR@|$(call in_prefix,$(LIBDIR))|' \
 	-e 's|@INCLUDEDIR@|$(call in_prefix,$(INCLUDEDIR))|' $1 | install -Dm 644 /dev/stdin "$(DESTDIR)$2"
 # The manual's links follow their files. One to a file that is not installed is left as text.
-relink = sed -E -e 's|\]\((\.\./)?selftests/examples|](examples|g; s|\]\(\.\./README|](README|g; s|\]\(docs/|](|g' \
-	-e 's,\[([^]]*)\]\((\.\./(selftests|tools)/|LICENSE)[^)]*\),\1,g; s|include/uapi/(linux/berth.h\))|include/\1|g' \
-	-e 's|\]\((\.\./)?include/|]($(shell realpath -ms --relative-to=$(DOCDIR) $(INCLUDEDIR))/|g'
+relink = sed -E -e 's,\]\((\.\./)?(\.\./)?(selftests/(examples)|(README)),](\2\4\5,g; s|\]\(docs/|](|g' \
+	-e 's,\[([^]]*)\]\(((\.\./)+(selftests|tools)/|LICENSE)[^)]*\),\1,g; s|include/uapi/(linux/berth.h\))|include/\1|g' \
+	-e 's|\]\((\.\./)?(\.\./)?include/|](\2$(shell realpath -ms --relative-to=$(DOCDIR) $(INCLUDEDIR))/|g'
 with_runpath = $(if $(RUNPATH),-Xlinker -rpath -Xlinker '$1')
 # The loader finds /usr/local/lib only through its cache.
 refresh_loader = $(if $(DESTDIR),,if test -w /etc && $(LDCONFIG) -NXv 2>/dev/null | grep -q '^$(LIBDIR):'; then $(LDCONFIG); fi)
@@ -76,7 +76,7 @@ $(O)/man/made: $(O)/bin/berth $(PUBLIC_HEADERS) $(UAPI_HEADER) $(wildcard docs/m
 install: all
 	@echo "  INSTALL $(DESTDIR)$(PREFIX)"
 	@$(call copy,$(COPIES))
-	@for page in $(PAGES); do $(relink) $$page | install -m 644 /dev/stdin "$(DESTDIR)$(DOCDIR)/$${page#docs/}" || exit; done
+	@for page in $(PAGES); do $(relink) $$page | install -Dm 644 /dev/stdin "$(DESTDIR)$(DOCDIR)/$${page#docs/}" || exit; done
 	@$(call fill_in,lib/berth.pc.in,$(LIBDIR)/pkgconfig/berth.pc)
 	@install -d "$(DESTDIR)$(BINDIR)" $(foreach section,1 3 4,"$(DESTDIR)$(MANDIR)/man$(section)")
 	@umask 022 && $(LINK_TOOL) $(call with_runpath,$(RUNPATH)) -o "$(DESTDIR)$(BINDIR)/berth"
@@ -94,7 +94,7 @@ install: all
 	@$(refresh_loader)
 
 uninstall:
-	@$(call remove,$(COPIES) $(addprefix :$(DOCDIR)/,$(notdir $(PAGES))) :$(BINDIR)/berth :$(LIBDIR)/pkgconfig/berth.pc \
+	@$(call remove,$(COPIES) $(addprefix :$(DOCDIR)/,$(PAGES:docs/%=%)) :$(BINDIR)/berth :$(LIBDIR)/pkgconfig/berth.pc \
 		$(foreach name,libberth libberth-tvm,$(addprefix :$(LIBDIR)/$(name),.so .so.$(SOVERSION) .so.$(VERSION))))
 	@rm -f "$(DESTDIR)$(MANDIR)"/man[134]/berth.? "$(DESTDIR)$(MANDIR)"/man[13]/berth[-_]*.?
 	@$(call prune,$(INCLUDEDIR)/berth $(DOCDIR))

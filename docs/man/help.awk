@@ -115,6 +115,6 @@ END {
 	heading("SEE ALSO")
 	print command == "" ? reference("berth", 3) ", " reference("berth", 4) : reference("berth", 1)
 	print ".PP\nThe manual is in\n" italic("@DOCDIR@") ":"
-	fill(italic("tool.md") " has the output and more on each command, and " italic("settings.md") \
-	     " the environment variables.")
+	fill(italic("operations/tool.md") " has the output and more on each command, and " \
+	     italic("operations/settings.md") " the environment variables.")
 }

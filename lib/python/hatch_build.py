@@ -51,7 +51,7 @@ def compile_files(source: str, build: str) -> Path:
         sys.exit(
             f"berth cannot be built without {', '.join(missing)}. On Debian or Ubuntu, run:\n\n"
             f"    sudo apt-get install {' '.join(missing.values())}\n\n"
-            "Elsewhere, install the equivalent packages. docs/install.md lists all that are needed."
+            "Elsewhere, install the equivalent packages, which docs/operations/install.md lists."
         )
 
     # pip may have been started by another make, whose options are not meant for this one.
@@ -70,7 +70,7 @@ class CompileHook(BuildHookInterface[Any]):
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if version == "editable":
-            sys.exit("berth has no editable install. Use make python: see docs/development.md.")
+            sys.exit("berth has no editable install. Use make python instead.")
 
         # "make wheel" has compiled the files already, and names their folder.
         if prebuilt := os.environ.get("BERTH_WHEEL_FILES"):

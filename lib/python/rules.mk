@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: MIT
-# The Python package. See docs/development.md.
+# The Python package. See docs/internals/development.md.
 
 # The virtual environment that has torch and the test tools. berth is never installed in it.
 VENV ?= build/venv

@@ -53,7 +53,7 @@ test_the_tool_and_the_examples_use_only_the_public_api() {
 
 test_every_setting_is_documented() {
 	diff <(grep -oP 'name = "\K\w+' lib/core/settings.c | sort) \
-		<(grep -oP '^\| .\K[A-Z]\w+(?=. \|)' docs/settings.md | sort)
+		<(grep -oP '^\| .\K[A-Z]\w+(?=. \|)' docs/operations/settings.md | sort)
 }
 
 run_tests

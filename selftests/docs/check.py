@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 README = Path("README.md")
-PAGES = [README, *sorted(Path("docs").glob("*.md"))]
+PAGES = [README, *sorted(Path("docs").rglob("*.md"))]
 # These may name what users cannot reach.
-FOR_DEVELOPERS = {"architecture.md", "development.md", "testing.md"}
+FOR_DEVELOPERS = {"architecture.md", "development.md"}
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
 NAME = re.compile(r"(?<![A-Za-z0-9_])(?:berth|BERTH)_\w+")
 

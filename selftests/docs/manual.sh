@@ -26,7 +26,7 @@ test_links_and_anchors_resolve() {
 	enter_a_copy
 	check links
 	catches links "none.md leads to no file" "[a](none.md)"
-	catches links "pool.md#none leads to no heading" "[a](pool.md#none)"
+	catches links "library/pool.md#none leads to no heading" "[a](library/pool.md#none)"
 }
 
 # shellcheck disable=SC2016

@@ -1,6 +1,6 @@
 #!/bin/bash
 # SPDX-License-Identifier: MIT
-# The exchange's row formats have about the errors on Granite that docs/schedule.md publishes.
+# The exchange's row formats have about the errors on Granite that docs/library/exchange.md publishes.
 # shellcheck source=selftests/support/tap.sh
 source "$(dirname "$0")/../support/tap.sh"
 

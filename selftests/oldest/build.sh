@@ -1,6 +1,6 @@
 #!/bin/bash
 # SPDX-License-Identifier: MIT
-# Builds berth with the minimum versions in docs/install.md, from conda-forge, and runs it on them.
+# Builds berth with the minimum versions in docs/operations/install.md, from conda-forge, and runs it on them.
 # shellcheck source=selftests/support/tap.sh
 source "$(dirname "$0")/../support/tap.sh"
 cd "$(dirname "$0")/../.." || exit

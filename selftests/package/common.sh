@@ -21,7 +21,7 @@ recipe() {
 		/^```$/ { copying = 0 }
 		copying { print; found = 1 }
 		here && /^```sh$/ { copying = ++number == wanted }
-		END { exit !found }' "$top/docs/$1.md"
+		END { exit !found }' "$top/docs/operations/$1.md"
 }
 
 dynamic() { readelf -d "$2" | grep -oP "\\(($1)\\).*\\[\\K[^]]*" || true; }

@@ -1,6 +1,6 @@
 #!/bin/bash
 # SPDX-License-Identifier: MIT
-# In boot.sh's guest: the packages' module, and docs/containers.md's commands as they stand there.
+# In boot.sh's guest: the packages' module, and docs/operations/containers.md's commands as they stand there.
 # shellcheck source=selftests/package/common.sh
 source "$(dirname "$0")/common.sh"
 

@@ -50,7 +50,7 @@ test_a_staged_tree_is_whole_readable_and_free_of_paths() {
 	done
 	diff -r "$clone/include/berth" usr/include/berth
 	ls -L etc/cdi/berth.yaml usr/lib/{udev/rules.d/70-berth.rules,{sysusers,modules-load}.d/berth.conf} \
-		usr/share/{man/{man1/berth.1,man3/berth_allreduce.3,man4/berth.4},doc/berth/tool.md} \
+		usr/share/{man/{man1/berth.1,man3/berth_allreduce.3,man4/berth.4},doc/berth/operations/tool.md} \
 		usr/share/{bash-completion/completions/berth,zsh/site-functions/_berth} "usr/src/berth-$version/dkms.conf"
 	same "" "$(find . -mindepth 1 \( ! -perm -o=r -o -xtype l -o -type d ! -perm -o=x \))"
 	same "" "$(grep -rlE "$tmp|@[A-Z]+@" .)"
@@ -86,7 +86,8 @@ test_the_installed_manuals_links_resolve() {
 	local links kind
 	make_clone install PREFIX="$tmp" DOCDIR="$tmp/manual"
 	cd "$tmp/manual"
-	links=$(grep -ohP '\]\(\K[^#):]+(?=[#)])' ./*.md | sort -u)
+	# Each link is relative to its page's folder.
+	links=$(grep -roP --include='*.md' '\]\(\K[^#):]+(?=[#)])' . | sed 's|[^/]*:||' | sort -u)
 	# One link of each kind that is rewritten, so that the check below covers them all.
 	for kind in README.md include/berth/core.h examples/allreduce.c; do
 		[[ $links == *"$kind"* ]] || fail "no installed page links to $kind"

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: MIT
-"""The examples of docs/python.md and docs/schedule.md."""
+"""The examples of docs/python/package.md and docs/library/exchange.md."""
 
 import re
 import subprocess

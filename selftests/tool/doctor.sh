@@ -573,7 +573,7 @@ test_the_manual_has_each_finding() {
 	local file id
 	for file in "$top"/tools/doctor/*.c; do
 		for id in $(tr -d '\n\t' <"$file" | grep -oP '(find\(\w+, *|\.id = |\{ *(?="\w+", *VERDICT))"\K\w+'); do
-			grep -qE "\`(\w+\.)?$id\`" "$top/docs/doctor.md" || fail "docs/doctor.md lacks $id"
+			grep -qE "\`(\w+\.)?$id\`" "$top/docs/operations/troubleshooting.md" || fail "docs/operations/troubleshooting.md lacks $id"
 		done
 	done
 	[[ $id ]]

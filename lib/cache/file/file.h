@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * The store that is a SQLite file. docs/formats.md describes the file and its locks.
+ * The store that is a SQLite file. docs/internals/formats.md describes the file and its locks.
  *
  * Users copy other files over this one at any time, so nothing that was read from it
  * is trusted unless its status shows that it has not changed since. Each write uses a

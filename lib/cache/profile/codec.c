@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT
-/* Encoding and decoding lists of profile results in MegEngine's format; see docs/formats.md. */
+/* Lists of profile results in MegEngine's format; see docs/internals/formats.md. */
 #include <inttypes.h>
 #include <locale.h>
 #include <math.h>

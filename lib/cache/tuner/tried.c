@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT
-/* The list of the candidates that have been tried on a key; see docs/formats.md. */
+/* The list of the candidates that have been tried on a key; see docs/internals/formats.md. */
 #include <endian.h>
 
 #include "../hash.h"
