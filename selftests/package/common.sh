@@ -1,9 +1,8 @@
 #!/bin/bash
 # SPDX-License-Identifier: MIT
 # For the tests here to source, in place of tap.sh.
-top=$(realpath "$(dirname "$0")/../..")
-# shellcheck source=selftests/support/tap.sh
-source "$top/selftests/support/tap.sh"
+# shellcheck source=selftests/guides/common.sh
+source "$(dirname "$0")/../guides/common.sh"
 cd "$top" || exit
 unset MAKEFLAGS MAKELEVEL O LD_LIBRARY_PATH PKG_CONFIG_PATH
 
@@ -12,16 +11,6 @@ commands() { grep -oP '^\t\{ "\K[a-z]+(?=", command_)' tools/main.c; }
 options() {
 	grep -ohP '\{ "\K[a-z][a-z-]*(?=", (no|required|optional)_argument)' "$(grep -l "^int command_$1(" tools/*/*.c)" |
 		grep -vx help | sed 's/^/--/' | sort -u
-}
-
-# recipe PAGE HEADING [NUMBER]: a block of shell under that heading of the manual.
-recipe() {
-	awk -v heading="## $2" -v wanted="${3:-1}" '
-		/^## / { here = $0 == heading }
-		/^```$/ { copying = 0 }
-		copying { print; found = 1 }
-		here && /^```sh$/ { copying = ++number == wanted }
-		END { exit !found }' "$top/docs/operations/$1.md"
 }
 
 dynamic() { readelf -d "$2" | grep -oP "\\(($1)\\).*\\[\\K[^]]*" || true; }
