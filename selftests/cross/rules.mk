@@ -17,7 +17,7 @@ $(SYSROOT)/made: selftests/cross/fetch-sysroot.sh
 	@$< $(@D) && touch $@
 
 aarch64-tests: $(SYSROOT)/made
-	@$(MAKE) $(JOBS) tests O=$(CROSS_O) EXTRA=-Werror AR=$(CROSS)ar \
+	@$(MAKE) $(JOBS) tests O=$(CROSS_O) EXTRA=-Werror CFLAGS='-O2 -g1' AR=$(CROSS)ar \
 		CC='$(CROSS)gcc --sysroot=$(abspath $(SYSROOT))' CXX='$(CROSS)g++ --sysroot=$(abspath $(SYSROOT))'
 	@selftests/cross/mirror.sh $(SYSROOT) $(CROSS_O) $(EMULATED)
 
@@ -43,8 +43,8 @@ QUICK_RUNS := $(addprefix $(EMULATED)/tests/,simd/reduce simd/rows core/api core
 check-aarch64: aarch64-tests aarch64-module
 	@for bytes in $(or $(PAGE_BYTES),4096 65536); do \
 		echo "With pages of $$bytes bytes"; \
-		QEMU_PAGESIZE=$$bytes selftests/run.sh $(EMULATED_RUNS) || exit; \
+		QEMU_PAGESIZE=$$bytes $(RUN_TESTS) $(EMULATED_RUNS) || exit; \
 	done
 
 check-aarch64-quick: aarch64-tests
-	@QEMU_PAGESIZE=65536 selftests/run.sh $(QUICK_RUNS)
+	@QEMU_PAGESIZE=65536 $(RUN_TESTS) $(QUICK_RUNS)

@@ -2,10 +2,10 @@
 # libFuzzer targets, in a build of their own.
 
 FUZZERS := topology text import values wire shared sched
-FUZZ_BUILD := O=$(O)/fuzz CC=clang CFLAGS='-O1 -g' \
+FUZZ_BUILD := O=$(O)/fuzz CC=clang CFLAGS='-O1 -g1' \
 	EXTRA='-fsanitize=fuzzer-no-link,address,undefined $(SANITIZE)'
 
-.PHONY: fuzz fuzzers
+.PHONY: fuzz fuzz-build fuzzers
 
 fuzz_objects = $(patsubst %,$(O)/obj/selftests/fuzz/%.o,$1)
 COMMON_WRAPPED := berth_random_bytes berth_memory_check_room berth_memory_huge_bytes madvise \
@@ -23,6 +23,8 @@ $(O)/fuzzers/%: $(O)/obj/selftests/fuzz/%.o $(call fuzz_objects,fuzz) $(O)/lib/l
 
 fuzzers: $(addprefix $(O)/fuzzers/,$(or $(ONLY),$(FUZZERS))) $(O)/hosts/made
 
-fuzz:
+fuzz-build:
 	@$(MAKE) $(JOBS) fuzzers $(FUZZ_BUILD)
+
+fuzz: fuzz-build
 	@FUZZ_SECONDS=$(FUZZ_SECONDS) selftests/fuzz/run.sh $(O)/fuzz $(or $(ONLY),$(FUZZERS))

@@ -12,7 +12,7 @@ python-tests: $(if $(wildcard $(VENV)/bin/python),python)
 
 check-python:
 	@$(MAKE) $(JOBS) all python-tests
-	@selftests/run.sh $(addprefix $(O):,$(PYTHON_TESTS))
+	@$(RUN_TESTS) $(addprefix $(O):,$(PYTHON_TESTS))
 
 check-wheel:
 	@$(MAKE) $(JOBS) all python-tests

@@ -20,7 +20,9 @@ $(VM_RESULTS):
 	$(call say,GEN) echo 'ok 1 guests # SKIP they are x86-64, and this host is not' >$@
 endif
 
-.PHONY: check-vm check-vm-debug lint-module FORCE
+.PHONY: kernels check-vm check-vm-debug lint-module FORCE
+
+kernels: $(SERIES:%=$(KERNELS)/%/vmlinuz)
 
 $(KERNELS)/debug/vmlinuz: selftests/vm/debug.config
 	@.ci/deps.sh kernel
@@ -45,8 +47,11 @@ $(O)/vm/root.cpio: $(O)/tests/net/choice $(O)/tests/ucx/zero_copy $(O)/bin/berth
 		$(O)/hosts/made $(wildcard selftests/vm/*.sh) selftests/abi/keys.jq selftests/abi/baseline/status.keys
 	$(call say,CPIO) selftests/vm/pack.sh $@ $(O) $(GUEST_PROGRAMS)
 
+# Guests are slow. The older kernel runs the tests whose subject is the module, and the newer runs all.
+GUEST_PATTERN_6.1 := @(vm/|region/|policy/|pool/|jobs/|recovery/|comm/join|comm/death|comm/channel|comm/window)
+
 $(O)/vm/%.tap: $(O)/vm/%/berth.ko $(O)/vm/root.cpio FORCE
-	$(call say,QEMU) selftests/vm/boot.sh $(KERNELS)/$*/vmlinuz $< $(O)/vm/root.cpio $@ '$(ONLY)'
+	$(call say,QEMU) selftests/vm/boot.sh $(KERNELS)/$*/vmlinuz $< $(O)/vm/root.cpio $@ '$(or $(ONLY),$(GUEST_PATTERN_$*))'
 
 check-vm:
 	@$(MAKE) $(JOBS) $(VM_RESULTS)
@@ -56,7 +61,7 @@ check-vm-debug:
 	@$(MAKE) $(JOBS) $(O)/vm/debug.tap
 	@selftests/run.sh $(O)/vm/debug.tap
 
-lint-module: $(SERIES:%=$(KERNELS)/%/vmlinuz) $(HARNESS)/checkpatch.pl
+lint-module: kernels $(HARNESS)/checkpatch.pl
 	@echo checkpatch; $(HARNESS)/checkpatch.pl -q --no-tree --strict --show-types \
 		-f $(wildcard kmod/*) include/uapi/linux/berth.h
 	@for series in $(SERIES); do \
