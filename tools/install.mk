@@ -24,7 +24,7 @@ PAGES := README.md $(wildcard docs/*.md docs/*/*.md)
 
 # Files that are copied as they are, as SOURCE:DESTINATION.
 COPIES = $(foreach file,$(PUBLIC_HEADERS),$(file):$(file:include/%=$(INCLUDEDIR)/%)) \
-	$(foreach file,$(wildcard docs/*.svg docs/hosts/* docs/containers/*),$(file):$(file:docs/%=$(DOCDIR)/%)) \
+	$(foreach file,$(wildcard docs/*.svg docs/internals/*.svg docs/hosts/* docs/containers/*),$(file):$(file:docs/%=$(DOCDIR)/%)) \
 	$(foreach file,$(wildcard selftests/examples/*.c selftests/examples/*.py),$(file):$(file:selftests/%=$(DOCDIR)/%)) \
 	$(UAPI_HEADER):$(INCLUDEDIR)/linux/berth.h \
 	$(O)/lib/libberth.a:$(LIBDIR)/libberth.a \

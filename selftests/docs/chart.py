@@ -1,160 +1,116 @@
 #!/usr/bin/python3
 # SPDX-License-Identifier: MIT
-"""Draws docs/performance.svg, and README.md's table of ratios, from docs/performance.md.
-
-Every table there with a Ratio column counts, under its section's heading.
-"""
+"""Draws docs/performance.svg, and README.md's table of times, from docs/performance.md."""
 
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 
-WIDTH, LEFT, UNIT, ROW = 880, 330, 330, 19  # in pixels; a ratio of 1 is UNIT long
-LIMIT = 1.25  # of the axis
+# Each headline's label, and the section and case of performance.md that it shows.
+HEADLINES = {
+    "PyTorch all-reduce, 1.5 KiB": ("PyTorch", "All-reduce of 1.5 KiB"),
+    "PyTorch all-reduce, 16 MiB": ("PyTorch", "All-reduce of 16 MiB"),
+    "One token of GPT-2, split over two ranks": ("PyTorch", "One token of GPT-2"),
+    "Python channel, 1 KiB and a reply": ("PyTorch", "Channel, 1 KiB of bytes"),
+    "C all-reduce, 14 KiB": ("Shared memory", "All-reduce of 14 KiB"),
+    "C all-reduce, 1 MiB": ("Shared memory", "All-reduce of 1 MiB"),
+    "C send, 16 MiB": ("Shared memory", "Send of 16 MiB"),
+    "C send over TCP, 8 B": ("The network", "Send of 8 B"),
+    "Broadcast over TCP, 14 KiB, eight ranks": ("Collectives", "TCP, worst case"),
+}
+WIDTH, LEFT, LONGEST_BAR, BAR, ROW = 820, 290, 380, 15, 44  # in pixels
 # It has its own background, so it is legible even where the page's colours are not the viewer's.
 STYLE = """
 svg { font: 12px sans-serif; }
-.page { fill: #fff; } text { fill: #1f2328; } .title { font-weight: bold; }
-.grid { stroke: #d0d7de; } .mark { stroke: #1f2328; fill: none; }
-.met { fill: #6cb0ee; } .missed { fill: #f0974a; } .aimless { fill: #afb8c1; }
+.page { fill: #fff; } text { fill: #1f2328; }
+.berth { fill: #2f81d6; } .peer { fill: #afb8c1; }
 @media (prefers-color-scheme: dark) {
-  .page { fill: #161b22; } text { fill: #e6edf3; } .grid { stroke: #3d444d; }
-  .mark { stroke: #e6edf3; }
-  .met { fill: #2469b3; } .missed { fill: #b35a0e; } .aimless { fill: #59636e; }
+  .page { fill: #161b22; } text { fill: #e6edf3; } .peer { fill: #59636e; }
 }
 """
 
 
 @dataclass
 class Case:
-    label: str
-    ratio: float
-    goal: float | None
+    """The times are in microseconds."""
 
-    @property
-    def kind(self) -> str:
-        return "aimless" if self.goal is None else "met" if self.ratio <= self.goal else "missed"
+    ours: float
+    peer: str
+    theirs: float
 
 
 def cells(line: str) -> list[str]:
     return [cell.strip() for cell in line.strip("|").split("|")]
 
 
-def cases_in(section: str) -> Iterator[Case]:
-    for table in re.findall(r"(?:^\|.*\n)+", section, re.M):
-        heading, _, *lines = table.splitlines()
-        for row in (dict(zip(cells(heading), cells(line), strict=True)) for line in lines):
-            if "Ratio" in row:
-                yield Case(
-                    ", ".join(row[column] for column in ("Case", "Size") if column in row),
-                    float(row["Ratio"]),
-                    float(row["Goal"]) if row["Goal"] else None,
-                )
+def cases_in(page: str) -> Iterator[tuple[tuple[str, str], Case]]:
+    for section in re.split(r"^## ", page, flags=re.M)[1:]:
+        title = re.split("[:\n]", section)[0]
+        for table in re.findall(r"(?:^\|.*\n)+", section, re.M):
+            heading, _, *lines = table.splitlines()
+            if "Ratio" in cells(heading):
+                for name, ours, peer, theirs, _ in map(cells, lines):
+                    yield (title, name), Case(float(ours), peer, float(theirs))
 
 
-def groups_in(page: str) -> dict[str, list[Case]]:
-    sections = re.split(r"^## ", page, flags=re.M)[1:]
-    groups = {re.split("[:\n]", section)[0]: list(cases_in(section)) for section in sections}
-    return {title: cases for title, cases in groups.items() if cases}
-
-
-def x_of(ratio: float) -> float:
-    return round(LEFT + UNIT * min(ratio, LIMIT), 1)
+def format_time(microseconds: float) -> str:
+    return f"{microseconds:.3g} µs" if microseconds < 999.5 else f"{microseconds / 1000:.3g} ms"
 
 
 def text(x: float, y: float, words: str, attributes: str = "") -> str:
-    return f'<text x="{x}" y="{y + 4}" {attributes}>{escape(words)}</text>'
+    return f'<text x="{x:.1f}" y="{y + 4}" {attributes}>{escape(words)}</text>'
 
 
-def bar(x: float, y: float, width: float, kind: str) -> str:
-    return f'<rect class="{kind}" x="{x}" y="{y - 6}" width="{width:.1f}" height="12"/>'
-
-
-def goal_mark(x: float, y: float) -> str:
-    return f'<path class="mark" stroke-width="2" d="M{x} {y - 8}v16"/>'
-
-
-def written(ratio: float) -> str:
-    return f"{ratio:.2f}" if ratio < 2 else f"{ratio:g}"
-
-
-def draw_case(case: Case, y: int) -> Iterator[str]:
-    yield text(LEFT - 8, y, case.label, 'text-anchor="end"')
-    yield bar(LEFT, y, x_of(case.ratio) - LEFT, case.kind)
-    if case.ratio > LIMIT:
-        yield f'<path class="{case.kind}" d="M{x_of(LIMIT)} {y - 9}l10 9l-10 9z"/>'
-    yield text(x_of(LIMIT) + 46, y, written(case.ratio), 'text-anchor="end"')
-    if case.goal is not None:
-        yield goal_mark(x_of(case.goal), y)
-    if case.kind == "missed":
-        yield text(x_of(LIMIT) + 56, y, case.kind)
-
-
-def draw_legend(y: int) -> Iterator[str]:
-    for x, kind, words in (
-        (16, "met", "goal met"),
-        (120, "missed", "goal missed"),
-        (244, "aimless", "no goal"),
+def draw_case(label: str, case: Case, y: int) -> Iterator[str]:
+    yield text(LEFT - 10, y + BAR, label, 'text-anchor="end"')
+    for kind, name, time, top in (
+        ("berth", "berth", case.ours, y),
+        ("peer", case.peer, case.theirs, y + BAR + 1),
     ):
-        yield bar(x, y, 20, kind) + text(x + 26, y, words)
-    yield goal_mark(350, y) + text(358, y, "goal")
+        width = LONGEST_BAR * time / max(case.ours, case.theirs)
+        yield f'<rect class="{kind}" x="{LEFT}" y="{top}" width="{width:.1f}" height="{BAR}"/>'
+        yield text(LEFT + width + 6, top + BAR / 2, f"{name}, {format_time(time)}")
 
 
-def draw(groups: dict[str, list[Case]]) -> str:
-    title = "berth's time as a share of the fastest peer's: shorter is faster, and 1 is a tie"
-    rows: list[str] = []
-    y = 56
-    for group, cases in groups.items():
-        y += ROW + 6
-        rows.append(text(16, y, group, 'class="title"'))
-        for case in cases:
-            y += ROW
-            rows += draw_case(case, y)
-    axis = [
-        f'<path class="grid" stroke-width="{3 if tick == 1 else 1}" '
-        f'd="M{x_of(tick)} 80V{y + 14}"/>'
-        + text(x_of(tick), y + 24, f"{tick:g}", 'text-anchor="middle"')
-        for tick in (0, 0.25, 0.5, 0.75, 1, LIMIT)
+def draw(cases: dict[str, Case]) -> str:
+    title = "Time taken by berth and by the fastest peer"
+    height = 64 + ROW * len(cases)
+    lines = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" '
+        f'viewBox="0 0 {WIDTH} {height}">',
+        '<!-- SPDX-License-Identifier: MIT. "make chart" draws this from performance.md. -->',
+        f"<title>{title}</title>",
+        f"<style>{STYLE}</style>",
+        '<rect class="page" width="100%" height="100%" rx="6"/>',
+        text(16, 20, title, 'font-weight="bold" font-size="14"'),
+        text(16, 40, "Shorter is faster. Each pair of bars has its own scale."),
     ]
-    return "\n".join(
-        [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{y + 44}" '
-            f'viewBox="0 0 {WIDTH} {y + 44}">',
-            '<!-- SPDX-License-Identifier: MIT. "make chart" draws this from performance.md. -->',
-            f"<title>{title}</title>",
-            f"<style>{STYLE}</style>",
-            '<rect class="page" width="100%" height="100%" rx="6"/>',
-            text(16, 22, title, 'class="title" font-size="14"'),
-            *draw_legend(50),
-            *axis,
-            *rows,
-            "</svg>\n",
-        ]
+    for number, (label, case) in enumerate(cases.items()):
+        lines += draw_case(label, case, 62 + ROW * number)
+    return "\n".join([*lines, "</svg>\n"])
+
+
+def tabulate(cases: dict[str, Case]) -> str:
+    return "| Case | berth | Fastest peer | Its time |\n|---|--:|---|--:|\n" + "".join(
+        f"| {label} | {format_time(case.ours)} | {case.peer} | {format_time(case.theirs)} |\n"
+        for label, case in cases.items()
     )
-
-
-def summarise(groups: dict[str, list[Case]]) -> str:
-    table = "| Group | Ratios | Goals met | Missed |\n|---|--:|--:|--:|\n"
-    for group, cases in groups.items():
-        ratios = sorted(case.ratio for case in cases)
-        kinds = [case.kind for case in cases]
-        table += (
-            f"| {group} | {written(ratios[0])} to {written(ratios[-1])} "
-            f"| {kinds.count('met')} | {kinds.count('missed')} |\n"
-        )
-    return table
 
 
 def main() -> None:
-    groups = groups_in(Path("docs/performance.md").read_text(encoding="utf-8"))
+    published = dict(cases_in(Path("docs/performance.md").read_text(encoding="utf-8")))
+    if missing := [key for key in HEADLINES.values() if key not in published]:
+        sys.exit(f"docs/performance.md lacks these headline cases: {missing}")
+    cases = {label: published[key] for label, key in HEADLINES.items()}
     readme = Path("README.md")
     before, after = re.split(
-        r"^\| Group \| Ratios .*\n(?:\|.*\n)*", readme.read_text(encoding="utf-8"), flags=re.M
+        r"^\| Case \| berth .*\n(?:\|.*\n)*", readme.read_text(encoding="utf-8"), flags=re.M
     )
-    readme.write_text(before + summarise(groups) + after, encoding="utf-8")
-    Path("docs/performance.svg").write_text(draw(groups), encoding="utf-8")
+    readme.write_text(before + tabulate(cases) + after, encoding="utf-8")
+    Path("docs/performance.svg").write_text(draw(cases), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -72,18 +72,12 @@ test_the_chart_and_the_readme_have_the_published_figures() {
 	for made in README.md docs/performance.svg; do
 		diff "$top/$made" $made || fail "$made is out of date: run make chart"
 	done
-	cat >>docs/performance.md <<-'END'
-		## Made up: `B=none`
-
-		| Case | Ratio | Goal |
-		|---|--:|--:|
-		| Slow | 0.61 | 0.60 |
-		| Tied | 0.60 | 0.60 |
-		| Aimless | 12 | |
-	END
+	sed -i -E 's/^(\| All-reduce of 1.5 KiB \|).*/\1 1234 | other | 2468 | 0.50 |/' docs/performance.md
 	selftests/docs/chart.py
-	grep -Fx "| Made up | 0.60 to 12 | 1 | 1 |" README.md
-	grep -A1 ">Slow<" docs/performance.svg | grep 'class="missed"'
+	grep -F "| 1.23 ms | other | 2.47 ms |" README.md
+	grep -B1 ">berth, 1.23 ms<" docs/performance.svg | grep 'width="190.0"'
+	sed -i '/^| All-reduce of 1.5 KiB /d' docs/performance.md
+	gives 1 "lacks these headline cases" selftests/docs/chart.py
 }
 
 test_ratios_follow_from_their_times() {
