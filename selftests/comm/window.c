@@ -81,6 +81,59 @@ TEST(a_window_that_outlives_its_communicator_keeps_its_contents)
 	run_job(_metadata, 2, outlive_a_group, -1);
 }
 
+enum {
+	CREATED,
+	FREED,
+	CHILD_HAS_READ,
+	CHILD_SAW_CONTENTS,
+};
+
+/* Rank 0 leads the group, so it would also release the window's range when it closes the group. */
+static void fork_and_die(RANK)
+{
+	struct berth_window_opts opts = { .size = sizeof(opts),
+					  .flags = BERTH_WINDOW_OUTLIVES_COMM };
+	struct berth_comm *group = duplicate(_metadata, comm);
+	struct berth_window *inherited, *later;
+	uint64_t before;
+	char *own;
+
+	OK(berth_window_create(group, MIB, &opts, PATIENCE, &inherited));
+	OK(berth_window_part(inherited, rank, (void **)&own, NULL));
+	fill_pattern(own, MIB, rank);
+	if (rank && !fork()) {
+		for (int64_t until = now_ns() + PATIENCE; !announced(FREED) && now_ns() < until;)
+			sleep_ms(1);
+		if (has_pattern(own, MIB, rank))
+			announce(CHILD_SAW_CONTENTS);
+		announce(CHILD_HAS_READ);
+		_exit(0);
+	}
+	OK(berth_window_create(group, 4 * MIB, &opts, PATIENCE, &later));
+	if (rank) {
+		AWAIT(CREATED);
+		raise(SIGKILL);
+	}
+	announce(CREATED);
+	EVENTUALLY(peer_state(_metadata, comm, 1) == BERTH_PEER_DEAD);
+	before = comm_info(_metadata, comm).shared_bytes;
+	berth_window_close(later);
+	CHECK(comm_info(_metadata, comm).shared_bytes <= before - 8 * MIB);
+	berth_window_close(inherited);
+	berth_comm_close(group);
+	announce(FREED);
+	AWAIT(CHILD_HAS_READ);
+	CHECK(announced(CHILD_SAW_CONTENTS));
+}
+
+TEST(the_peers_of_a_killed_rank_keep_a_window_that_its_child_has_inherited)
+{
+	NEEDS(advice);
+	if (test_hosts() > 1)
+		SKIP(return, "it is about shared memory");
+	run_job(_metadata, 2, fork_and_die, 1);
+}
+
 TEST_JOB(data_is_there_when_its_signal_is, 2)
 {
 	char *own, *buffer = new_pattern(_metadata, 64 * KIB, 0);

@@ -383,7 +383,7 @@ int berth_window_create_together(struct berth_comm *comm, size_t bytes,
 		return ret;
 	}
 	if (window->outlives_comm)
-		madvise(window->memory.data, window->memory.bytes, MADV_DOFORK);
+		berth_window_share_with_children(window);
 	LIST_INSERT_HEAD(&comm->windows, window, in_comm);
 	*out = window;
 	return 0;

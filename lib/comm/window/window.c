@@ -98,7 +98,8 @@ static bool close_and_see_if_last(const struct berth_window *window)
 		bool is_gone = rank_is_gone(link_to(comm, rank)->rank_slot);
 		uint64_t state = load_acquire(state_of(window, rank));
 
-		if (state == WINDOW_DETACHED || (state == WINDOW_OPEN && !is_gone))
+		if (state == WINDOW_DETACHED || state == WINDOW_FORKED ||
+		    (state == WINDOW_OPEN && !is_gone))
 			return !load_acquire(own);
 	}
 	return true;
@@ -111,6 +112,7 @@ void berth_window_leave(struct berth_window *window)
 	if (window->closing)
 		window->closing(window->owner);
 	LIST_REMOVE(window, in_comm);
+	berth_window_stop_watching_forks(window);
 	/* No put from the network may be written once a peer can free the memory. */
 	if (!is_inherited(comm))
 		job_expose(&comm->worker->job, &window->exposure, false);
@@ -123,6 +125,7 @@ void berth_window_detach(struct berth_window *window)
 	struct berth_comm *comm = window->comm;
 
 	LIST_REMOVE(window, in_comm);
+	berth_window_stop_watching_forks(window);
 	if (!is_inherited(comm)) {
 		job_expose(&comm->worker->job, &window->exposure, false);
 		store_release(&comm->header->has_mappings, 1);

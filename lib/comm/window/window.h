@@ -28,6 +28,7 @@ enum window_state {
 	WINDOW_OPEN,
 	WINDOW_CLOSED,
 	WINDOW_DETACHED, /* the rank has closed the communicator, but still uses the memory */
+	WINDOW_FORKED, /* it is open, and a forked child may use it even after the rank's death */
 };
 
 struct berth_window {
@@ -52,6 +53,7 @@ struct berth_window {
 	void *owner;
 	struct fallbacks fallbacks;
 	bool outlives_comm;
+	LIST_ENTRY(berth_window) in_inheritable; /* if it does, until it is closed or detached */
 	/* These are set when it is detached. */
 	int rank, ranks;
 	unsigned int generation; /* of the process that is that rank */
@@ -103,6 +105,13 @@ struct berth_window *berth_window_holding_on_device(const struct berth_comm *com
 bool berth_comm_has_device_part(const struct berth_comm *comm);
 /* Whether any signal has changed, or any put has reached the GPU, since the last call. */
 bool berth_windows_signalled(struct berth_comm *comm);
+
+/* fork.c */
+
+/* Lets forked children inherit the mapping of a window that outlives its communicator. */
+void berth_window_share_with_children(struct berth_window *window);
+/* Call it before any window is marked as closed or detached. */
+void berth_window_stop_watching_forks(struct berth_window *window);
 
 /* put.c. The puts are from host memory, and their arguments have been checked. */
 
