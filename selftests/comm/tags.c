@@ -149,6 +149,123 @@ TEST_JOB(messages_with_other_tags_do_not_put_a_timeout_off, 2)
 	OK(berth_send(comm, 1, NULL, 0, WITH_TAG(1), PATIENCE));
 }
 
+enum {
+	CONTROL_TAG = 1,
+	DATA_TAG,
+};
+
+/* Sends messages of a mebibyte, and then the control message. */
+static void send_data(TESTER, struct berth_comm *comm, int count, char *buffer)
+{
+	for (int i = 0; i < count; i++) {
+		memcpy(buffer, &i, sizeof(i));
+		OK(berth_send(comm, 1, buffer, MIB, WITH_TAG(DATA_TAG), PATIENCE));
+		announce(0);
+	}
+	SEND_NUMBER(1, CONTROL_TAG, count);
+}
+
+static void recv_data(TESTER, struct berth_comm *comm, int number, char *buffer)
+{
+	OK(berth_recv(comm, 0, buffer, MIB, NULL, WITH_TAG(DATA_TAG), PATIENCE));
+	CHECK(!memcmp(buffer, &number, sizeof(number)));
+}
+
+/* Leaves 23 messages in private memory, of 24, which throttles their sender. */
+static void fall_behind(RANK, char *buffer)
+{
+	if (!rank) {
+		send_data(_metadata, comm, 24, buffer);
+		AWAIT(1);
+		return;
+	}
+	ASSERT_EQ(24, RECV_NUMBER(0, CONTROL_TAG));
+	recv_data(_metadata, comm, 0, buffer);
+	announce(1);
+}
+
+TEST_JOB(a_pending_receive_does_not_let_a_sender_outrun_a_slow_receiver, 2)
+{
+	char *buffer = new_pattern(_metadata, MIB, 0);
+	int64_t taken_at = now_ns();
+	struct berth_request *control;
+	bool has_paused = false;
+	int number;
+
+	fall_behind(_metadata, comm, rank, ranks, buffer);
+	if (!rank) {
+		send_data(_metadata, comm, 32, buffer);
+	} else {
+		OK(berth_irecv(comm, 0, &number, sizeof(number), WITH_TAG(CONTROL_TAG), &control));
+		for (int i = 1; i < 6; i++) {
+			int64_t before;
+			int sent;
+
+			sleep_ms(50);
+			before = now_ns();
+			recv_data(_metadata, comm, i, buffer);
+			sent = announced(0) - 24;
+			/* A second's pause, as on a busy machine, rightly ends the throttling. */
+			has_paused |= now_ns() - taken_at >= BERTH_SEC;
+			taken_at = before;
+			CHECK(has_paused || sent <= 16);
+		}
+		for (int i = 6; i < 24 + 32; i++)
+			recv_data(_metadata, comm, i < 24 ? i : i - 24, buffer);
+		OK(berth_request_wait(&control, NULL, PATIENCE));
+	}
+	BARRIER();
+	free(buffer);
+}
+
+/* The receiver first waits for the control message, and then only for its sender. */
+TEST_JOB(a_throttled_sender_goes_on_once_its_receiver_takes_no_more, 2)
+{
+	char *buffer = new_pattern(_metadata, MIB, 0);
+	struct berth_request *control;
+	int number = 0;
+
+	fall_behind(_metadata, comm, rank, ranks, buffer);
+	if (!rank) {
+		send_data(_metadata, comm, 12, buffer);
+		AWAIT(2);
+		send_data(_metadata, comm, 12, buffer);
+		announce(3);
+	} else {
+		ASSERT_EQ(12, RECV_NUMBER(0, CONTROL_TAG));
+		recv_data(_metadata, comm, 1, buffer);
+		OK(berth_irecv(comm, 0, &number, sizeof(number), WITH_TAG(CONTROL_TAG), &control));
+		announce(2);
+		AWAIT(3);
+		OK(berth_request_wait(&control, NULL, PATIENCE));
+		ASSERT_EQ(12, number);
+	}
+	BARRIER();
+	free(buffer);
+}
+
+TEST_JOB(a_receive_fails_before_the_messages_that_it_passes_over_fill_the_host, 2)
+{
+	char *buffer = new_pattern(_metadata, MIB, 0);
+
+	BARRIER();
+	if (!rank) {
+		send_data(_metadata, comm, 40, buffer);
+	} else {
+		CHECK(write_file(scratch_folder(), "proc/meminfo", "MemAvailable: 20480 kB"));
+		setenv("BERTH_SYSROOT", scratch_folder(), 1);
+		FAILS(ENOMEM, "are in private memory already",
+		      berth_recv(comm, 0, buffer, MIB, NULL, WITH_TAG(CONTROL_TAG), PATIENCE));
+		for (int i = 0; i < 40; i++)
+			recv_data(_metadata, comm, i, buffer);
+		ASSERT_EQ(40, RECV_NUMBER(0, CONTROL_TAG));
+	}
+	BARRIER();
+	if (rank && test_hosts() == 1)
+		remove_scratch();
+	free(buffer);
+}
+
 TEST_JOB(a_release_lets_a_receive_from_any_peer_see_what_it_passed_over, 1)
 {
 	struct berth_request *request;

@@ -128,6 +128,15 @@ static int poll_any(void *arg)
 	return set->found < set->count ? 0 : ret;
 }
 
+static __cold void unthrottle_senders(struct request_set *set)
+{
+	if (poll_any(set) != POLL_AGAIN)
+		return;
+	for (size_t i = 0; i < set->count; i++)
+		if (set->requests[i] && set->requests[i]->comm->worker == set->worker)
+			berth_receive_unthrottle(set->requests[i]);
+}
+
 /* Waits for any request of the same worker as the one at @first. Only that wait's error is cut. */
 static int wait_on_worker(struct request_set *set, size_t first, size_t *index,
 			  struct berth_status *status, int64_t timeout_ns)
@@ -139,6 +148,8 @@ static int wait_on_worker(struct request_set *set, size_t first, size_t *index,
 	worker_lock(set->worker);
 	berth_progress_watch_if_due(set->worker);
 	berth_progress_as_caller(set->worker);
+	if (unlikely(set->worker->unexpected_bytes) && timeout_ns)
+		unthrottle_senders(set);
 	begin_tracked_call(comm, describe_operation(comm, OPERATION_WAIT, BERTH_ANY_PEER, 0))
 		->is_quiet = true;
 	ret = end_tracked_call(comm, comm_wait(comm, 0, timeout_ns, poll_any, set));

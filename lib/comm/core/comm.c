@@ -270,7 +270,8 @@ void berth_comm_close_messages(struct berth_comm *comm, bool is_last)
 		if (pair->acquired_by == comm && !is_inherited(comm)) {
 			berth_acquired_release(comm, rank);
 		} else if (pair->acquired_by == comm) {
-			free(pair->acquired_copy);
+			if (pair->acquired_copy)
+				berth_unexpected_free(pair->acquired_copy);
 			pair->acquired_by = NULL;
 		}
 	}

@@ -173,7 +173,7 @@ int berth_match_add_message(struct pair *pair, struct unexpected *message)
 	int peer, tag = (int)message->message.envelope;
 
 	if (!comm) {
-		free(message);
+		berth_unexpected_free(message);
 		return 0;
 	}
 	peer = comm->rank_of[pair->link.peer];
@@ -221,7 +221,7 @@ void berth_match_close(struct berth_comm *comm)
 			if (message->comm != comm)
 				continue;
 			berth_match_remove_message(message);
-			free(message);
+			berth_unexpected_free(message);
 		}
 	}
 	berth_hash_free(&comm->tags);

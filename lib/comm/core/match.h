@@ -25,6 +25,9 @@ struct unexpected {
 
 TAILQ_HEAD(unexpected_queue, unexpected);
 
+/* Frees a message that is in no queue. It is in unexpected.c. */
+void berth_unexpected_free(struct unexpected *copy);
+
 struct match_queue {
 	struct request_queue receives;
 	struct unexpected_queue messages;

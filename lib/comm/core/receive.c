@@ -114,19 +114,24 @@ static __cold int skip_or_fail(struct pair *pair)
 	return ret < 0 ? berth_receives_fail_oldest(pair, ret) : ret;
 }
 
-/* A collective alone moves the user's messages to private memory only if they are in its way. */
+/*
+ * The user's receives do not read past a message while the pair is throttled or has an acquired
+ * message. A collective over the network does so only if the message is in its way.
+ */
 static bool may_stay_queued(struct pair *pair, const struct fragment *fragment)
 {
+	bool user_reads_on = !pair->acquired_by && !berth_pair_is_throttled(pair);
 	const struct berth_request *request;
 
-	if (is_urgent(fragment->envelope) || !is_on_network(pair) ||
-	    (pair->any_receivers && !pair->acquired_by))
+	if (is_urgent(fragment->envelope) || (user_reads_on && pair->any_receivers))
 		return false;
-	TAILQ_FOREACH(request, &pair->receives, in_pair)
-		if (request->wanted_tag != COLLECTIVE_TAG &&
-		    (!pair->acquired_by || request->wanted_tag < BERTH_ANY_TAG))
+	TAILQ_FOREACH(request, &pair->receives, in_pair) {
+		if (request->wanted_tag == COLLECTIVE_TAG && is_on_network(pair))
+			continue;
+		if (user_reads_on || request->wanted_tag < BERTH_ANY_TAG)
 			return false;
-	return !pair->link.transport->is_urged(&pair->link);
+	}
+	return !is_on_network(pair) || !pair->link.transport->is_urged(&pair->link);
 }
 
 static int set_aside(struct pair *pair, const struct fragment *fragment)
@@ -328,7 +333,7 @@ int berth_acquired_release(struct berth_comm *comm, int peer)
 		return fail(-EINVAL, "no message from rank %d is acquired", peer);
 	pair->acquired_by = NULL;
 	if (unlikely(pair->acquired_copy))
-		free(pair->acquired_copy);
+		berth_unexpected_free(pair->acquired_copy);
 	else
 		pair->link.transport->consume(&pair->link);
 	/* Receives have passed over this pair's unexpected messages meanwhile. */

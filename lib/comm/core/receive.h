@@ -91,6 +91,8 @@ static __hot_inline int read_more(struct link *link, struct message *message)
 int berth_unexpected_start(struct pair *pair, const struct fragment *fragment);
 /* Reads on in that message. Gives POLL_BUSY if it is now whole and no receive is waiting for it. */
 int berth_unexpected_advance(struct pair *pair);
+/* Whether so much is in private memory, and is being taken, that the sender should wait. */
+bool berth_pair_is_throttled(const struct pair *pair);
 /* Returns the one that a new receive gets, or NULL. */
 struct unexpected *berth_unexpected_find(const struct berth_request *request);
 /* Ends @request with a whole message in private memory, which it takes if it can. */

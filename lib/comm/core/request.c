@@ -147,6 +147,8 @@ int berth_request_poll(struct berth_request *request)
 
 int berth_request_await(struct berth_request *request, int64_t timeout_ns)
 {
+	if (unlikely(request->comm->worker->unexpected_bytes) && timeout_ns)
+		berth_receive_unthrottle(request);
 	return comm_wait(request->comm, 0, timeout_ns, poll_request, request);
 }
 

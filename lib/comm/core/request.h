@@ -159,6 +159,11 @@ int berth_acquired_release(struct berth_comm *comm, int peer);
 
 /* Keeps the part of a message that @request has, for the next receive. It may lack the memory. */
 int berth_receive_give_back(struct berth_request *request);
+/*
+ * Call it before blocking for @request. If that is a receive, and this thread is the one that takes
+ * the sender's messages from private memory, throttling the sender would only delay it.
+ */
+void berth_receive_unthrottle(const struct berth_request *request);
 /* Whether the pair's next message is whole in private memory, or a peek would not have to wait. */
 bool berth_pair_has_message(struct pair *pair);
 /* Whether a receive of the user's could get something from a pair with no acquired message. */

@@ -46,7 +46,7 @@ static bool skip_step(struct pair *pair)
 		return false;
 	pair->bytes_to_skip = partial->message.bytes - partial->message.done;
 	pair->partial = NULL;
-	free(partial);
+	berth_unexpected_free(partial);
 	return true;
 }
 

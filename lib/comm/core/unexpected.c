@@ -1,11 +1,47 @@
 // SPDX-License-Identifier: MIT
-/* Messages that are read into private memory, until a receive takes them. */
+/*
+ * Messages that are read into private memory, until a receive takes them.
+ *
+ * A pending receive must be able to reach its message however much was sent before it, so a fixed
+ * limit on this memory could deadlock. The pair is therefore throttled only while the program keeps
+ * taking these messages, which means that it will reach the later ones anyway. Otherwise the memory
+ * grows, and the receive fails before the host or the cgroup is full.
+ */
 #include "receive.h"
+
+/* With this much from one peer in private memory, each message that is taken throttles the pair. */
+#define THROTTLE_BYTES (16 * MIB)
+#define THROTTLE_NS BERTH_SEC
+/* Reading the memory limits is slow, so it is done once for this much growth. */
+#define UNCHECKED_BYTES (8 * MIB)
+
+/* It leaves as much free as is held already, for the program and for the other ranks. */
+static __cold int check_room(struct pair *pair, size_t bytes)
+{
+	struct worker *worker = worker_of(pair);
+	int ret = berth_memory_check_room(min_size(bytes, MAX_BYTES) + worker->unexpected_bytes);
+
+	if (ret)
+		return fail(
+			ret,
+			"out of memory for a message of %zu bytes from rank %d: %zu bytes of messages that have not been received are in private memory already; receive those first, or raise the memory limit",
+			bytes, pair->link.peer, worker->unexpected_bytes);
+	worker->checked_bytes = worker->unexpected_bytes + bytes;
+	return 0;
+}
 
 static int start_partial(struct pair *pair, uint64_t envelope, size_t bytes)
 {
-	struct unexpected *partial = malloc(sizeof(*partial) + bytes);
+	struct worker *worker = worker_of(pair);
+	struct unexpected *partial;
 
+	if (worker->unexpected_bytes + bytes > worker->checked_bytes + UNCHECKED_BYTES) {
+		int ret = check_room(pair, bytes);
+
+		if (ret)
+			return ret;
+	}
+	partial = malloc(sizeof(*partial) + bytes);
 	if (!partial)
 		return fail(-ENOMEM, "out of memory for a message of %zu bytes from rank %d", bytes,
 			    pair->link.peer);
@@ -14,12 +50,52 @@ static int start_partial(struct pair *pair, uint64_t envelope, size_t bytes)
 		.pair = pair,
 	};
 	pair->partial = partial;
+	pair->unexpected_bytes += sizeof(*partial) + bytes;
+	worker->unexpected_bytes += sizeof(*partial) + bytes;
 	return 0;
+}
+
+void berth_unexpected_free(struct unexpected *copy)
+{
+	size_t bytes = sizeof(*copy) + copy->message.bytes;
+	struct pair *pair = copy->pair;
+	struct worker *worker = worker_of(pair);
+
+	pair->unexpected_bytes -= bytes;
+	if (!pair->unexpected_bytes)
+		pair->throttled_until = 0;
+	worker->unexpected_bytes -= bytes;
+	worker->checked_bytes = min_size(worker->checked_bytes, worker->unexpected_bytes);
+	free(copy);
+}
+
+bool berth_pair_is_throttled(const struct pair *pair)
+{
+	return pair->unexpected_bytes >= THROTTLE_BYTES && berth_now_ns() < pair->throttled_until;
+}
+
+static void unthrottle(struct pair *pair)
+{
+	if (pair->throttled_until && pthread_equal(pair->consumer, pthread_self()))
+		pair->throttled_until = 0;
+}
+
+void berth_receive_unthrottle(const struct berth_request *request)
+{
+	const struct berth_comm *comm = request->comm;
+
+	if (!request->queued || request->kind == REQUEST_SEND || request->kind == REQUEST_OTHER)
+		return;
+	if (request->wanted_peer != BERTH_ANY_PEER)
+		unthrottle(comm->members[request->wanted_peer].pair);
+	else
+		for (int rank = 0; rank < comm->ranks; rank++)
+			unthrottle(comm->members[rank].pair);
 }
 
 static int drop_partial(struct pair *pair)
 {
-	free(pair->partial);
+	berth_unexpected_free(pair->partial);
 	pair->partial = NULL;
 	return POLL_PROGRESSED;
 }
@@ -50,17 +126,22 @@ int berth_unexpected_deliver(struct berth_request *request, struct unexpected *c
 		return end_receive(pair, request, 0);
 	if (request->kind == REQUEST_RECEIVE && copy->message.bytes > request->capacity)
 		return end_receive(pair, request, explain_too_long(request));
-	if (copy == pair->partial)
+	if (copy == pair->partial) {
 		pair->partial = NULL;
-	else
+	} else {
 		berth_match_remove_message(copy);
+		if (pair->unexpected_bytes >= THROTTLE_BYTES) {
+			pair->throttled_until = berth_now_ns() + THROTTLE_NS;
+			pair->consumer = pthread_self();
+		}
+	}
 	if (request->kind == REQUEST_ACQUIRE) {
 		request->message.data = copy->data;
 		pair->acquired_by = request->comm;
 		pair->acquired_copy = copy;
 	} else {
 		memcpy(request->message.data, copy->data, copy->message.bytes);
-		free(copy);
+		berth_unexpected_free(copy);
 	}
 	return end_receive(pair, request, 0);
 }

@@ -31,6 +31,9 @@ struct pair {
 	struct unexpected_queue unexpected;
 	struct berth_comm *acquired_by; /* holds a message in place */
 	struct unexpected *acquired_copy; /* if that is not in the transport's memory */
+	size_t unexpected_bytes; /* in private memory, including @partial and @acquired_copy */
+	int64_t throttled_until; /* see unexpected.c */
+	pthread_t consumer; /* the thread that set @throttled_until by taking a message */
 };
 
 /* Work other than a send or a receive that progress must advance. */
@@ -58,6 +61,8 @@ struct worker {
 	uint64_t active[BERTH_RANKS_MAX / 64]; /* the pairs that may have requests */
 	int next_turn; /* the pair that progress tries first */
 	int64_t watch_due; /* by the coarse clock */
+	size_t unexpected_bytes; /* of all pairs */
+	size_t checked_bytes; /* how many of those have been checked against the memory limits */
 
 	struct activity activity;
 
