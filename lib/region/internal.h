@@ -32,6 +32,8 @@ int berth_memory_map_aligned(int fd, struct extent *extent, size_t bytes, bool w
 bool berth_memory_allocate(int fd, const struct extent *extent, size_t at, size_t bytes);
 /* Fails if allocating @bytes would trigger the OOM killer. */
 int berth_memory_check_room(size_t bytes);
+/* The same check, which always reads the limits. *@room gets the bytes left under the tightest. */
+int berth_memory_check_limits(size_t bytes, uint64_t *room);
 /* The same check for one cgroup, and for the host. *@room gets the host's available bytes. */
 int berth_memory_check_group(const struct memory_group *group, size_t bytes);
 int berth_memory_check_host(size_t bytes, uint64_t *room);

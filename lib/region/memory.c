@@ -105,6 +105,23 @@ int berth_memory_check_host(size_t bytes, uint64_t *room)
 		    (unsigned long long)*room);
 }
 
+int berth_memory_check_limits(size_t bytes, uint64_t *room)
+{
+	struct memory_group tightest;
+	struct cgroup_limits limits;
+	int ret;
+
+	berth_cgroup_limits(berth_sysroot(), &limits);
+	tightest = (struct memory_group){
+		.limit = limits.memory_limit,
+		.room = limits.memory_limit ? limits.memory_room : UINT64_MAX,
+	};
+	*room = 0;
+	ret = berth_memory_check_group(&tightest, bytes) ?: berth_memory_check_host(bytes, room);
+	*room = min_size(*room, tightest.room);
+	return ret;
+}
+
 /*
  * Reading the limits takes longer than allocating a queue. So a check that finds plenty of
  * room grants a credit, which covers small allocations for a short time. The credit is a small
@@ -117,8 +134,6 @@ static int64_t credit_bytes, credit_until;
 int berth_memory_check_room(size_t bytes)
 {
 	size_t needed = with_overhead(bytes);
-	struct memory_group tightest;
-	struct cgroup_limits limits;
 	uint64_t room;
 	int ret;
 
@@ -126,16 +141,9 @@ int berth_memory_check_room(size_t bytes)
 	    fetch_add(&credit_bytes, -(int64_t)needed) >= (int64_t)needed)
 		return 0;
 
-	berth_cgroup_limits(berth_sysroot(), &limits);
-	tightest = (struct memory_group){
-		.limit = limits.memory_limit,
-		.room = limits.memory_limit ? limits.memory_room : UINT64_MAX,
-	};
-	ret = berth_memory_check_group(&tightest, bytes) ?: berth_memory_check_host(bytes, &room);
+	ret = berth_memory_check_limits(bytes, &room);
 	if (ret)
 		return ret;
-
-	room = min_size(room, tightest.room);
 	store_relaxed(&credit_bytes, (int64_t)min_size((room - needed) / CREDIT_SHARE, 4 * MIB));
 	store_relaxed(&credit_until, berth_now_ns() + CREDIT_NS);
 	return 0;

@@ -9,6 +9,13 @@
 #define BYTES_PER_THREAD (16 * MIB)
 #define MAX_THREADS 16
 
+/*
+ * Other processes may be allocating too, so the room is checked again after this share of it has
+ * been taken. The share is small enough that all the ranks of a host can take one unnoticed.
+ */
+#define UNCHECKED_SHARE BERTH_HOST_RANKS_MAX
+#define LEAST_UNCHECKED_BYTES (4 * MIB)
+
 struct job {
 	int fd;
 	const struct extent *extent;
@@ -16,6 +23,9 @@ struct job {
 	size_t stripes;
 	bool collapse;
 	int error; /* the first errno */
+	size_t begun_bytes;
+	size_t check_at; /* the @begun_bytes at which the room is checked next */
+	bool ran_out;
 };
 
 /* The work for one node: every Nth chunk, where N is the number of stripes. */
@@ -48,6 +58,21 @@ static void make_huge(const struct job *job, size_t chunk)
 			break;
 }
 
+/* Counts a chunk as begun. Returns false if that and the later ones no longer fit. */
+static bool has_room(struct job *job, size_t bytes)
+{
+	size_t begun = fetch_add(&job->begun_bytes, bytes);
+	uint64_t room;
+
+	if (begun < load_relaxed(&job->check_at))
+		return true;
+	if (berth_memory_check_limits(job->extent->bytes - begun, &room))
+		return false;
+	store_relaxed(&job->check_at,
+		      begun + max_size(room / UNCHECKED_SHARE, LEAST_UNCHECKED_BYTES));
+	return true;
+}
+
 static void fill_stripe(struct stripe *stripe)
 {
 	struct job *job = stripe->job;
@@ -59,6 +84,11 @@ static void fill_stripe(struct stripe *stripe)
 		if (at >= job->extent->bytes)
 			return;
 		bytes = min_size(job->chunk_bytes, job->extent->bytes - at);
+		if (!has_room(job, bytes)) {
+			store_relaxed(&job->ran_out, true);
+			store_relaxed(&job->error, ENOMEM);
+			return;
+		}
 		if (job->collapse && bytes == job->chunk_bytes)
 			make_huge(job, chunk);
 		if (!fault_in(job, at, bytes))
@@ -138,6 +168,7 @@ int berth_populate(int fd, const struct extent *extent, enum berth_pages pages,
 		.extent = extent,
 		.chunk_bytes = berth_huge_page_bytes(),
 		.stripes = max_size(nodes, 1),
+		.check_at = pages == BERTH_PAGES_HUGETLB ? SIZE_MAX : LEAST_UNCHECKED_BYTES,
 		/* Small sizes must not take a huge page, which is 512 MiB with 64 KiB pages. */
 		.collapse = (pages == BERTH_PAGES_AUTO || pages == BERTH_PAGES_TRANSPARENT) &&
 			    extent->bytes >= berth_huge_page_bytes(),
@@ -162,6 +193,11 @@ int berth_populate(int fd, const struct extent *extent, enum berth_pages pages,
 				       div_round_up(threads, job.stripes) * job.stripes);
 	else
 		fill_stripe(&(struct stripe){ .job = &job });
+	if (!ret && job.ran_out)
+		ret = fail(
+			-ENOMEM,
+			"cannot allocate %zu bytes: other allocations took the room on the host or in the cgroup meanwhile; raise the memory limit or ask for less",
+			extent->bytes);
 	if (!ret && job.error)
 		ret = fail(-ENOMEM, "cannot allocate %zu bytes of shared memory: %s", extent->bytes,
 			   job.error == EFAULT ? "the kernel has no such pages"

@@ -240,6 +240,32 @@ TEST(too_much_is_refused_with_the_bytes_and_the_limit)
 	CHECK(count_fds() == fds && !count_mappings());
 }
 
+static size_t allocated_bytes, bytes_before_rival = SIZE_MAX;
+
+bool real_allocate(int fd, const struct extent *extent, size_t at,
+		   size_t bytes) __asm__("__real_berth_memory_allocate");
+bool wrapped_allocate(int fd, const struct extent *extent, size_t at,
+		      size_t bytes) __asm__("__wrap_berth_memory_allocate");
+
+/* Stands in for another process that takes most of the host's memory at the same time. */
+bool wrapped_allocate(int fd, const struct extent *extent, size_t at, size_t bytes)
+{
+	if (bytes_before_rival != SIZE_MAX && (allocated_bytes += bytes) > bytes_before_rival)
+		write_file(scratch_folder(), "proc/meminfo", "MemAvailable: 1024 kB");
+	return real_allocate(fd, extent, at, bytes);
+}
+
+TEST(creation_stops_if_another_process_takes_the_room_meanwhile)
+{
+	if (berth_huge_page_bytes() > 2 * MIB)
+		SKIP(return, "the region would be allocated in one piece");
+	CHECK(write_file(scratch_folder(), "proc/meminfo", "MemAvailable: 65536 kB"));
+	setenv("BERTH_SYSROOT", scratch_folder(), 1);
+	bytes_before_rival = 8 * MIB;
+	FAILS(ENOMEM, "other allocations took the room", CREATE(30 * MIB, .flags = 0));
+	CHECK(allocated_bytes < 16 * MIB && !count_mappings());
+}
+
 TEST(a_file_size_limit_is_an_error_and_not_a_signal)
 {
 	struct rlimit old;
