@@ -84,6 +84,44 @@ TEST(writers_that_start_together_lose_nothing)
 	berth_cache_close(cache);
 }
 
+#define COPYING_WRITERS 4
+
+/* Closing any fd of a file drops the POSIX locks that the process holds on it. */
+static void *open_and_close_the_file(void *is_done)
+{
+	while (!__atomic_load_n((bool *)is_done, __ATOMIC_SEQ_CST)) {
+		int fd = open(DB, O_RDONLY | O_CLOEXEC);
+
+		if (fd >= 0)
+			close(fd);
+		usleep(50);
+	}
+	return NULL;
+}
+
+static void write_while_copying(TESTER, int index)
+{
+	static bool is_done;
+	pthread_t thread;
+
+	cache = OPEN(DB, 0);
+	CHECK(!pthread_create(&thread, NULL, open_and_close_the_file, &is_done));
+	fill(_metadata, cache, 20 * index, 20 * index + 20);
+	__atomic_store_n(&is_done, true, __ATOMIC_SEQ_CST);
+	pthread_join(thread, NULL);
+	berth_cache_close(cache);
+}
+
+TEST(writers_that_also_open_the_file_themselves_lose_nothing)
+{
+	make_file(_metadata, DB, 1);
+	run_processes(_metadata, COPYING_WRITERS, write_while_copying);
+	cache = OPEN(DB, BERTH_CACHE_STRICT);
+	ASSERT_EQ(20 * COPYING_WRITERS, count_found(_metadata, cache, 20 * COPYING_WRITERS));
+	CHECK(!exists(in_scratch("cache.db.damaged-1")));
+	berth_cache_close(cache);
+}
+
 #define TURNS 10
 
 static int hold_the_lock(void *context, const struct berth_cache_entry *entry)
