@@ -34,7 +34,7 @@ $(DIST_INFO)/RECORD:
 # The package's files are links to their sources, so an edit needs no build. A new file does.
 python: $(O)/bin/berth $(O)/python/berth/_core.abi3.so $(addprefix $(DIST_INFO)/,METADATA RECORD entry_points.txt)
 	@find $(O)/python -xtype l -delete
-	@cd lib/python && find berth -name __pycache__ -prune -o -type f -print | while read -r file; do \
+	@cd lib/python && find berth _berth_autoload.py -name __pycache__ -prune -o -type f -print | while read -r file; do \
 		link=$(abspath $(O))/python/$$file; \
 		test "$$link" -ef "$$file" || { mkdir -p "$${link%/*}" && ln -sf "$$PWD/$$file" "$$link"; } || exit; \
 	done

@@ -109,6 +109,7 @@ test_the_wheel_needs_no_other_package_and_declares_the_back_end() {
 		(entry,) = metadata.entry_points(group="torch.distributed.backends")
 		assert (entry.name, entry.value) == ("berth", "berth.torch:register")
 		assert util.find_spec("berth.torch")
+		assert callable(metadata.entry_points(group="torch.backends")["berth"].load())
 	END
 }
 

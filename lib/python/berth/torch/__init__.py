@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: MIT
 """The back end of torch.distributed.
 
-torch finds it by its entry point, so `init_process_group("berth")` needs no import of this module.
+torch finds it by an entry point, so `init_process_group("berth")` needs no import of this module.
 """
 
 import math
@@ -11,21 +11,23 @@ import torch.distributed as dist
 
 from .._comm import Communicator
 from .._memory import Shape, as_shape
+from . import _versions
 
 __all__ = ["communicator", "register", "zeros"]
-
-_OLDEST_TORCH = "2.14.1"
 
 
 def register() -> None:
     """Make "berth" known to torch.distributed. torch calls this itself."""
-    if torch.__version__ < _OLDEST_TORCH:
-        raise RuntimeError(f"berth needs torch {_OLDEST_TORCH} or later, not {torch.__version__}")
-    from ._backend import create_backend
+    _versions.check_version()
     from ._holder import forward_missing_methods
 
+    if _versions.NEEDS_ADAPTER:
+        from ._adapter import create_adapter as create
+    else:
+        from ._backend import create_backend as create  # type: ignore[assignment]
+
     forward_missing_methods()
-    dist.Backend.register_backend("berth", create_backend, extended_api=True, devices=["cpu"])
+    dist.Backend.register_backend("berth", create, extended_api=True, devices=["cpu"])
 
 
 def communicator(group: dist.ProcessGroup | None = None) -> Communicator:

@@ -20,6 +20,7 @@ from .. import _core
 from . import _calls as calls
 from ._calls import Call, as_input, as_output, buffer_of, single
 from ._group import Group, find_group
+from ._versions import BackendBase
 from ._work import AnySourceWork, CoalescedWork, CollectiveWork, Completer, MessageWork, Work
 
 NAME = "berth"
@@ -38,7 +39,7 @@ def _flatten(lists: Sequence[Sequence[Tensor]]) -> list[Tensor]:
     return [tensor for tensors in lists for tensor in tensors]
 
 
-class Backend(c10d.Backend):
+class Backend(BackendBase):
     """A blocking collective returns None once it has ended, as NCCL's does."""
 
     def __init__(
@@ -428,7 +429,7 @@ def create_backend(opts: c10d._DistributedBackendOptions, _: object) -> Backend:
     """The default group has no global ranks. Sub-groups share its threads and connections."""
     rank, ranks = opts.group_rank, opts.global_ranks_in_group or range(opts.group_size)
     timeout = opts.timeout.total_seconds()
-    if opts.enable_reconfigure:
+    if getattr(opts, "enable_reconfigure", False):
         return Backend(opts.store, rank, ranks, timeout)
     parent = find_group(None) if opts.global_ranks_in_group else None
     if parent is not None:

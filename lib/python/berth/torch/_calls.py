@@ -195,8 +195,9 @@ def _reduction(tensor: Tensor, op: ReduceOp) -> tuple[int, int]:
 def _scaled(tensor: Tensor, op: ReduceOp) -> Tensor:
     if op.op.value != _PREMUL_SUM:
         return tensor
-    factor = op.factor.item() if isinstance(op.factor, Tensor) else op.factor
-    return tensor.detach() * factor
+    # Older releases of torch have no op.factor.
+    state: Any = op.__getstate__()
+    return tensor.detach() * (state[1].item() if isinstance(state[1], Tensor) else state[1])
 
 
 def _call(

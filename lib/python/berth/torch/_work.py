@@ -195,6 +195,9 @@ class Work(dist.Work):
         self.wait()
         return self._peer
 
+    def _source_rank(self) -> int:
+        return self.source_rank()
+
     def get_future(self) -> torch.futures.Future[list[Tensor]]:
         if this_thread.found is not None:
             this_thread.found.append(self)
