@@ -1,14 +1,23 @@
 # SPDX-License-Identifier: MIT
 """Shared memory, messages and collectives for multi-process services on Linux GPU hosts.
 
-Timeouts are in seconds. None waits for ever, and 0 only checks. A wait releases the GIL, and ends
+A timeout is in seconds. None waits for ever, and 0 only checks. A wait releases the GIL, and ends
 when a signal handler raises, as that of Ctrl-C does.
 
 A bad argument raises ValueError, TypeError or OverflowError, and the use of a closed object raises
-ValueError. Other failures raise OSError or one of its subclasses: TimeoutError, BrokenPipeError if
-a peer has closed, and ConnectionResetError if it has died.
+ValueError. Other failures raise OSError or one of its subclasses. A call that waits raises
+TimeoutError when its time is up. A call that needs a peer raises BrokenPipeError if that peer has
+closed its end, ConnectionResetError if it has died, and OSError with EHOSTUNREACH if its host does
+not answer.
 
-The PyTorch back end is in berth.torch. Neither torch nor NumPy is imported until it is needed.
+A fallback is something that berth could not get and went on without, such as pinned memory. An
+object's info() lists its fallbacks, and the argument strict=True makes each one an error instead.
+
+An object that has close() is also closed at the end of a with block, and when it is garbage
+collected. It belongs to its process, and cannot be pickled.
+
+The PyTorch back end is in `berth.torch`. Neither torch nor NumPy is imported until it is needed.
+The release's number is in berth.__version__.
 """
 
 from . import _core

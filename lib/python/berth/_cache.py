@@ -15,24 +15,34 @@ _LAST_NS = 2**63 - 1
 
 
 class CacheEntry(NamedTuple):
-    """An entry, and when it was written in seconds since 1970."""
+    """An item of Cache.entries()."""
 
     category: str
+    """The name of the group of entries that it belongs to."""
     key: bytes
+    """The key, which is unique in its category."""
     value: bytes
+    """The bytes that were stored."""
     written: float
+    """When it was written, in seconds since 1970."""
 
 
 @dataclass(frozen=True)
 class CacheInfo:
-    """The file, the table of entries in memory, and what has gone wrong with either."""
+    """The result of Cache.info()."""
 
     path: str | None
+    """The file's absolute path, or None if the cache is only in memory."""
     read_only: bool
+    """Whether the file cannot be changed."""
     table_entries: int
+    """How many entries are in the table in memory."""
     table_bytes: int
+    """The bytes that those entries take."""
     evictions: int
+    """How many entries the table has dropped to make room."""
     fallbacks: tuple[str, ...]
+    """A line for each thing that was asked for and not obtained, with the reason."""
 
 
 def key_bytes(key: str | bytes) -> bytes:
@@ -40,11 +50,16 @@ def key_bytes(key: str | bytes) -> bytes:
 
 
 class Cache(Resource):
-    """A cache in the file at path, which the first change makes; or with None, in memory only.
+    """Stores bytes by category and key, in a file that processes share.
 
-    A key that is text stands for its UTF-8 bytes. Entries that have been used are kept in a table
-    of memory_bytes. Any thread may call, and a forked child too. Timeouts limit the waits for other
-    processes. With strict, damage or a file that cannot be written is an error.
+    The first change creates the file. Without a path, the cache is only in memory. A key that is
+    text stands for its UTF-8 bytes. Entries that have been used are kept in a table of
+    memory_bytes. Any thread may call, and a forked child too. Timeouts limit the waits for other
+    processes.
+
+    Raises ValueError if the file is another program's database, and OSError with EPROTONOSUPPORT if
+    its format is newer. With read_only, changes raise OSError with EROFS. With strict, damage or a
+    file that cannot be written raises OSError.
     """
 
     def __init__(
@@ -62,7 +77,7 @@ class Cache(Resource):
 
     @classmethod
     def default(cls, *, timeout: float | None = None) -> Self:
-        """The process's default cache, which is the user's file unless C code has set another."""
+        """Return the process's default cache: the user's file, unless C code has set another."""
         cache = cls.__new__(cls)
         Resource.__init__(cache, _core.cache_default(timeout))
         return cache
@@ -111,7 +126,10 @@ class Cache(Resource):
         return _core.cache_merge(self._handle, source._handle, timeout)
 
     def import_megengine(self, path: Path, *, timeout: float | None = None) -> int:
-        """Put the entries of a MegEngine cache file, and return their number."""
+        """Add the entries of a MegEngine cache file, and return their number.
+
+        Raises OSError with EBADMSG if the file is malformed.
+        """
         return _core.cache_import(self._handle, os.fsencode(path), timeout)
 
     def export_megengine(self, path: Path, *, timeout: float | None = None) -> int:
@@ -123,7 +141,7 @@ class Cache(Resource):
         _core.cache_refresh(self._handle)
 
     def info(self) -> CacheInfo:
-        """Describe the cache."""
+        """Return a description of the cache."""
         flags, path, fallbacks, entries, nbytes, evictions = _core.cache_info(self._handle)
         read_only = bool(flags & _core.CACHE_IS_READ_ONLY)
         return CacheInfo(path or None, read_only, entries, nbytes, evictions, lines(fallbacks))

@@ -15,14 +15,20 @@ os.register_at_fork(before=_core.copy_viewed_messages)
 
 @dataclass(frozen=True)
 class ChannelInfo:
-    """The number of this end's next message, the live readers, and what the queue got."""
+    """The result of Channel.info()."""
 
     position: int
+    """The number of this end's next message, from 0."""
     readers: int
+    """How many readers are attached and alive."""
     pinned: bool
+    """Whether the memory is locked in RAM."""
     node_enforced: bool
+    """Whether the memory is bound to its NUMA node, and does not merely prefer it."""
     node: int | None
+    """The queue's NUMA node, which only the writer knows."""
     fallbacks: tuple[str, ...]
+    """A line for each thing that was asked for and not obtained, with the reason."""
 
 
 def _flags(spin: float | None, strict: bool) -> int:
@@ -32,15 +38,14 @@ def _flags(spin: float | None, strict: bool) -> int:
 class Channel(Resource):
     """A broadcast queue in shared memory. Each message is written once, and every reader gets it.
 
-    The writer waits when the slowest live reader is a full queue behind. After the last message a
-    reader gets BrokenPipeError if the writer has closed, and ConnectionResetError if it has died.
-    A call that times out has no effect. Threads that share an end take turns. A forked child must
-    attach for itself.
+    The writer gets its end from create(), and each reader from attach(). The writer waits when the
+    slowest live reader is a full queue behind. A call that times out has no effect. Threads that
+    share an end take turns. A forked child must attach for itself.
     """
 
     def __init__(self, handle: _core.Handle) -> None:
         super().__init__(handle)
-        self.handle = _core.channel_handle(handle)
+        self.handle: str = _core.channel_handle(handle)
         """A short string with which readers attach, for as long as the writer is open."""
 
     @classmethod
@@ -56,11 +61,11 @@ class Channel(Resource):
         socket_dir: Path | None = None,
         strict: bool = False,
     ) -> Self:
-        """Create a channel, with the caller as its writer.
+        """Create a channel, and return the writer's end.
 
-        A message may be longer than the queue. The first_readers get every message, however late
-        they attach, and later ones start at the next message. The key and socket_dir are as for a
-        Region. A wait spins for spin seconds before it sleeps.
+        A message may be longer than the queue. As many readers as first_readers says get every
+        message, however late they attach. Later ones start at the next message. The key, socket_dir
+        and strict are as for a Region. A wait spins for spin seconds before it sleeps.
         """
         flags = _flags(spin, strict) | flag_if_given(node, _core.CHANNEL_NODE)
         sizes = queue_bytes, max_readers, first_readers
@@ -78,12 +83,16 @@ class Channel(Resource):
         strict: bool = False,
         timeout: float | None = None,
     ) -> Self:
-        """Become a reader. Raises FileNotFoundError if the writer is gone."""
+        """Return a reader's end of the channel that has this handle.
+
+        Raises FileNotFoundError if the writer is gone, and OSError with EUSERS if the channel has
+        max_readers already.
+        """
         options = (_flags(spin, strict), 0, 0, 0, spin or 0, key, optional_path(socket_dir), 0)
         return cls(_core.channel_attach(handle, options, timeout))
 
     def wait_for_readers(self, count: int, timeout: float | None = None) -> None:
-        """Wait until at least that many readers are attached."""
+        """Wait, as the writer, until at least that many readers are attached."""
         _core.channel_wait_readers(self._handle, count, timeout)
 
     def send(self, message: object, timeout: float | None = None) -> None:
@@ -94,10 +103,13 @@ class Channel(Resource):
         _core.channel_send_parts(self._handle, to_parts(message), timeout)
 
     def recv(self, timeout: float | None = None, *, copy: bool = True) -> Any:
-        """Receive an object. It is unpickled, so attach only to a writer that you trust.
+        """Return the next object. It is unpickled, so attach only to a writer that you trust.
 
         With copy=False its arrays and tensors are views of the queue, which all readers share and
         none may write. Delete them before the next receive, which otherwise raises BufferError.
+
+        After the last message it raises BrokenPipeError if the writer has closed its end, and
+        ConnectionResetError if the writer has died.
         """
         return from_parts(_core.channel_recv(self._handle, True, not copy, timeout))
 
@@ -113,12 +125,18 @@ class Channel(Resource):
     def recv_bytes(self, timeout: float | None = None, *, copy: Literal[False]) -> memoryview: ...
 
     def recv_bytes(self, timeout: float | None = None, *, copy: bool = True) -> bytes | memoryview:
-        """Receive a message as bytes, or with copy=False as a view that is like those of recv()."""
+        """Return the next message as bytes, or with copy=False as a memoryview of the queue.
+
+        The rules for views and the errors are those of recv().
+        """
         message = _core.channel_recv(self._handle, False, not copy, timeout)
         return message if isinstance(message, bytes) else memoryview(message)
 
     def fileno(self) -> int:
-        """An fd for an event loop. Call arm() before each poll, and afterwards use timeout=0."""
+        """Return an fd for an event loop.
+
+        Call arm() before each poll, and afterwards send or receive with timeout=0.
+        """
         return _core.channel_fd(self._handle)
 
     def arm(self) -> None:
@@ -126,7 +144,7 @@ class Channel(Resource):
         _core.channel_arm(self._handle)
 
     def info(self) -> ChannelInfo:
-        """Describe this end."""
+        """Return a description of this end."""
         flags, position, fallbacks, readers, node = _core.channel_info(self._handle)
         return ChannelInfo(
             position=position,

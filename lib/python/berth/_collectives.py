@@ -12,6 +12,7 @@ from ._memory import Buffer, Data, describe
 from ._request import Request
 
 Op: TypeAlias = Literal["sum", "min", "max", "avg", "prod", "and", "or", "xor"]
+"""How a reduction combines values. The last three are bitwise, and take only integers."""
 
 OPS = {
     "sum": _core.SUM,
@@ -59,14 +60,18 @@ def _arguments(
 
 
 class Collectives(Resource):
-    """All ranks call the same collectives in the same order.
+    """All ranks must call the same collectives in the same order.
 
-    If one rank's arguments are invalid, or disagree with another's, the call fails on all ranks
-    and the communicator stays usable. Every rank gets the same bits from a reduction.
+    A collective writes its result into the caller's array. If one rank's arguments are invalid, or
+    disagree with another's, the call raises ValueError or TypeError on all ranks, and the
+    communicator stays usable. Once a rank is gone, every collective raises.
 
-    Each has a form that begins with "i", which returns a Request at once. Any number may be in
-    flight. If a blocking one times out or is interrupted, it goes on in the background, and
-    resume() must finish it before another can start.
+    Reductions take float16, bfloat16, float32, float64, uint8 and the signed integers, and give
+    every rank the same bits. The other collectives move data of any type.
+
+    Each collective has a form that begins with "i", which returns a Request at once. Any number of
+    those may be in flight. If a blocking one times out or is interrupted, it goes on in the
+    background. Until resume() has finished it, another raises OSError with EBUSY.
     """
 
     rank: int
@@ -127,16 +132,16 @@ class Collectives(Resource):
             self._finish(timeout, request)
 
     def ibarrier(self) -> Request:
-        """Start barrier()."""
+        """Start barrier(), and return its request."""
         self._check_finished()
         return Request(_core.barrier(self._handle))
 
     def barrier(self, *, timeout: float | None = None) -> None:
-        """Wait until all ranks are here."""
+        """Wait until all ranks have called it."""
         self._finish(self._checked(timeout), self.ibarrier())
 
     def ibroadcast(self, data: Data, root: int = 0) -> Request:
-        """Start broadcast()."""
+        """Start broadcast(), and return its request."""
         source, target = (data, None) if root == self.rank else (None, data)
         return self._start(_core.broadcast, source, target, root=root)
 
@@ -145,7 +150,7 @@ class Collectives(Resource):
         self._finish(self._checked(timeout), self.ibroadcast(data, root))
 
     def iallreduce(self, data: Data, op: Op = "sum", *, out: Data | None = None) -> Request:
-        """Start allreduce()."""
+        """Start allreduce(), and return its request."""
         return self._start(_core.allreduce, data, data if out is None else out, op)
 
     def allreduce(
@@ -157,7 +162,7 @@ class Collectives(Resource):
     def ireduce(
         self, data: Data, op: Op = "sum", root: int = 0, *, out: Data | None = None
     ) -> Request:
-        """Start reduce()."""
+        """Start reduce(), and return its request."""
         target = None if root != self.rank else data if out is None else out
         return self._start(_core.reduce, data, target, op, root)
 
@@ -174,7 +179,7 @@ class Collectives(Resource):
         self._finish(self._checked(timeout), self.ireduce(data, op, root, out=out))
 
     def iallgather(self, data: Data, out: Data, *, counts: Sequence[int] | None = None) -> Request:
-        """Start allgather()."""
+        """Start allgather(), and return its request."""
         return self._start(_core.allgather, data, out, recv_counts=counts)
 
     def allgather(
@@ -192,29 +197,29 @@ class Collectives(Resource):
         self._finish(self._checked(timeout), self.iallgather(data, out, counts=counts))
 
     def igather(self, data: Data, out: Data | None, root: int = 0) -> Request:
-        """Start gather()."""
+        """Start gather(), and return its request."""
         return self._start(_core.gather, data, out if root == self.rank else None, root=root)
 
     def gather(
         self, data: Data, out: Data | None, root: int = 0, *, timeout: float | None = None
     ) -> None:
-        """Fill the root's out with all ranks' data, in rank order. No other rank's is used."""
+        """Fill the root's out with all ranks' data, in rank order. The others may pass None."""
         self._finish(self._checked(timeout), self.igather(data, out, root))
 
     def iscatter(self, data: Data | None, out: Data, root: int = 0) -> Request:
-        """Start scatter()."""
+        """Start scatter(), and return its request."""
         return self._start(_core.scatter, data if root == self.rank else None, out, root=root)
 
     def scatter(
         self, data: Data | None, out: Data, root: int = 0, *, timeout: float | None = None
     ) -> None:
-        """Give each rank its equal part of the root's data. No other rank's data is used."""
+        """Fill out with this rank's equal part of the root's data. The others may pass None."""
         self._finish(self._checked(timeout), self.iscatter(data, out, root))
 
     def ireduce_scatter(
         self, data: Data, out: Data, op: Op = "sum", *, counts: Sequence[int] | None = None
     ) -> Request:
-        """Start reduce_scatter()."""
+        """Start reduce_scatter(), and return its request."""
         return self._start(_core.reduce_scatter, data, out, op, send_counts=counts)
 
     def reduce_scatter(
@@ -240,7 +245,7 @@ class Collectives(Resource):
         send_counts: Sequence[int] | None = None,
         recv_counts: Sequence[int] | None = None,
     ) -> Request:
-        """Start alltoall()."""
+        """Start alltoall(), and return its request."""
         return self._start(
             _core.alltoall, data, out, send_counts=send_counts, recv_counts=recv_counts
         )

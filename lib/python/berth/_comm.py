@@ -26,7 +26,7 @@ _PEER_STATES = {
 
 
 class Store(Protocol):
-    """A key-value store that all ranks of a job can reach."""
+    """A key-value store that all ranks can reach. Any object with these two methods will do."""
 
     def set(self, key: str, value: str, /) -> object:
         """Set or replace a value."""
@@ -36,36 +36,52 @@ class Store(Protocol):
 
 
 class LaunchInfo(NamedTuple):
-    """What the launcher says of this process."""
+    """The result of launch_info()."""
 
     rank: int
+    """This process's rank in the job."""
     size: int
+    """The number of ranks in the job."""
     local_rank: int | None
+    """Its number on this host, if the launcher says."""
 
 
 @dataclass(frozen=True)
 class CommunicatorInfo:
-    """What this rank got. The fallbacks say what it did not get, and why."""
+    """The result of Communicator.info()."""
 
     pinned: bool
+    """Whether the memory is locked in RAM."""
     node_enforced: bool
+    """Whether the memory is bound to its NUMA node, and does not merely prefer it."""
     crowded: bool
+    """Whether there are more ranks than CPUs or CPU quota, so that waits do not spin."""
     shared_bytes: int
+    """The shared memory that the whole job has allocated on this host."""
     isa: str
+    """The instruction set that copies and reduces: "avx512", "avx2", "neon" or "generic"."""
     node: int | None
+    """The NUMA node of this rank's shared memory."""
     fallbacks: tuple[str, ...]
+    """A line for each thing that was asked for and not obtained, with the reason."""
 
 
 @dataclass(frozen=True)
 class PeerInfo:
-    """A peer's state (alive, closed, dead, unreachable or left out), and how it is reached."""
+    """The result of Communicator.peer()."""
 
     state: str
+    """One of "alive", "closed", "dead", "unreachable" and "left out"."""
     transport: str
+    """How the peer is reached: "shm", "net" or "p2p"."""
     reason: str
+    """Why that transport was chosen."""
     pid: int
+    """The peer's process id, in its own PID namespace."""
     node: int | None
+    """The peer's NUMA node."""
     host: int
+    """The number of the peer's host, from 0. Ranks that share memory have the same."""
 
 
 def _or_none(what: str, number: int | None) -> int:
@@ -95,9 +111,8 @@ def _wait_or_cancel(request: Request, timeout: float | None) -> Status:
 
 
 class Communicator(Collectives):
-    """Ranks that exchange messages, run collectives and share windows. join() makes one.
+    """Ranks that exchange messages, run collectives and share windows. Get one from join().
 
-    Data is a contiguous NumPy array, a CPU tensor, or any other object with the buffer protocol.
     Any thread may call. A forked child is not a rank, and can only close the communicator.
     """
 
@@ -107,20 +122,20 @@ class Communicator(Collectives):
         # The end of an exchange whose making was interrupted, by the arguments that made it.
         self._unfinished_exchange: dict[object, _core.Handle] = {}
         rank, size = _core.comm_rank(handle)
-        self.rank = rank
+        self.rank: int = rank
         """This rank's number, from 0."""
-        self.size = size
+        self.size: int = size
         """The number of ranks."""
 
     def __repr__(self) -> str:
         return f"<berth.Communicator rank {self.rank} of {self.size}>"
 
     def isend(self, data: Data, peer: int, tag: int = 0) -> Request:
-        """Start send()."""
+        """Start send(), and return its request."""
         return Request(_core.comm_isend(self._handle, describe(data).buffer, peer, tag))
 
     def irecv(self, out: Data, peer: int | None = None, tag: int | None = 0) -> Request:
-        """Start recv()."""
+        """Start recv(), and return its request."""
         source = _or_none("peer", peer), _or_none("tag", tag)
         return Request(_core.comm_irecv(self._handle, describe(out).buffer, *source))
 
@@ -140,10 +155,10 @@ class Communicator(Collectives):
         *,
         timeout: float | None = None,
     ) -> Status:
-        """Receive the next message from that peer with that tag. None means any.
+        """Receive the next message from that peer with that tag into out, and return its status.
 
-        A message that is longer than out raises OSError with EMSGSIZE, and stays queued. After a
-        timeout nothing was received.
+        A peer or a tag of None matches any. A message that is longer than out raises OSError with
+        EMSGSIZE, and stays queued. After a timeout nothing was received.
         """
         check_timeout(timeout)
         return _wait_or_cancel(self.irecv(out, peer, tag), timeout)
@@ -151,7 +166,7 @@ class Communicator(Collectives):
     def probe(
         self, peer: int | None = None, tag: int | None = 0, *, timeout: float | None = None
     ) -> Status:
-        """Wait for the message that recv() would take, and describe it without receiving it."""
+        """Wait for the message that recv() would take, and return its status. It stays queued."""
         source = _or_none("peer", peer), _or_none("tag", tag)
         return status_from(_core.comm_probe(self._handle, *source, timeout))
 
@@ -162,9 +177,9 @@ class Communicator(Collectives):
     def split(
         self, color: int | None, key: int = 0, *, timeout: float | None = None
     ) -> Communicator | None:
-        """Make a communicator of the ranks that give the same color, numbered in order of key.
+        """Return a communicator of the ranks that give the same color, numbered in order of key.
 
-        It is a collective, and a color of None gives None. After a timeout, repeat the call.
+        It is a collective. A rank whose color is None gets None. After a timeout, repeat the call.
         """
         with self._checking_arguments():
             number = _or_none("color", color)
@@ -172,7 +187,7 @@ class Communicator(Collectives):
         return None if handle is None else Communicator(handle, self._store)
 
     def group(self, ranks: Iterable[int], *, timeout: float | None = None) -> Communicator:
-        """Make a communicator of these ranks, in this order. Only they call it.
+        """Return a communicator of these ranks, in this order. Only they call it.
 
         After a timeout, repeat the call.
         """
@@ -182,7 +197,7 @@ class Communicator(Collectives):
     def shrink(
         self, leave_out: Iterable[int] = (), *, timeout: float | None = None
     ) -> Communicator:
-        """Make a communicator of the ranks that are not gone, in the same order.
+        """Return a communicator of the ranks that are not gone, in the same order.
 
         Each of them calls it, whatever state its collectives are in, and all get the same members.
         A rank that any caller lists in leave_out does not call, and its operations on this
@@ -234,16 +249,17 @@ class Communicator(Collectives):
     def window(
         self, nbytes: int, *, signals: int = 64, strict: bool = False, timeout: float | None = None
     ) -> Window:
-        """Make a window in which this rank has nbytes of zeros.
+        """Return a new window, in which this rank has nbytes of zeros and that many signals.
 
-        It is a collective, and each rank chooses its own size. After a timeout, repeat the call.
+        It is a collective, and each rank chooses its own size. With strict, any fallback raises
+        OSError. After a timeout, repeat the call.
         """
         self._check_finished()
         flags = _core.WINDOW_STRICT if strict else 0
         return Window(_core.window_create(self._handle, nbytes, flags, signals, timeout), self.rank)
 
     def info(self) -> CommunicatorInfo:
-        """Describe this rank."""
+        """Return a description of this rank."""
         flags, shared_bytes, isa, fallbacks, node = _core.comm_info(self._handle)
         return CommunicatorInfo(
             pinned=bool(flags & _core.COMM_IS_PINNED),
@@ -256,7 +272,7 @@ class Communicator(Collectives):
         )
 
     def peer(self, rank: int) -> PeerInfo:
-        """Describe another rank."""
+        """Return another rank's state, and how it is reached."""
         state, transport, reason, pid, node, host = _core.comm_peer(self._handle, rank)
         return PeerInfo(_PEER_STATES[state], transport, reason, pid, optional_index(node), host)
 
@@ -281,13 +297,19 @@ def join(
 
     Under `berth run`, torchrun, mpirun or srun it needs no arguments. Otherwise give the job's
     name, this rank and the size. Ranks on several hosts also need rank 0's address and a key of 16
-    characters or more, or else a store.
+    characters or more, or else a store. Containers that share only a volume need the key and a
+    socket_dir there.
 
-    The group tells several joins of one job apart. A wait spins for spin seconds before it sleeps.
-    With strict, any fallback is an error.
+    The group is a name that tells several joins of one job apart. The node is the NUMA node of this
+    rank's shared memory. A wait spins for spin seconds before it sleeps. With strict, any fallback
+    raises OSError.
 
     With running, this process is a newcomer, and waits until the job's ranks grow(). Its rank is
     that of the one it replaces, or by default the lowest that no member has. It needs no size.
+
+    Raises TimeoutError with the ranks that are missing, FileExistsError if the rank is taken,
+    ValueError if the ranks disagree about the size, and PermissionError if the key or the user
+    differs.
     """
     if size is not None and size < 1:
         raise ValueError(f"a job has at least 1 rank, not {size}")
@@ -304,6 +326,9 @@ def join(
 
 
 def launch_info() -> LaunchInfo | None:
-    """Say which rank join() would make this process, or return None if no launcher started it."""
+    """Return the rank that join() would give this process, or None if no launcher started it.
+
+    Raises ValueError if the variables of several launchers leave that unclear.
+    """
     found = _core.launch_info()
     return None if found is None else LaunchInfo(found[0], found[1], optional_index(found[2]))

@@ -9,6 +9,7 @@ from typing import NoReturn, Self, TypeAlias, TypeVar
 from . import _core
 
 Path: TypeAlias = str | os.PathLike[str]
+"""The path of a file or a folder."""
 T = TypeVar("T")
 
 
@@ -19,12 +20,12 @@ class Resource:
         self._handle = handle
 
     def close(self) -> None:
-        """Close it. Calls that other threads are waiting in raise ValueError."""
+        """Close the object. Calls that other threads are waiting in raise ValueError."""
         self._handle.close()
 
     @property
     def closed(self) -> bool:
-        """Whether it has been closed."""
+        """Whether the object has been closed."""
         return self._handle.closed
 
     def __enter__(self) -> Self:

@@ -68,15 +68,17 @@ class Batch:
     resent: bool
     """Whether it is an extra batch of earlier rounds, after a rank was lost or replaced."""
     scales: Sequence[float] | None
-    """With int8, the scale of each row. With fp8, a scale for each 128 values, row after row.
-
-    Like the fields below, it is a flat memoryview.
-    """
+    """With int8, the scale of each row. With fp8, a scale for each 128 values, row after row."""
     sessions: Sequence[int]
+    """The session that each row came from. This and the other sequences are flat memoryviews."""
     micro_batches: Sequence[int]
+    """Each row's micro-batch."""
     layers: Sequence[int]
+    """Each row's layer."""
     tokens: Sequence[int]
+    """The index of each row's token in its round."""
     slots: Sequence[int]
+    """Which of its token's experts each row is for."""
 
 
 def _table(name: str, data: Data, dtype: str, rows: int | None, columns: int | None) -> Memory:
@@ -114,7 +116,8 @@ class _Exchange(Resource):
         timeout: float | None,
     ) -> None:
         with comm._checking_arguments():
-            self.shape = shape
+            self.shape: ExchangeShape = shape
+            """The shape that it was made with."""
             self._dtype = dtype_name(shape.dtype)
             row_type = choose("dtype", self._dtype, _ROW_TYPES)
             row_bytes = shape.hidden * (4 if row_type == _core.F32 else 2)
@@ -147,7 +150,10 @@ class _Exchange(Resource):
             raise
 
     def lost_ranks(self) -> list[int]:
-        """The other side's ranks that this end's calls have found gone, until they are replaced."""
+        """Return the other side's ranks that this end's calls have found to be gone.
+
+        A rank is listed until it is replaced.
+        """
         return [rank for rank, is_gone in _core.exchange_peers(self._handle) if is_gone]
 
 
@@ -190,9 +196,11 @@ class AttentionExchange(_Exchange):
         An expert of -1 is padding: that slot is sent nowhere and left out of the sum.
 
         By default, expert E is local expert E // N on FFN rank number E % N, of the N there are. A
-        placement overrides that with an int32 row for each expert: its number of replicas, and
-        then a rank and a local expert for each. With int8 or fp8, smoothing may have a float32 row
-        of factors for each expert. The weights are those of combine(), if the shape has ffn_sum.
+        placement overrides that with an int32 row for each expert: its number of replicas, and then
+        a rank and a local expert for each. With int8 or fp8, smoothing may have a float32 row of
+        factors for each expert. The weights are those of combine(), if the shape has ffn_sum.
+
+        Raises OSError with EBUSY if all micro-batches are in flight.
         """
         shape = self.shape
         rows = _table("tokens", tokens, self._dtype, None, shape.hidden)
@@ -217,6 +225,8 @@ class AttentionExchange(_Exchange):
 
         That is the sum of its experts' results times its float32 row of weights, plus the shared
         experts' results. If the shape has ffn_sum, the weights here are None.
+
+        Raises OSError with EBADMSG if an FFN rank lacked the expert or the layer of a row.
         """
         rows = _table("out", out, self._dtype, None, self.shape.hidden)
         factors = self._weights(weights, rows.shape[0], not self.shape.ffn_sum)
@@ -247,9 +257,10 @@ class FfnExchange(_Exchange):
         super().__init__(comm, shape, _core.SCHED_FFN, options, timeout)
 
     def batch(self, out: Data, *, timeout: float | None = None) -> Batch:
-        """Wait for rounds, and copy their rows to out, which has shape.max_rows rows.
+        """Wait for rounds, copy their rows to out, and return a description of them.
 
-        With fp8, out is of float8_e4m3fn, or of uint8 for those bytes.
+        out has shape.max_rows rows. With fp8 it is of float8_e4m3fn, or of uint8 for those bytes.
+        Until return_results() has been called, another batch raises OSError with EBUSY.
 
         Once a session is gone and its last round has been taken, it raises until drop() is called.
         With no session left it raises OSError with ENOTCONN. If the shape has newcomers, repeating

@@ -17,9 +17,10 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
 
 Data: TypeAlias = Any
-"""A contiguous NumPy array, CPU tensor, or other object with the buffer protocol."""
+"""A C-contiguous NumPy array, a contiguous CPU tensor, or any other object with a buffer."""
 
 Shape: TypeAlias = int | Sequence[int]
+"""A number of elements, or a size for each dimension."""
 # For the binding: an object with the buffer protocol, or an owner, an address and a length.
 Buffer: TypeAlias = Any
 
@@ -141,7 +142,10 @@ def tensor_from(
 
 
 class SharedMemory:
-    """Memory that other processes can see. It stays mapped for as long as any view of it lives."""
+    """Memory that other processes can see: a Region, a Window, or a peer's part of a window.
+
+    It stays mapped for as long as any array, tensor or memoryview of it lives.
+    """
 
     def _view(self) -> _core.View:
         raise NotImplementedError
@@ -167,7 +171,11 @@ class SharedMemory:
         return sizes
 
     def array(self, dtype: DTypeLike, shape: Shape | None = None, offset: int = 0) -> NDArray[Any]:
-        """A NumPy array that begins at the byte offset. By default it has all that fits."""
+        """Return a NumPy array of the memory, which begins at the byte offset.
+
+        Without a shape it has one dimension, and all the elements that fit. Raises ValueError if
+        the shape does not fit or the offset is not aligned.
+        """
         import numpy
 
         sizes = self._fit(numpy.dtype(dtype).itemsize, shape, offset)
@@ -176,7 +184,7 @@ class SharedMemory:
     def tensor(
         self, dtype: torch.dtype, shape: Shape | None = None, offset: int = 0
     ) -> torch.Tensor:
-        """A tensor that begins at the byte offset. By default it has all that fits.
+        """Return a torch tensor of the memory. The arguments and errors are those of array().
 
         torch has no read-only tensors. It warns if the memory is read-only, and a write to such a
         tensor crashes the process.

@@ -20,17 +20,22 @@ _MEMORY_MODES = {
 
 
 class Binding:
-    """A policy that has been applied. As a context manager, it is undone at the end."""
+    """The result of Policy.apply(). At the end of a with block it is restored."""
 
     def __init__(self, handle: _core.Handle, flags: int, fallbacks: str) -> None:
         self._handle = handle
-        self.has_cpus = bool(flags & _core.BINDING_HAS_CPUS)
-        self.has_memory = bool(flags & _core.BINDING_HAS_MEMORY)
-        self.fallbacks = lines(fallbacks)
-        """What the thread did not get, and why."""
+        self.has_cpus: bool = bool(flags & _core.BINDING_HAS_CPUS)
+        """Whether the thread was bound to the policy's CPUs."""
+        self.has_memory: bool = bool(flags & _core.BINDING_HAS_MEMORY)
+        """Whether the thread's memory policy was set."""
+        self.fallbacks: tuple[str, ...] = lines(fallbacks)
+        """A line for each thing that was asked for and not obtained, with the reason."""
 
     def restore(self) -> None:
-        """Put back what the binding replaced. Only the bound thread can do that for its memory."""
+        """Put back the CPUs and the memory policy that the thread had before.
+
+        Raises PermissionError if the memory policy was set and another thread calls.
+        """
         _core.binding_restore(self._handle)
 
     def __enter__(self) -> Self:
@@ -41,23 +46,30 @@ class Binding:
 
 
 class Policy:
-    """CPUs and memory for a thread. With strict, any fallback is an error."""
+    """The CPUs that a thread runs on, and the NUMA nodes that its memory comes from.
+
+    Get one from derive(), parse() or current(). With strict, any fallback is an error.
+    """
 
     def __init__(self, handle: _core.Handle) -> None:
         self._handle = handle
         flags, cpus, node, cores, memory_nodes, mode, gpu, fallbacks = _core.policy_info(handle)
-        self.cpus = cpus
-        """It is empty if the policy does not change the affinity."""
-        self.node = optional_index(node)
-        self.cores = cores
-        self.memory_nodes = memory_nodes
-        self.memory_mode = _MEMORY_MODES[mode]
-        self.gpu = optional_index(gpu)
+        self.cpus: frozenset[int] = cpus
+        """The CPUs. It is empty if the policy does not change the affinity."""
+        self.node: int | None = optional_index(node)
+        """The NUMA node of those CPUs."""
+        self.cores: int = cores
+        """How many cores those CPUs belong to."""
+        self.memory_nodes: frozenset[int] = memory_nodes
+        """The NUMA nodes that memory_mode refers to."""
+        self.memory_mode: str = _MEMORY_MODES[mode]
+        """One of "unchanged", "default", "preferred", "bound", "interleaved" and "other"."""
+        self.gpu: int | None = optional_index(gpu)
         """The GPU that it was derived for."""
-        self.shared = bool(flags & _core.POLICY_IS_SHARED)
+        self.shared: bool = bool(flags & _core.POLICY_IS_SHARED)
         """Whether another rank has the same CPU."""
-        self.fallbacks = lines(fallbacks)
-        """How it differs from what was asked for, and why."""
+        self.fallbacks: tuple[str, ...] = lines(fallbacks)
+        """A line for each thing that was asked for and not obtained, with the reason."""
 
     def __repr__(self) -> str:
         memory = f"{self.memory_mode} {sorted(self.memory_nodes)}"
@@ -72,9 +84,11 @@ class Policy:
         topology: Topology | None = None,
         strict: bool = False,
     ) -> Self:
-        """Read the policy of that name from settings in the syntax of Triton's --host-policy.
+        """Return the policy of that name, from settings in the syntax of Triton's --host-policy.
 
-        Those are "NAME,numa-node=N" and "NAME,cpu-cores=LIST".
+        Those are "NAME,numa-node=N" and "NAME,cpu-cores=LIST". Raises ValueError if a setting is
+        malformed or names a CPU or a node that the host lacks, and FileNotFoundError if none has
+        the name.
         """
         each = (settings,) if isinstance(settings, str) else tuple(settings)
         flags = _core.POLICY_STRICT if strict else 0
@@ -104,14 +118,14 @@ class Policy:
 
     @classmethod
     def current(cls, thread: int | None = None) -> Self:
-        """Read the policy of the calling thread, or of the one with that native id."""
+        """Return the policy of the calling thread, or of the one with that native id."""
         return cls(_core.policy_read(thread or 0))
 
     def apply(self, thread: int | None = None, *, strict: bool = False) -> Binding:
-        """Bind the calling thread, or the one with that native id.
+        """Bind the calling thread, or the one with that native id, and return the binding.
 
-        Threads and processes that it starts later inherit that, so apply it before importing a
-        library that starts threads.
+        Threads and processes that it starts later inherit the policy, so apply it before importing
+        a library that starts threads.
         """
         flags = _core.BINDING_STRICT if strict else 0
         return Binding(*_core.policy_apply(self._handle, flags, thread or 0))

@@ -9,6 +9,7 @@ from ._common import Path, Resource, choose, flag_if_given, lines, optional_inde
 from ._memory import SharedMemory
 
 Pages: TypeAlias = Literal["auto", "small", "transparent", "hugetlb"]
+"""The kind of pages: the best that is available, small ones, or one of two kinds of huge ones."""
 
 _PAGES = {
     "auto": _core.PAGES_AUTO,
@@ -20,15 +21,22 @@ _PAGES = {
 
 @dataclass(frozen=True)
 class RegionInfo:
-    """What a region got. The fallbacks say what it did not get, and why."""
+    """The result of Region.info()."""
 
     pinned: bool
+    """Whether the memory is locked in RAM."""
     node_enforced: bool
+    """Whether the memory is bound to its NUMA node, and does not merely prefer it."""
     persistent: bool
+    """Whether the kernel module keeps the region when it has no holder."""
     pages: str
+    """The kind of pages that this mapping has: "small", "transparent" or "hugetlb"."""
     node: int | None
+    """The NUMA node that the memory was meant for."""
     huge_bytes: int
+    """How many bytes are mapped by huge pages."""
     fallbacks: tuple[str, ...]
+    """A line for each thing that was asked for and not obtained, with the reason."""
 
 
 def _options(
@@ -59,21 +67,22 @@ def _options(
 class Region(Resource, SharedMemory):
     """Shared memory that is allocated in full, has no file, and is freed with its last holder.
 
-    A name is visible to the same user in the same container. With a key of 16 characters or more,
-    it is also visible to other containers that have the kernel module or share the socket_dir.
-    With strict, any fallback is an error, such as memory that cannot be pinned.
+    Get one from create(), attach(), create_or_attach() or from_fd(). Its arrays and tensors stay
+    valid after it is closed.
 
-    Arrays and tensors of a region stay valid after it is closed.
+    A name is visible to the same user in the same container. With a key of 16 characters or more,
+    it is also visible to other containers that have the kernel module or share the socket_dir. The
+    memory is locked in RAM if the limits allow it, unless pin=False is given.
     """
 
     def __init__(self, handle: _core.Handle, created: bool) -> None:
         super().__init__(handle)
         flags, *_, nbytes = _core.region_info(handle)
-        self.nbytes = nbytes
+        self.nbytes: int = nbytes
         """The size in bytes."""
-        self.created = created
-        """Whether this call created the region, and so must fill and publish it."""
-        self.read_only = bool(flags & _core.REGION_IS_READ_ONLY)
+        self.created: bool = created
+        """Whether the caller created the region, and so must fill and publish it."""
+        self.read_only: bool = bool(flags & _core.REGION_IS_READ_ONLY)
         """Whether the mapping is read-only."""
 
     @classmethod
@@ -92,11 +101,14 @@ class Region(Resource, SharedMemory):
         socket_dir: Path | None = None,
         strict: bool = False,
     ) -> Self:
-        """Create zeroed memory, on one NUMA node or interleaved over all.
+        """Return a new region of zeros, on one NUMA node or interleaved over all of them.
 
-        Others can attach once it is published. With single_writer only this mapping can write. A
-        persistent region needs a key and the kernel module, which keeps it for a restarted process.
-        Raises FileExistsError if the name is taken.
+        Others can attach once it is published. A region whose name is None is shared through its
+        fileno(). With single_writer only this mapping can write. A persistent region needs a key
+        and the kernel module, which keeps it for a restarted process.
+
+        Raises FileExistsError if the name is taken, and OSError with ENOMEM if the host or the
+        cgroup lacks the room.
         """
         options = _options(
             key,
@@ -123,9 +135,9 @@ class Region(Resource, SharedMemory):
         strict: bool = False,
         timeout: float | None = None,
     ) -> Self:
-        """Wait for the name to be published, and map that region.
+        """Wait until the name is published, and return a mapping of that region.
 
-        One that has a single writer needs read_only, and otherwise raises PermissionError.
+        Raises PermissionError if the region has a single writer and read_only is not set.
         """
         options = _options(key, socket_dir, strict=strict, pin=pin, read_only=read_only)
         return cls(_core.region_attach(name, options, timeout), created=False)
@@ -151,6 +163,8 @@ class Region(Resource, SharedMemory):
 
         The caller whose region has `created` set must fill and publish it, and the others wait for
         that. If it closes the region or dies first, one of them takes over.
+
+        Raises ValueError if the existing region has another size.
         """
         options = _options(
             key,
@@ -169,7 +183,7 @@ class Region(Resource, SharedMemory):
     def from_fd(
         cls, fd: int, *, read_only: bool = False, pin: bool = True, strict: bool = False
     ) -> Self:
-        """Map the region whose fileno() this is, in any process. The caller keeps the fd."""
+        """Return a mapping of the region whose fileno() this is. The caller keeps the fd."""
         options = _options(None, None, strict=strict, pin=pin, read_only=read_only)
         return cls(_core.region_attach_fd(fd, options), created=False)
 
@@ -183,15 +197,15 @@ class Region(Resource, SharedMemory):
         _core.region_publish(self._handle)
 
     def fileno(self) -> int:
-        """An fd to pass to another process. The region owns it."""
+        """Return an fd to pass to another process. The region owns it."""
         return _core.region_fd(self._handle)
 
     def bytes_on_node(self, node: int) -> int:
-        """How many of the region's bytes lie on that NUMA node now."""
+        """Return how many of the region's bytes lie on that NUMA node now."""
         return _core.region_placement(self._handle, node)
 
     def info(self) -> RegionInfo:
-        """Describe this mapping."""
+        """Return a description of this mapping."""
         flags, pages, node, huge_bytes, fallbacks, _ = _core.region_info(self._handle)
         return RegionInfo(
             pinned=bool(flags & _core.REGION_IS_PINNED),

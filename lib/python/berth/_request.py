@@ -10,11 +10,14 @@ from ._common import optional_index
 
 
 class Status(NamedTuple):
-    """Describes a message. A collective has no peer."""
+    """A description of a message, or of a collective that has ended."""
 
     peer: int | None
+    """The other rank, or None for a collective."""
     nbytes: int
+    """The length of the message."""
     tag: int
+    """The tag of the message."""
 
 
 def status_from(fields: tuple[int, int, int]) -> Status:
@@ -35,20 +38,30 @@ class Request:
         self._request = request
 
     def wait(self, timeout: float | None = None) -> Status:
-        """Wait until it has ended, and raise its error if it has one. A timeout changes nothing."""
+        """Wait until the operation has ended, and return its status or raise its error.
+
+        After a TimeoutError the operation goes on, and the call can be repeated. Raises
+        RuntimeError if another thread is waiting for this request.
+        """
         return status_from(self._request.wait(timeout))
 
     def done(self) -> bool:
-        """Whether it has ended, even with an error."""
+        """Return whether the operation has ended, even with an error."""
         return self._request.done()
 
     def cancel(self) -> bool:
-        """Undo a send or a receive. Return False if it has ended already, or is a collective."""
+        """Undo a send or a receive, and return True.
+
+        It returns False if the operation has ended already, or is a collective.
+        """
         return self._request.cancel()
 
 
 def wait_any(requests: Sequence[Request], timeout: float | None = None) -> int:
-    """Wait until one of the requests has ended, and return its index. Its wait() has the result."""
+    """Wait until one of the requests has ended, and return its index.
+
+    That request's wait() has the result or the error. Raises ValueError if there is no request.
+    """
     if not requests:
         raise ValueError("there is no request to wait for")
     return _core.wait_any(tuple(request._request for request in requests), timeout)

@@ -29,24 +29,34 @@ _IOMMU_MODES = {
 
 @dataclass(frozen=True)
 class Cpu:
-    """A hardware thread. SMT siblings have the same core."""
+    """A hardware thread."""
 
     id: int
+    """The kernel's number for it."""
     core: int
+    """The number of its core, which is unique in the host. SMT siblings have the same."""
     package: int
+    """The number of its socket."""
     node: int | None
+    """Its NUMA node."""
     max_khz: int | None
+    """Its highest frequency, if that is known."""
 
 
 @dataclass(frozen=True)
 class CpuCache:
-    """A unified, data or instruction cache, and the CPUs that share it."""
+    """A cache of the processor."""
 
     kind: str
+    """One of "unified", "data" and "instruction"."""
     level: int
+    """1 for L1, and so on."""
     line_bytes: int
+    """The size of a cache line."""
     nbytes: int
+    """The size of the cache."""
     cpus: frozenset[int]
+    """The CPUs that share it."""
 
 
 @dataclass(frozen=True)
@@ -54,30 +64,43 @@ class Node:
     """A NUMA node. It may have no memory, or no CPUs."""
 
     id: int
+    """The kernel's number for it."""
     memory_bytes: int
+    """All of its memory."""
     free_bytes: int
+    """The memory that was free when the snapshot was taken."""
     cpus: frozenset[int]
+    """Its CPUs."""
 
 
 @dataclass(frozen=True)
 class PciDevice:
-    """A bridge, gpu, nic, storage or other device. Its parent is an index in Topology.devices.
-
-    A link has megatransfers a second on each lane, and a number of lanes; both are 0 if unknown.
-    """
+    """A PCI device or bridge."""
 
     kind: str
+    """One of "bridge", "gpu", "nic", "storage" and "other"."""
     bus_id: str
+    """Its PCI address, such as "0000:3b:00.0"."""
     names: tuple[str, ...]
+    """The kernel's names for it, such as that of a network interface."""
     parent: int | None
+    """The index in Topology.devices of the bridge above it."""
     node: int | None
+    """Its NUMA node."""
     class_code: int
+    """Its PCI class code."""
     vendor: int
+    """Its PCI vendor id."""
     device: int
+    """Its PCI device id."""
     link: tuple[int, int]
+    """The megatransfers a second on each lane, and the number of lanes. Both are 0 if unknown."""
     max_link: tuple[int, int]
+    """The same, for the best link that the device supports."""
     acs_control: int | None
+    """Its ACS control register: 0 if it has no ACS, and None if that cannot be read."""
     iommu: str
+    """One of "none", "passthrough", "translated", "blocked" and "unknown"."""
 
 
 def _device(fields: "_core._Pci") -> PciDevice:
@@ -105,27 +128,36 @@ class Topology:
         self._handle = _core.topo_open(optional_path(root))
         host, cpus, caches, nodes, devices = _core.topo_describe(self._handle)
         packages, cores, millicpus, memory_limit, memory_room, model, may_run, may_allocate = host
-        self.model = model
+        self.model: str = model
         """The CPU's model."""
-        self.packages = packages
-        self.cores = cores
-        self.cpus = tuple(
+        self.packages: int = packages
+        """The number of sockets."""
+        self.cores: int = cores
+        """The number of cores."""
+        self.cpus: tuple[Cpu, ...] = tuple(
             Cpu(number, core, package, optional_index(node), khz or None)
             for number, core, package, node, khz in cpus
         )
-        self.caches = tuple(CpuCache(_CACHE_KINDS[cache[0]], *cache[1:]) for cache in caches)
-        self.nodes = tuple(Node(*node) for node in nodes)
-        self.devices = tuple(map(_device, devices))
+        """The hardware threads."""
+        self.caches: tuple[CpuCache, ...] = tuple(
+            CpuCache(_CACHE_KINDS[cache[0]], *cache[1:]) for cache in caches
+        )
+        """The processors' caches."""
+        self.nodes: tuple[Node, ...] = tuple(Node(*node) for node in nodes)
+        """The NUMA nodes."""
+        self.devices: tuple[PciDevice, ...] = tuple(map(_device, devices))
         """The PCI devices, with each parent before its children."""
-        self.allowed_cpus = may_run
-        self.allowed_nodes = may_allocate
-        self.cpu_quota = millicpus / 1000 or None
+        self.allowed_cpus: frozenset[int] = may_run
+        """The CPUs that this process may run on."""
+        self.allowed_nodes: frozenset[int] = may_allocate
+        """The NUMA nodes that it may take memory from."""
+        self.cpu_quota: float | None = millicpus / 1000 or None
         """The cgroup's quota in CPUs, if it has one."""
-        self.memory_limit = memory_limit or None
+        self.memory_limit: int | None = memory_limit or None
         """The cgroup's limit in bytes, if it has one."""
-        self.memory_room = memory_room if memory_limit else None
+        self.memory_room: int | None = memory_room if memory_limit else None
         """The bytes that are left under that limit."""
 
     def distance(self, from_node: int, to_node: int) -> int | None:
-        """The firmware's distance between two nodes, where 10 is local."""
+        """Return the distance between two nodes, where 10 is local, or None if it is unknown."""
         return _core.topo_distance(self._handle, from_node, to_node) or None

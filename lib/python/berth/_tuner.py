@@ -18,44 +18,60 @@ _log = logging.getLogger("berth")
 
 
 class Attribute(enum.IntFlag):
-    """Properties of a candidate. Bits 16 to 31 are the caller's to define."""
+    """Properties of a candidate, which tune() can require or forbid.
+
+    They mean what they do in MegEngine. Bits 16 to 31 are the caller's to define.
+    """
 
     REPRODUCIBLE = _core.ALGORITHM_REPRODUCIBLE
+    """It gives the same bits on every run."""
     NAIVE = _core.ALGORITHM_NAIVE
+    """It is a plain implementation, for reference."""
     USABLE_DEPENDS_ON_SHAPE = _core.ALGORITHM_USABLE_DEPENDS_ON_SHAPE
+    """It works only for some shapes."""
     ACCURACY_DEPENDS_ON_BATCH = _core.ALGORITHM_ACCURACY_DEPENDS_ON_BATCH
+    """Its accuracy changes with the size of the batch."""
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A function, with what tune() needs to hold it to limits.
-
-    If it times itself, as on a GPU, it returns its time in seconds.
-    """
+    """A function for tune(), with the properties that its limits apply to."""
 
     run: Callable[[], Any]
+    """The function to time."""
     workspace_bytes: int = 0
+    """The temporary memory that it needs."""
     attributes: int = 0
+    """Its Attribute flags."""
     times_itself: bool = False
+    """Whether run returns its own time in seconds, as it must for work on a GPU."""
 
 
 @dataclass(frozen=True)
 class Winner:
-    """The fastest candidate, and whether this call measured and could store the results."""
+    """The result of tune()."""
 
     name: str
+    """The name of the fastest candidate."""
     seconds: float
+    """The time of one run."""
     measured: bool
+    """Whether this call measured, and did not find the results in the cache."""
     stored: bool
+    """It is False if this call measured but could not write the results to the file."""
 
 
 class Result(NamedTuple):
-    """What is stored of one candidate."""
+    """An item of tuning_results(): what is stored of one candidate."""
 
     name: str
+    """The candidate's name."""
     seconds: float
+    """The time of one run."""
     workspace_bytes: int
+    """The temporary memory that it needs."""
     attributes: Attribute
+    """Its properties."""
 
 
 @dataclass
@@ -96,10 +112,14 @@ def tune(
 ) -> Winner:
     """Return the fastest of the named candidates that are within the limits.
 
-    They are measured only if the cache lacks a result for one of them. If several processes miss
-    the same key, one measures and the others wait. A candidate that raises is logged and skipped,
-    and if all do, tune() raises an ExceptionGroup. Ctrl-C stores nothing. With read_only nothing is
-    measured, and a miss raises KeyError.
+    A candidate is within the limits if it needs at most max_workspace bytes, has all the required
+    attributes, and has none of the forbidden ones. The candidates are measured only if the cache
+    lacks a result for one of them. If several processes miss the same key, one measures and the
+    others wait. Ctrl-C stores nothing.
+
+    A candidate that raises is logged and skipped. Raises ExceptionGroup if all of them do, and
+    ValueError if none is within the limits. With read_only nothing is measured, and a miss raises
+    KeyError.
     """
     if warmups < 1 or rounds < 1:
         raise ValueError(f"warmups and rounds must be at least 1, not {warmups} and {rounds}")

@@ -105,15 +105,18 @@ def share_safetensors(
     """Return a model's state dict, in memory that is shared with all processes that do the same.
 
     The path is a safetensors file, its index, a model's folder, or a list of files. The first
-    caller loads them into a region, and the others wait for that. The region is held for as long
-    as any of the tensors lives. Give them to `model.load_state_dict(state, assign=True)`, or
-    for a Hugging Face model to its class's `from_pretrained(None, config=..., state_dict=state)`.
+    caller loads them into a region, and the others wait for that. The region is held for as long as
+    any of the tensors lives. Give them to `model.load_state_dict(state, assign=True)`, or for a
+    Hugging Face model to its class's `from_pretrained(None, config=..., state_dict=state)`.
 
     No process can change another's weights. NumPy arrays are read-only. torch has no such tensors,
     so a write to one makes a private copy of the pages that it touches.
 
     Processes meet if they read the same files, or else if they give the same name. The other
     options are those of Region.create_or_attach().
+
+    Raises FileNotFoundError if there is no such file, and ValueError if a file is malformed or the
+    name belongs to another model.
     """
     make_view = choose("framework", framework, _VIEWS)
     paths = [path] if isinstance(path, str | os.PathLike) else list(path)

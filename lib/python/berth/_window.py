@@ -14,14 +14,20 @@ os.register_at_fork(before=_core.share_viewed_windows)
 
 @dataclass(frozen=True)
 class WindowInfo:
-    """What this rank's part got. The fallbacks say what it did not get, and why."""
+    """The result of Window.info()."""
 
     pinned: bool
+    """Whether the memory is locked in RAM."""
     node_enforced: bool
+    """Whether the memory is bound to its NUMA node, and does not merely prefer it."""
     huge_pages: bool
+    """Whether the memory is on huge pages."""
     node: int | None
+    """The NUMA node of this rank's part."""
     signals: int
+    """How many signals this rank has."""
     fallbacks: tuple[str, ...]
+    """A line for each thing that was asked for and not obtained, with the reason."""
 
 
 class _Part(SharedMemory):
@@ -37,26 +43,33 @@ class _Part(SharedMemory):
 
 
 class Window(Resource, _Part):
-    """Memory that Communicator.window() makes. Its arrays and tensors are of this rank's part.
+    """Memory of which each rank owns a part that its peers can write.
 
-    Collectives on them skip staging, if all ranks are on one host and use the same window. They
-    stay valid after the window or its communicator is closed.
+    Get one from Communicator.window(). Each rank also has signals: numbered counters that start at
+    0, which peers change and which it can wait for.
+
+    A window's arrays and tensors are of this rank's part, and stay valid after the window or its
+    communicator is closed. A long collective on them reads the peers' parts directly, if all ranks
+    are on one host and use the same window.
     """
 
     def __init__(self, handle: _core.Handle, rank: int) -> None:
         Resource.__init__(self, handle)
         _Part.__init__(self, handle, rank)
-        self.nbytes = self.part_nbytes(rank)
+        self.nbytes: int = self.part_nbytes(rank)
         """The size of this rank's part."""
 
     def part(self, rank: int) -> SharedMemory:
-        """The part of a rank on this host, to read and write directly."""
+        """Return another rank's part, to read and write directly.
+
+        Raises OSError with EREMOTE if that rank is on another host.
+        """
         part = _Part(self._handle, rank)
         part._view()
         return part
 
     def part_nbytes(self, rank: int) -> int:
-        """The size of any rank's part."""
+        """Return the size of any rank's part."""
         return _core.window_part(self._handle, rank)[1]
 
     def put(
@@ -70,9 +83,11 @@ class Window(Resource, _Part):
         add: bool = True,
         timeout: float | None = None,
     ) -> None:
-        """Copy data to a byte offset in a peer's part, and then change its signal if one is given.
+        """Copy data to a byte offset in a peer's part.
 
-        The peer may rely on the data after a signal from this rank, or after a collective.
+        If a signal is given, the value is then added to it, or with add=False replaces it. The peer
+        may rely on the data after a signal from this rank, or after a collective. Raises ValueError
+        if the data does not fit.
         """
         op = 0 if signal is None else _core.SIGNAL_ADD if add else _core.SIGNAL_SET
         buffer = describe(data).buffer
@@ -98,14 +113,15 @@ class Window(Resource, _Part):
         peer: int | None = None,
         timeout: float | None = None,
     ) -> int:
-        """Wait until this rank's signal is at least the value, and return what it is.
+        """Wait until this rank's signal is at least the value, and return the signal's value.
 
-        It fails if that peer is gone. Without one, each peer that is gone fails one wait.
+        Raises BrokenPipeError or ConnectionResetError if the given peer is gone. If no peer is
+        given, each one that is gone makes one wait raise.
         """
         return _core.window_wait(self._handle, -1 if peer is None else peer, signal, value, timeout)
 
     def info(self) -> WindowInfo:
-        """Describe this rank's part."""
+        """Return a description of this rank's part."""
         flags, fallbacks, node, signals = _core.window_info(self._handle)
         return WindowInfo(
             pinned=bool(flags & _core.WINDOW_IS_PINNED),

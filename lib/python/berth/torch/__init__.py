@@ -17,7 +17,11 @@ __all__ = ["communicator", "register", "zeros"]
 
 
 def register() -> None:
-    """Make "berth" known to torch.distributed. torch calls this itself."""
+    """Make the name "berth" known to torch.distributed.
+
+    torch calls this itself if the package is installed. Raises RuntimeError if torch is older than
+    2.11.
+    """
     _versions.check_version()
     from ._holder import forward_missing_methods
 
@@ -31,7 +35,10 @@ def register() -> None:
 
 
 def communicator(group: dist.ProcessGroup | None = None) -> Communicator:
-    """Return the communicator of a process group, or of the default one. The group owns it."""
+    """Return the communicator of a process group, or of the default one. The group owns it.
+
+    Raises ValueError if the group has another back end, or this rank is not in it.
+    """
     from ._group import group_of
 
     return group_of(group).comm
@@ -43,6 +50,7 @@ def zeros(
     """Return a tensor of zeros in window memory, whose collectives on the group skip staging.
 
     It is a collective. Making a window takes far longer than an all-reduce, so keep the tensor.
+    Raises ValueError as communicator() does, and DistBackendError if the collective fails.
     """
     from ._group import group_of
 
