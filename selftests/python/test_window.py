@@ -90,6 +90,7 @@ def test_bad_arguments_are_refused(windows):
         lambda: window.signal(1, 4),
         lambda: window.signal(1, value=-1),
         lambda: window.wait(4, timeout=0),
+        lambda: window.wait(peer=-1, timeout=0),
         lambda: window.part(2),
         lambda: window.array("uint8", 65),
     ):

@@ -11,7 +11,15 @@ from typing import NamedTuple, Protocol
 
 from . import _core
 from ._collectives import Collectives
-from ._common import Path, check_timeout, flag_if_given, lines, optional_index, optional_path
+from ._common import (
+    Path,
+    check_timeout,
+    flag_if_given,
+    index_of,
+    lines,
+    optional_index,
+    optional_path,
+)
 from ._memory import Data, describe
 from ._request import Request, Status, status_from
 from ._window import Window
@@ -84,12 +92,6 @@ class PeerInfo:
     """The number of the peer's host, from 0. Ranks that share memory have the same."""
 
 
-def _or_none(what: str, number: int | None) -> int:
-    if number is not None and number < 0:
-        raise ValueError(f"the {what} must be 0 or more, or None, not {number}")
-    return -1 if number is None else number
-
-
 def _functions_of(
     store: Store | None,
 ) -> tuple[Callable[[str, str], object] | None, Callable[[str], str | bytes | None] | None]:
@@ -136,7 +138,7 @@ class Communicator(Collectives):
 
     def irecv(self, out: Data, peer: int | None = None, tag: int | None = 0) -> Request:
         """Start recv(), and return its request."""
-        source = _or_none("peer", peer), _or_none("tag", tag)
+        source = index_of("peer", peer), index_of("tag", tag)
         return Request(_core.comm_irecv(self._handle, describe(out).buffer, *source))
 
     def send(self, data: Data, peer: int, tag: int = 0, *, timeout: float | None = None) -> None:
@@ -167,12 +169,12 @@ class Communicator(Collectives):
         self, peer: int | None = None, tag: int | None = 0, *, timeout: float | None = None
     ) -> Status:
         """Wait for the message that recv() would take, and return its status. It stays queued."""
-        source = _or_none("peer", peer), _or_none("tag", tag)
+        source = index_of("peer", peer), index_of("tag", tag)
         return status_from(_core.comm_probe(self._handle, *source, timeout))
 
     def flush(self, peer: int | None = None, *, timeout: float | None = None) -> None:
         """Wait until what was sent to that peer, or to all, is in the receiver's memory."""
-        _core.comm_flush(self._handle, _or_none("peer", peer), timeout)
+        _core.comm_flush(self._handle, index_of("peer", peer), timeout)
 
     def split(
         self, color: int | None, key: int = 0, *, timeout: float | None = None
@@ -182,7 +184,7 @@ class Communicator(Collectives):
         It is a collective. A rank whose color is None gets None. After a timeout, repeat the call.
         """
         with self._checking_arguments():
-            number = _or_none("color", color)
+            number = index_of("color", color)
         handle = _core.comm_split(self._handle, number, key, timeout)
         return None if handle is None else Communicator(handle, self._store)
 

@@ -66,5 +66,12 @@ def optional_index(index: int) -> int | None:
     return None if index < 0 else index
 
 
+def index_of(what: str, number: int | None) -> int:
+    """The library takes -1 for None, which a caller must not pass by mistake."""
+    if number is not None and number < 0:
+        raise ValueError(f"the {what} must be 0 or more, or None, not {number}")
+    return -1 if number is None else number
+
+
 def lines(text: str) -> tuple[str, ...]:
     return tuple(text.splitlines())

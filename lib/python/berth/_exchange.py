@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from . import _core
 from ._comm import Communicator
-from ._common import Resource, choose
+from ._common import Resource, choose, index_of
 from ._memory import Buffer, Data, Memory, describe, dtype_name
 
 _ROW_TYPES = {"bfloat16": _core.BF16, "float16": _core.F16, "float32": _core.F32}
@@ -288,4 +288,4 @@ class FfnExchange(_Exchange):
 
     def drop(self, rank: int | None = None) -> None:
         """Stop waiting for an attention rank, or by default for all that have made a call fail."""
-        _core.exchange_drop(self._handle, -1 if rank is None else rank)
+        _core.exchange_drop(self._handle, index_of("rank", rank))

@@ -164,7 +164,8 @@ class Region(Resource, SharedMemory):
         The caller whose region has `created` set must fill and publish it, and the others wait for
         that. If it closes the region or dies first, one of them takes over.
 
-        Raises ValueError if the existing region has another size.
+        Raises ValueError if the existing region has another size, and PermissionError if it has a
+        single writer and single_writer is not set.
         """
         options = _options(
             key,

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from . import _core
 from ._cache import Cache, key_bytes
-from ._common import flag_if_given
+from ._common import flag_if_given, index_of
 
 _MAX_SECONDS = 1e9
 _log = logging.getLogger("berth")
@@ -152,7 +152,7 @@ def profile_category(operation: str, *, gpu: int | None = None) -> str:
 
     Put the versions of your own code and libraries in the operation.
     """
-    return _core.profile_category(operation, -1 if gpu is None else gpu)
+    return _core.profile_category(operation, index_of("gpu", gpu))
 
 
 def tuning_results(

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 
 from . import _core
-from ._common import Resource, lines, optional_index
+from ._common import Resource, index_of, lines, optional_index
 from ._memory import Data, SharedMemory, describe
 
 os.register_at_fork(before=_core.share_viewed_windows)
@@ -118,7 +118,7 @@ class Window(Resource, _Part):
         Raises BrokenPipeError or ConnectionResetError if the given peer is gone. If no peer is
         given, each one that is gone makes one wait raise.
         """
-        return _core.window_wait(self._handle, -1 if peer is None else peer, signal, value, timeout)
+        return _core.window_wait(self._handle, index_of("peer", peer), signal, value, timeout)
 
     def info(self) -> WindowInfo:
         """Return a description of this rank's part."""
