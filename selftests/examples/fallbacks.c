@@ -26,7 +26,7 @@ int main(int argc, char **argv)
 	if (failed)
 		fprintf(stderr, "%s\n", berth_last_error());
 	else
-		printf("%s", *info.fallbacks ? info.fallbacks : "it got all that it asked for\n");
+		puts(*info.fallbacks ? info.fallbacks : "it got all that it asked for");
 	berth_region_close(region);
 	return failed;
 }

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: MIT
-/* A loop in the background, then tasks that meet at a barrier: build/examples/pool */
+/* A parallel loop, and then tasks that meet at a barrier: build/examples/pool */
+#include <errno.h>
 #include <stdio.h>
 
 #include <berth.h>
@@ -34,7 +35,7 @@ static int normalise(void *arg, const struct berth_task *task)
 	for (int i = 0; i < task->count; i++)
 		sum += sums[i];
 	if (sum == 0)
-		return berth_task_fail(-1, "the values add up to zero");
+		return berth_task_fail(-EDOM, "the values add up to zero");
 	for (int i = begin; i < end; i++)
 		vector[i] /= sum;
 	return 0;
@@ -42,20 +43,13 @@ static int normalise(void *arg, const struct berth_task *task)
 
 int main(void)
 {
-	struct berth_work_opts later = { .size = sizeof(later) };
-	int ret = berth_ticket_create(NULL, &later.ticket);
+	int ret = berth_pool_for(NULL, COUNT, 0, fill, values, NULL);
 
-	if (!ret)
-		ret = berth_pool_for(NULL, COUNT, 0, fill, values, &later);
-	/* This thread is free meanwhile, to feed a GPU, say. */
-	if (!ret)
-		ret = berth_ticket_wait(later.ticket, BERTH_FOREVER);
 	if (!ret)
 		ret = berth_pool_launch(NULL, 0, normalise, values, NULL);
 	if (ret)
 		fprintf(stderr, "%s\n", berth_last_error());
 	else
 		printf("the first value is 1/%.0f\n", 1 / values[0]);
-	berth_ticket_close(later.ticket);
 	return ret ? 1 : 0;
 }
