@@ -87,6 +87,19 @@ test_a_signal_to_the_launcher_arrives_once() {
 	send_once "$forwarding_wrapper" TERM
 }
 
+signal_stopped_ranks() {
+	start "$1"
+	kill -STOP "$(<"$job.pid0")" "$(<"$job.pid1")"
+	eventually are_stopped
+	kill -TERM "$launcher"
+	finish TERM "stopped under \"$1\""
+}
+
+test_a_stopped_rank_is_continued_to_take_a_signal_that_ends_it() {
+	signal_stopped_ranks ''
+	signal_stopped_ranks "$forwarding_wrapper"
+}
+
 test_a_signal_to_the_launchers_group_arrives_once() {
 	each_wrapper send_once TERM -
 	send_once "$forwarding_wrapper" TERM -

@@ -177,6 +177,16 @@ static void send_to_all(const struct walk *walk, const struct process *process)
 	}
 }
 
+/* A stopped process acts on no signal but SIGKILL until it is continued. */
+static void continue_stopped(const struct walk *walk, const struct process *process)
+{
+	if (process->is_stopped)
+		kill(process->pid, SIGCONT);
+	child_for_each(child, &walk->list, process->pid) {
+		continue_stopped(walk, child);
+	}
+}
+
 /* NOLINTEND(misc-no-recursion) */
 
 static void send_to_tree(const struct walk *walk, const struct process *root, bool is_rank)
@@ -195,6 +205,7 @@ static void send_to_tree(const struct walk *walk, const struct process *root, bo
 		break;
 	default:
 		send_ending(walk, root);
+		continue_stopped(walk, root);
 	}
 }
 

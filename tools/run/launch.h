@@ -56,6 +56,7 @@ int supervise(const struct handover *handover);
 struct process {
 	pid_t pid, parent, group, session;
 	unsigned long blocked, ignored, caught; /* of SIGNAL_BIT(); gVisor leaves them 0 */
+	bool is_stopped; /* by a signal */
 	char name[16];
 };
 

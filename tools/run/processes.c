@@ -32,8 +32,8 @@ static bool read_process(pid_t pid, struct process *process)
 {
 	unsigned long fields[FIELD_COUNT] = { 0 };
 	char path[64], text[1024], *name, *rest;
-	bool is_zombie;
 	size_t length;
+	char state;
 	FILE *file;
 
 	snprintf(path, sizeof(path), "/proc/%d/stat", pid);
@@ -49,7 +49,7 @@ static bool read_process(pid_t pid, struct process *process)
 		return false;
 	*rest = '\0';
 	rest += 2;
-	is_zombie = *rest == 'Z';
+	state = *rest;
 	for (int i = FIELD_STATE; rest && i < FIELD_COUNT; i++)
 		fields[i] = strtoul(strsep(&rest, " "), NULL, 10);
 
@@ -61,8 +61,9 @@ static bool read_process(pid_t pid, struct process *process)
 		.blocked = fields[FIELD_BLOCKED],
 		.ignored = fields[FIELD_IGNORED],
 		.caught = fields[FIELD_CAUGHT],
+		.is_stopped = state == 'T',
 	};
-	if (claims_orphans && !is_zombie && process->parent == 1 && process->group == getpid())
+	if (claims_orphans && state != 'Z' && process->parent == 1 && process->group == getpid())
 		process->parent = getpid();
 	snprintf(process->name, sizeof(process->name), "%.15s", name + 1);
 	return true;
