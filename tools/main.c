@@ -19,7 +19,8 @@ static const struct command {
 	{ "sched", command_sched, "size a schedule context's windows, or show a live one" },
 	{ "cache", command_cache, "list, merge, prune, import and export tuning results" },
 	{ "jobs", command_jobs, "show live jobs, channels and regions, and who waits for whom" },
-	{ "doctor", command_doctor, "find what will hurt on this host or in this container" },
+	{ "doctor", command_doctor,
+	  "check this host or container for problems, and say how to fix them" },
 };
 
 static void print_usage(FILE *stream)

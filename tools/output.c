@@ -6,7 +6,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "tool.h"
 
@@ -123,21 +122,4 @@ void print_metric_label(const char *text)
 {
 	for (const char *at = escaped(text); *at; at++)
 		printf(*at == '\\' ? "\\%c" : "%c", *at);
-}
-
-int repeat_report(int (*report)(const void *arg), const void *arg, long seconds, bool may_redraw)
-{
-	bool redraws = may_redraw && isatty(STDOUT_FILENO);
-
-	for (;;) {
-		if (redraws)
-			fputs("\033[H\033[2J", stdout);
-		if (report(arg) == EXIT_USAGE)
-			return EXIT_USAGE;
-		if (fflush(stdout))
-			return complain(EXIT_FAILED, "cannot write the output");
-		sleep(seconds);
-		if (!redraws)
-			putchar('\n');
-	}
 }

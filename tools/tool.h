@@ -60,8 +60,18 @@ const char *escaped(const char *text);
 /* These print Prometheus's text format. A name that has "_total" is a counter's. */
 void begin_family(const char *name, const char *help);
 void print_metric_label(const char *text);
-/* Calls @report every @seconds, until that returns EXIT_USAGE or the output fails. */
-int repeat_report(int (*report)(const void *arg), const void *arg, long seconds, bool may_redraw);
+
+/* watch.c */
+
+#define WATCH_HELP "  -w, --watch[=SECONDS]  print again every 2 seconds, or every SECONDS\n"
+
+/* @text is the option's value, or NULL if it has none. */
+bool parse_watch(const char *text, long *seconds);
+/*
+ * Calls @report every @seconds, until that returns EXIT_USAGE or the output fails. If @seconds
+ * is 0, it calls it once and returns its status.
+ */
+int watch_report(int (*report)(const void *arg), const void *arg, long seconds, bool may_redraw);
 
 /* run/launch.c */
 

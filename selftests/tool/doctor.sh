@@ -101,7 +101,7 @@ test_a_healthy_host_is_quiet_and_short() {
 		ok       p2p         neither ACS nor an IOMMU is in the way on 3 paths
 		ok       rdma        UCX loads, and can reach mlx5_0:1
 
-		nothing to mend
+		no problems found
 	END
 }
 
@@ -127,7 +127,7 @@ test_the_json_keys_and_check_ids_are_permanent() {
 
 test_only_errors_fail_unless_it_is_strict() {
 	healthy
-	gives 0 "nothing to mend" berth doctor --strict cpu
+	gives 0 "no problems found" berth doctor --strict cpu
 	put $pci/0000:04:00.0/max_link_speed "32.0 GT/s PCIe"
 	gives 0 $'\n1 note' berth doctor --strict pcie
 	put sys/fs/cgroup/cpu.max "200000 100000"

@@ -104,7 +104,7 @@ void print_reports(const struct report *const *reports, int count)
 			       verdicts[verdict].label, plural(totals[verdict]));
 		any |= totals[verdict] > 0;
 	}
-	puts(any ? "" : "nothing to mend");
+	puts(any ? "" : "no problems found");
 }
 
 static json_t *report_to_json(const struct report *report)

@@ -99,7 +99,7 @@ __attribute__((noreturn)) static void finish(void)
 void give_up(void)
 {
 	find(UNKNOWN, "unchecked", .cause = library_error(),
-	     .cure = "mend that, and run the doctor again");
+	     .cure = "fix that, and run the doctor again");
 	finish();
 }
 

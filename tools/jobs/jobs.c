@@ -14,9 +14,8 @@ static const char usage[] =
 	"      --json             print JSON\n"
 	"      --prometheus       print metrics, for a textfile collector\n"
 	"  -a, --all              list every pair of ranks, however large the job\n"
-	"  -w, --watch[=SECONDS]  print again every 2 seconds, or SECONDS\n"
 	"      --trace FILE       write each rank's last operations as a timeline that\n"
-	"                         Perfetto opens; - is the standard output\n";
+	"                         Perfetto opens; - is the standard output\n" WATCH_HELP;
 
 enum format {
 	FORMAT_TABLE,
@@ -95,7 +94,7 @@ int command_jobs(int argc, char **argv)
 		if (option == 'a') {
 			request.all_pairs = true;
 		} else if (option == 'w') {
-			if (!parse_count("--watch", optarg ? optarg : "2", 1, 86400, &seconds))
+			if (!parse_watch(optarg, &seconds))
 				return EXIT_USAGE;
 		} else if (request.format && (int)request.format != option) {
 			return complain(EXIT_USAGE,
@@ -113,6 +112,5 @@ int command_jobs(int argc, char **argv)
 	if (seconds && request.format == FORMAT_TRACE)
 		return complain(EXIT_USAGE,
 				"a trace is written once, so --watch does not go with it");
-	return seconds ? repeat_report(report, &request, seconds, request.format == FORMAT_TABLE)
-		       : report(&request);
+	return watch_report(report, &request, seconds, request.format == FORMAT_TABLE);
 }

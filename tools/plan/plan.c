@@ -13,7 +13,7 @@ static const char usage[] =
 	"\n"
 	"  -f, --file XML        plan a topology file and not this host; several are merged\n"
 	"      --hosts N         add rings over N such hosts, with a line for each connection\n"
-	"      --channels N      that many rings; by default one for each good NIC\n"
+	"      --channels N      the number of rings; by default one for each good NIC\n"
 	"      --native          do without relays, proxies and COLLNET, as berth's ranks do\n"
 	"      --threads         a host's ranks are threads of one process\n"
 	"      --containers      a host's ranks cannot share memory\n"

@@ -15,8 +15,8 @@ static const char usage[] =
 	"rm  frees a region's name and ends its persistence. Its memory goes when its\n"
 	"    last holder does. Give the name as it is or as ls prints it.\n"
 	"\n"
-	"Root on the host reaches every region. Others reach their own that have no key,\n"
-	"and those whose key is in BERTH_JOB_KEY or BERTH_JOB_KEY_FILE.\n";
+	"Root on the host reaches every region. Other users reach their own regions that\n"
+	"have no key, and those whose key is in BERTH_JOB_KEY or BERTH_JOB_KEY_FILE.\n";
 
 static bool is_meant(const struct berth_module_region_info *region, const char *name, long id)
 {

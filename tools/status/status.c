@@ -8,12 +8,11 @@ static const char usage[] =
 	"usage: berth status [--json | --prometheus] [--watch[=SECONDS]]\n"
 	"\n"
 	"Shows the kernel module's limits, pinned memory, regions and their holders.\n"
-	"Root on the host sees every region. Others see their own that have no key, and\n"
-	"those whose key is in BERTH_JOB_KEY or BERTH_JOB_KEY_FILE.\n"
+	"Root on the host sees every region. Other users see their own regions that have\n"
+	"no key, and those whose key is in BERTH_JOB_KEY or BERTH_JOB_KEY_FILE.\n"
 	"\n"
 	"      --json             print JSON\n"
-	"      --prometheus       print metrics, for a textfile collector\n"
-	"  -w, --watch[=SECONDS]  print again every 2 seconds, or SECONDS\n";
+	"      --prometheus       print metrics, for a textfile collector\n" WATCH_HELP;
 
 enum format {
 	FORMAT_TABLE,
@@ -62,7 +61,7 @@ int command_status(int argc, char **argv)
 		if (option == '?')
 			return EXIT_USAGE;
 		if (option == 'w') {
-			if (!parse_count("--watch", optarg ? optarg : "2", 1, 86400, &seconds))
+			if (!parse_watch(optarg, &seconds))
 				return EXIT_USAGE;
 		} else if (format && (int)format != option) {
 			return complain(EXIT_USAGE, "choose one of --json and --prometheus");
@@ -73,6 +72,5 @@ int command_status(int argc, char **argv)
 	if (optind < argc)
 		return complain(EXIT_USAGE, "unexpected argument \"%s\"; see berth status --help",
 				argv[optind]);
-	return seconds ? repeat_report(report, &format, seconds, format == FORMAT_TABLE)
-		       : report(&format);
+	return watch_report(report, &format, seconds, format == FORMAT_TABLE);
 }
