@@ -67,7 +67,7 @@ BERTH_API int berth_jobs_job(const struct berth_jobs *jobs, int index, struct be
 enum berth_rank_state {
 	BERTH_RANK_RUNNING = 1, /* it is alive, and is not waiting in berth */
 	BERTH_RANK_WAITING = 2,
-	BERTH_RANK_STOPPED = 3, /* by a signal or a debugger */
+	BERTH_RANK_STOPPED = 3, /* by a signal, a debugger or the freezer of cgroup v2 */
 	BERTH_RANK_DEAD = 4, /* it has ended, and no peer has seen it close */
 	BERTH_RANK_CLOSED = 5,
 	BERTH_RANK_ABSENT = 6, /* the job is forming, and no process here is joining as this rank */

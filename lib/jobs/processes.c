@@ -51,6 +51,24 @@ static bool parse_status(struct process *process, const char *status)
 	       strtol(status_field(status, "\nThreads:"), NULL, 10) > 1;
 }
 
+/* A process that cgroup v2 has frozen, as "docker pause" does, has the state of one that sleeps. */
+static bool is_frozen(int pid)
+{
+	char *cgroups = berth_file_read("/proc/%d/cgroup", pid), *events = NULL;
+	/* The line for cgroup v2 is the last. */
+	const char *line = cgroups ? strrchr(cgroups, '\n') : NULL;
+	bool frozen;
+
+	line = line ? line + 1 : cgroups;
+	/* A path with ".." is outside the caller's cgroup namespace, and so outside its mount. */
+	if (line && !strncmp(line, "0::/", 4) && !strstr(line, "/.."))
+		events = berth_file_read("/sys/fs/cgroup%s/cgroup.events", line + 3);
+	frozen = events && berth_text_number(events, "frozen");
+	free(events);
+	free(cgroups);
+	return frozen;
+}
+
 static void describe(struct process *process)
 {
 	char *command = berth_file_read("/proc/%d/comm", process->pid);
@@ -58,6 +76,7 @@ static void describe(struct process *process)
 	snprintf(process->command, sizeof(process->command), "%s", command ?: "");
 	free(command);
 	berth_affinity_get_of(process->pid, &process->cpus);
+	process->is_stopped |= is_frozen(process->pid);
 }
 
 /*

@@ -127,6 +127,22 @@ test_jobs_shows_a_job_to_its_user_and_to_root_without_its_key() {
 	wait "${pids[1]}"
 }
 
+has_state() { berth jobs serve | grep -qE "^ +0 +[0-9]+ .* $1 "; }
+
+test_jobs_shows_a_frozen_rank_as_stopped() {
+	local cgroup=/sys/fs/cgroup/paused
+	mkdir $cgroup
+	(
+		echo 0 >$cgroup/cgroup.procs
+		BERTH_JOB=serve BERTH_RANKS=2 BERTH_RANK=0 exec "$BUILD/examples/stuck"
+	) &
+	eventually has_state waiting
+	echo 1 >$cgroup/cgroup.freeze
+	eventually has_state stopped
+	echo 0 >$cgroup/cgroup.freeze
+	eventually has_state waiting
+}
+
 has_two_reports() { (($(grep -c '^berth module' "$tmp/output") >= 2)); }
 
 test_watch_goes_on_and_leaves_the_module_free() {

@@ -244,6 +244,17 @@ static void tell_state(struct verdict *verdict, enum berth_rank_state state)
 	berth_set_close(ranks);
 }
 
+/* A stopped rank whose peers have all arrived is held up only by being stopped. */
+static bool is_long_wait(const struct berth_rank_info *rank,
+			 const struct berth_operation_info *operation)
+{
+	if (rank->state == BERTH_RANK_DEAD ||
+	    (rank->state == BERTH_RANK_STOPPED && !berth_set_count(operation->waiting_for)))
+		return false;
+	return operation->flags & BERTH_OPERATION_IS_AWAITED &&
+	       operation->duration_ns >= LONG_WAIT_NS;
+}
+
 static void collect(struct verdict *verdict)
 {
 	size_t waits = 0;
@@ -259,9 +270,7 @@ static void collect(struct verdict *verdict)
 	for_each_rank(rank, verdict->job) {
 		verdict->ranks[rank.info.rank] = rank.info;
 		for_each_current(current, verdict->job, rank.index)
-			if (current.info.flags & BERTH_OPERATION_IS_AWAITED &&
-			    current.info.duration_ns >= LONG_WAIT_NS &&
-			    rank.info.state != BERTH_RANK_DEAD)
+			if (is_long_wait(&rank.info, &current.info))
 				verdict->waits[verdict->wait_count++] =
 					(struct wait){ .rank = rank.info.rank,
 						       .info = current.info };
