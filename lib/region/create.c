@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT
 /* Making a new region's memory. */
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 
 #include "region.h"
@@ -52,6 +53,17 @@ static int allocate_pages(struct berth_region *region, size_t bytes, enum berth_
 			 : "the region is smaller than one");
 }
 
+/* gVisor accepts the seal against writing, and older versions of it then ignore that seal. */
+static bool can_be_written(const struct berth_region *region)
+{
+	void *page = mmap(NULL, 1, PROT_READ | PROT_WRITE, MAP_SHARED, region->fd, 0);
+
+	if (page == MAP_FAILED)
+		return false;
+	munmap(page, 1);
+	return true;
+}
+
 static int seal(struct berth_region *region, bool single_writer)
 {
 	int seals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL |
@@ -60,6 +72,10 @@ static int seal(struct berth_region *region, bool single_writer)
 	if (fcntl(region->fd, F_ADD_SEALS, seals))
 		return fail_errno("cannot seal the region");
 	region->flags |= single_writer ? BERTH_REGION_IS_SEALED : 0;
+	if (single_writer && can_be_written(region))
+		return berth_fall_back(
+			&region->fallbacks, -EOPNOTSUPP,
+			"other processes can still write to the region: this kernel ignores F_SEAL_FUTURE_WRITE");
 	return 0;
 }
 

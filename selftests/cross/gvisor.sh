@@ -38,6 +38,18 @@ test_regions_and_channels_close() {
 		berth run -n 1 -- "$0/channel"' "$BUILD/examples"
 }
 
+test_a_seal_that_is_ignored_is_reported() {
+	need_gvisor
+	need /usr/bin/python3
+	# 1033 is F_ADD_SEALS, and 16 is F_SEAL_FUTURE_WRITE.
+	sandboxed /usr/bin/python3 -c 'import fcntl, mmap, os
+fd = os.memfd_create("sealed", os.MFD_ALLOW_SEALING)
+os.ftruncate(fd, 4096)
+fcntl.fcntl(fd, 1033, 16)
+mmap.mmap(fd, 4096)' || skip "this gVisor enforces the seal"
+	gives 0 "other processes can still write" sandboxed "$BUILD/examples/persistent" weights 0123456789abcdef
+}
+
 test_berth_jobs_finds_a_stuck_rank() {
 	need_gvisor
 	gives 0 "in all-reduce 1812 for rank 1 (pid" sandboxed timeout 60 sh -ec '
