@@ -4,6 +4,7 @@
 # The operator's guide loads the module, so it runs in the guests of selftests/vm instead.
 GUIDE_TESTS := $(filter-out %/common.sh %/operator.sh,$(sort $(wildcard selftests/guides/*.sh)))
 BUILD_TESTS += $(GUIDE_TESTS)
+$(O)/vm/root.cpio: docs/guides/operator.md selftests/guides/common.sh selftests/guides/operator.sh
 
 .PHONY: check-guides lint-guides
 

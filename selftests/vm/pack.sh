@@ -10,7 +10,8 @@ chmod 755 "$root"
 
 # Files keep their paths, since tests know where the build is.
 mapfile -t files < <(realpath -s "$@" "$build"/examples/* "$build/bin/berth" "$build/lib/libberth.so.0" \
-	selftests/vm/guest-*.sh selftests/support/tap.sh selftests/abi/{keys.jq,baseline/status.keys})
+	selftests/vm/guest-*.sh selftests/support/tap.sh selftests/abi/{keys.jq,baseline/status.keys} \
+	selftests/guides/{common,operator}.sh docs/guides/operator.md)
 # What guest-rdma.sh runs, and what that loads.
 files+=("$build"/tests/{net/choice,ucx/zero_copy} /etc/libibverbs.d/rxe.driver
 	/usr/lib/x86_64-linux-gnu/{libucp.so.0,ucx/libuct_ib.so.0,libibverbs/librxe-rdmav*.so})
@@ -27,7 +28,7 @@ done
 cp selftests/vm/init.sh "$root/init"
 {
 	echo "BUILD=$build"
-	echo "programs=($(realpath -s "$@" selftests/vm/guest-*.sh))"
+	echo "programs=($(realpath -s "$@" selftests/vm/guest-*.sh selftests/guides/operator.sh))"
 } >"$root/plan"
 find "$root" -type d -exec chmod a+rx {} +
 
