@@ -56,10 +56,10 @@ def _is_array(data: object) -> bool:
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether it is an ordinary strided tensor on the CPU."""
+    """Whether it is an ordinary strided tensor on the CPU or on a GPU."""
     torch = sys.modules["torch"]
     return (
-        tensor.is_cpu
+        (tensor.is_cpu or tensor.is_cuda)
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized)
         and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
@@ -78,7 +78,7 @@ def _fits_storage(tensor: torch.Tensor) -> bool:
 
 
 def has_plain_storage(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's elements lie in this process's memory, as its strides say."""
+    """Whether the tensor's elements lie in its storage, as its strides say."""
     return is_dense(tensor) and _fits_storage(tensor)
 
 
@@ -94,7 +94,7 @@ def tensor_buffer(tensor: torch.Tensor) -> tuple[object, int, int]:
 
 
 def _describe_tensor(tensor: torch.Tensor) -> Memory:
-    if not is_dense(tensor):
+    if not (tensor.is_cpu and is_dense(tensor)):
         raise ValueError(
             "berth needs a dense tensor in CPU memory, not a "
             f"{type(tensor).__name__} of {tensor.dtype} and {tensor.layout} on {tensor.device}"

@@ -30,7 +30,7 @@ def rebuild_tensor(buffer: Any, dtype: str, shape: list[int], requires_grad: boo
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
-    if tensor.__dict__ or not is_dense(tensor):
+    if tensor.__dict__ or not (tensor.is_cpu and is_dense(tensor)):
         return tensor.__reduce_ex__(PROTOCOL)  # type: ignore[no-untyped-call]
     check_storage(tensor)
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()

@@ -14,6 +14,7 @@
 #include <Python.h>
 
 #include <errno.h>
+#include <pthread.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -42,6 +43,15 @@ struct kind {
 /* An orphan is an operation that is still running after its Request was dropped. */
 STAILQ_HEAD(operation_list, operation);
 
+/* What is known of a communicator's operations on streams. It is used without the GIL. */
+struct stream_watch {
+	pthread_mutex_t lock; /* held from taking an error from the library until it is here */
+	int64_t deadline; /* of the operation that was queued last, and so of all */
+	bool is_stopped;
+	int error; /* the first, which stays */
+	char *error_text;
+};
+
 struct handle {
 	PyObject ob_base;
 	const struct kind *kind;
@@ -55,6 +65,7 @@ struct handle {
 	int waiting_threads; /* for their turn at an exclusive handle */
 	int views;
 	struct operation_list orphans; /* of a communicator */
+	struct stream_watch watch; /* of a communicator */
 	struct shared_window *shared_window; /* of a window that a forked child may view */
 	/* The message that a channel's reader has acquired. */
 	struct {
@@ -145,6 +156,7 @@ struct wait {
 	PyThreadState *thread;
 };
 
+int64_t now_ns(void);
 bool wait_begin_slice(struct wait *wait);
 /* Returns whether the call must be repeated. */
 bool wait_end_slice(struct wait *wait, int result);
@@ -193,6 +205,18 @@ bool callback_error_raise(struct callback_error *error);
 int message_copies_init(void);
 void message_copy_free(struct handle *channel);
 
+/* stream.c */
+
+struct stream {
+	struct berth_op_opts opts; /* all zero if the operation is not on a stream */
+	int64_t timeout_ns;
+};
+
+/* From a pair of the driver's stream, as a number, and the operation's timeout. */
+int to_stream(PyObject *object, void *stream);
+/* Call it before an operation is queued. */
+void set_stream_deadline(struct handle *comm, const struct stream *stream);
+
 /* collective.c */
 
 /*
@@ -213,7 +237,8 @@ int requests_init(PyObject *module);
 struct operation *operation_new(void);
 /*
  * Returns a Request for an operation that the library has started with @result, or frees it and
- * raises that error. If an exception is set already, it only frees it.
+ * raises that error. If an exception is set already, it only frees it. An operation that holds a
+ * stream has no request, and gives None.
  */
 PyObject *request_new(struct handle *comm, struct operation *operation, int result);
 /* Releases the buffers of a communicator's orphans, once it is closed. */
@@ -223,8 +248,8 @@ PyObject *status_from(const struct berth_status *status);
 /* The functions of the module, a table for each file. */
 extern PyMethodDef cache_functions[], channel_functions[], collective_functions[], comm_functions[],
 	exchange_functions[], message_copy_functions[], policy_functions[], region_functions[],
-	request_functions[], topo_functions[], tuner_functions[], view_functions[],
-	window_functions[];
+	request_functions[], stream_functions[], topo_functions[], tuner_functions[],
+	view_functions[], window_functions[];
 
 #define FUNCTION(name)                                                        \
 	{                                                                     \

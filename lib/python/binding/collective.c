@@ -6,6 +6,7 @@
 #include "binding.h"
 
 struct collective {
+	struct handle *handle;
 	struct berth_comm *comm;
 	int rank, ranks;
 	const Py_buffer *send, *recv;
@@ -15,7 +16,17 @@ struct collective {
 	size_t element_bytes;
 	size_t *send_parts, *recv_parts; /* room for a size for each rank */
 	struct berth_request **request;
+	struct stream stream;
+	bool has_reached_library;
 };
+
+/* On a stream it takes the blocking form, which returns once the collective is queued. */
+#define START(call, name, ...)                                                                \
+	((call)->has_reached_library = true,                                                  \
+	 (call)->stream.opts.flags                                                            \
+		 ? CALL((call)->handle,                                                       \
+			berth_##name((call)->comm, __VA_ARGS__, &(call)->stream.opts, SLICE)) \
+		 : berth_i##name((call)->comm, __VA_ARGS__, NULL, (call)->request))
 
 static int check_length(const char *name, const Py_buffer *buffer, size_t bytes)
 {
@@ -68,71 +79,65 @@ static int divide(const struct collective *call, const char *name, const Py_buff
 	return check_length(name, buffer, total);
 }
 
-static int start_barrier(const struct collective *call)
+static int start_barrier(struct collective *call)
 {
 	return berth_ibarrier(call->comm, NULL, call->request);
 }
 
-static int start_broadcast(const struct collective *call)
+static int start_broadcast(struct collective *call)
 {
 	const Py_buffer *buffer = call->rank == call->root ? call->send : call->recv;
 
-	return berth_ibroadcast(call->comm, buffer->buf, buffer->len, call->root, NULL,
-				call->request);
+	return START(call, broadcast, buffer->buf, buffer->len, call->root);
 }
 
-static int start_gather(const struct collective *call)
+static int start_gather(struct collective *call)
 {
 	if (call->rank == call->root &&
 	    check_length("output", call->recv, call->send->len * call->ranks))
 		return -1;
-	return berth_igather(call->comm, call->send->buf, call->recv->buf, call->send->len,
-			     call->root, NULL, call->request);
+	return START(call, gather, call->send->buf, call->recv->buf, call->send->len, call->root);
 }
 
-static int start_scatter(const struct collective *call)
+static int start_scatter(struct collective *call)
 {
 	if (call->rank == call->root &&
 	    check_length("input", call->send, call->recv->len * call->ranks))
 		return -1;
-	return berth_iscatter(call->comm, call->send->buf, call->recv->buf, call->recv->len,
-			      call->root, NULL, call->request);
+	return START(call, scatter, call->send->buf, call->recv->buf, call->recv->len, call->root);
 }
 
-static int start_allgather(const struct collective *call)
+static int start_allgather(struct collective *call)
 {
 	size_t *bytes = call->recv_parts;
 
 	if (call->recv_counts == Py_None)
 		return check_length("output", call->recv, call->send->len * call->ranks)
-			       ?: berth_iallgather(call->comm, call->send->buf, call->recv->buf,
-						   call->send->len, NULL, call->request);
+			       ?: START(call, allgather, call->send->buf, call->recv->buf,
+					call->send->len);
 	if (divide(call, "output", call->recv, call->recv_counts, bytes) ||
 	    check_length("input", call->send, bytes[call->rank]))
 		return -1;
-	return berth_iallgatherv(call->comm, call->send->buf, call->recv->buf, bytes, NULL, NULL,
-				 call->request);
+	return START(call, allgatherv, call->send->buf, call->recv->buf, bytes, NULL);
 }
 
-static int start_reduce(const struct collective *call)
+static int start_reduce(struct collective *call)
 {
 	if (call->rank == call->root && check_length("output", call->recv, call->send->len))
 		return -1;
-	return berth_ireduce(call->comm, call->send->buf, call->recv->buf,
-			     call->send->len / call->element_bytes, call->type, call->op,
-			     call->root, NULL, call->request);
+	return START(call, reduce, call->send->buf, call->recv->buf,
+		     call->send->len / call->element_bytes, call->type, call->op, call->root);
 }
 
-static int start_allreduce(const struct collective *call)
+static int start_allreduce(struct collective *call)
 {
 	if (check_length("output", call->recv, call->send->len))
 		return -1;
-	return berth_iallreduce(call->comm, call->send->buf, call->recv->buf,
-				call->send->len / call->element_bytes, call->type, call->op, NULL,
-				call->request);
+	return START(call, allreduce, call->send->buf, call->recv->buf,
+		     call->send->len / call->element_bytes, call->type, call->op);
 }
 
-static int start_reduce_scatter(const struct collective *call)
+static int start_reduce_scatter(struct collective *call)
 {
 	size_t *counts = call->send_parts;
 
@@ -142,21 +147,20 @@ static int start_reduce_scatter(const struct collective *call)
 	for (int rank = 0; rank < call->ranks; rank++)
 		counts[rank] /= call->element_bytes;
 	if (call->send_counts == Py_None)
-		return berth_ireduce_scatter(call->comm, call->send->buf, call->recv->buf,
-					     counts[0], call->type, call->op, NULL, call->request);
-	return berth_ireduce_scatterv(call->comm, call->send->buf, call->recv->buf, counts, NULL,
-				      call->type, call->op, NULL, call->request);
+		return START(call, reduce_scatter, call->send->buf, call->recv->buf, counts[0],
+			     call->type, call->op);
+	return START(call, reduce_scatterv, call->send->buf, call->recv->buf, counts, NULL,
+		     call->type, call->op);
 }
 
-static int start_alltoall(const struct collective *call)
+static int start_alltoall(struct collective *call)
 {
 	size_t *send_bytes = call->send_parts, *recv_bytes = call->recv_parts;
 
 	if (divide(call, "input", call->send, call->send_counts, send_bytes) ||
 	    divide(call, "output", call->recv, call->recv_counts, recv_bytes))
 		return -1;
-	return berth_ialltoall(call->comm, call->send->buf, send_bytes, call->recv->buf, recv_bytes,
-			       NULL, call->request);
+	return START(call, alltoall, call->send->buf, send_bytes, call->recv->buf, recv_bytes);
 }
 
 /* The library takes the place of a call that it finds invalid. */
@@ -169,7 +173,7 @@ PyObject *refuse(const struct handle *comm)
 	return NULL;
 }
 
-static int start_with_parts(struct collective *call, int (*start_call)(const struct collective *))
+static int start_with_parts(struct collective *call, int (*start_call)(struct collective *))
 {
 	size_t few[2 * 64], count = 2 * (size_t)call->ranks;
 	size_t *parts =
@@ -189,8 +193,11 @@ static int start_with_parts(struct collective *call, int (*start_call)(const str
 	return ret;
 }
 
-/* The arguments are comm, send, recv, element bytes, type, op, root, send counts, recv counts. */
-static PyObject *start(PyObject *args, int (*start_call)(const struct collective *))
+/*
+ * The arguments are comm, send, recv, element bytes, type, op, root, send counts, recv counts and
+ * stream. On a stream there is no Request, and the caller keeps the buffers alive.
+ */
+static PyObject *start(PyObject *args, int (*start_call)(struct collective *))
 {
 	struct collective call = { .send_counts = Py_None, .recv_counts = Py_None };
 	struct operation *op = operation_new();
@@ -200,10 +207,13 @@ static PyObject *start(PyObject *args, int (*start_call)(const struct collective
 
 	if (!op)
 		return NULL;
-	if (PyArg_ParseTuple(args, "O&|O&O&IiiiOO", to_comm, &comm, to_input, &op->send, to_output,
-			     &op->recv, &element_bytes, &call.type, &call.op, &call.root,
-			     &call.send_counts, &call.recv_counts) &&
+	if (PyArg_ParseTuple(args, "O&|O&O&IiiiOOO&", to_comm, &comm, to_input, &op->send,
+			     to_output, &op->recv, &element_bytes, &call.type, &call.op, &call.root,
+			     &call.send_counts, &call.recv_counts, to_stream, &call.stream) &&
 	    handle_check_open(comm)) {
+		if (call.stream.opts.flags)
+			set_stream_deadline(comm, &call.stream);
+		call.handle = comm;
 		call.comm = comm->pointer;
 		call.rank = berth_comm_rank(call.comm);
 		call.ranks = berth_comm_ranks(call.comm);
@@ -213,7 +223,7 @@ static PyObject *start(PyObject *args, int (*start_call)(const struct collective
 		call.request = &op->request;
 		ret = start_with_parts(&call, start_call);
 	}
-	if (ret && PyErr_Occurred())
+	if (ret && PyErr_Occurred() && !call.has_reached_library)
 		refuse(comm);
 	return request_new(comm, op, ret);
 }

@@ -5,10 +5,12 @@
 static void close_comm(struct handle *handle)
 {
 	berth_comm_close(handle->pointer);
+	free(handle->watch.error_text);
 }
 
 static void stop_comm(struct handle *handle)
 {
+	__atomic_store_n(&handle->watch.is_stopped, true, __ATOMIC_RELEASE);
 	berth_comm_stop(handle->pointer);
 }
 
@@ -87,10 +89,10 @@ static PyObject *comm_join(PyObject *module, PyObject *args)
 	int64_t timeout_ns;
 	int is_running;
 
-	if (!PyArg_ParseTuple(args, "pO&zzzzziiO&iOOO&", &is_running, to_u32, &opts.flags,
+	if (!PyArg_ParseTuple(args, "pO&zzzzziiO&iOOO&|i", &is_running, to_u32, &opts.flags,
 			      &opts.job, &opts.group, &opts.key, &opts.socket_dir, &opts.address,
 			      &opts.rank, &opts.ranks, to_timeout, &opts.spin_ns, &opts.node,
-			      &store.set, &store.get, to_timeout, &timeout_ns))
+			      &store.set, &store.get, to_timeout, &timeout_ns, &opts.gpu))
 		return NULL;
 	opts.store = callbacks_of(&store);
 	WAIT_WHOLE(none, timeout_ns,

@@ -7,7 +7,6 @@
  */
 #include "binding.h"
 
-#include <pthread.h>
 #include <unistd.h>
 
 #define PAUSE_US 100
@@ -35,6 +34,7 @@ PyObject *handle_new(const struct kind *kind, void *pointer, struct handle *pare
 	handle->pointer = pointer;
 	handle->parent = (struct handle *)Py_XNewRef((PyObject *)parent);
 	STAILQ_INIT(&handle->orphans);
+	pthread_mutex_init(&handle->watch.lock, NULL);
 	LIST_INSERT_HEAD(&all_handles, handle, in_process);
 	return (PyObject *)handle;
 }

@@ -29,6 +29,7 @@ static const struct {
 	CONSTANT(CHANNEL_NODE),
 	CONSTANT(CHANNEL_SPIN),
 	CONSTANT(CHANNEL_STRICT),
+	CONSTANT(COMM_GPU),
 	CONSTANT(COMM_IS_CROWDED),
 	CONSTANT(COMM_IS_NODE_ENFORCED),
 	CONSTANT(COMM_IS_PINNED),
@@ -114,8 +115,8 @@ static const struct {
 static PyMethodDef *const function_tables[] = {
 	cache_functions,    channel_functions,	    collective_functions, comm_functions,
 	exchange_functions, message_copy_functions, policy_functions,	  region_functions,
-	request_functions,  topo_functions,	    tuner_functions,	  view_functions,
-	window_functions,
+	request_functions,  stream_functions,	    topo_functions,	  tuner_functions,
+	view_functions,	    window_functions,
 };
 
 static struct PyModuleDef definition = { PyModuleDef_HEAD_INIT, .m_name = "berth._core",

@@ -71,10 +71,10 @@ PyObject *request_new(struct handle *comm, struct operation *operation, int resu
 	struct request *request;
 
 	if (!operation->request) {
-		if (!PyErr_Occurred())
-			raise_error(result);
+		PyObject *none = PyErr_Occurred() ? NULL : none_or_error(result);
+
 		operation_free(operation);
-		return NULL;
+		return none;
 	}
 	request = (struct request *)PyType_GenericAlloc(request_type, 0);
 	if (!request) {

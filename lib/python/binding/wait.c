@@ -9,7 +9,7 @@
 
 #include <time.h>
 
-static int64_t now_ns(void)
+int64_t now_ns(void)
 {
 	struct timespec now;
 

@@ -92,19 +92,22 @@ static PyObject *share_viewed_windows(PyObject *module, PyObject *args)
 	Py_RETURN_NONE;
 }
 
+/* The last argument may be the address of device memory, which the caller keeps alive. */
 static PyObject *window_create(PyObject *module, PyObject *args)
 {
 	struct berth_window_opts opts = { .size = sizeof(opts) };
 	struct berth_window *window;
 	struct handle *comm = NULL;
 	int64_t timeout_ns;
+	unsigned long long memory = 0;
 	uint64_t bytes;
 
-	if (!PyArg_ParseTuple(args, "O&O&O&O&O&", to_comm, &comm, to_u64, &bytes, to_u32,
-			      &opts.flags, to_u32, &opts.signals, to_timeout, &timeout_ns))
+	if (!PyArg_ParseTuple(args, "O&O&O&O&O&|K", to_comm, &comm, to_u64, &bytes, to_u32,
+			      &opts.flags, to_u32, &opts.signals, to_timeout, &timeout_ns, &memory))
 		return refuse(comm);
 	close_windows_of_children();
 	opts.flags |= BERTH_WINDOW_OUTLIVES_COMM;
+	opts.memory = (void *)memory; /* NOLINT(performance-no-int-to-ptr) */
 	if (WAIT(comm, timeout_ns,
 		 berth_window_create(comm->pointer, bytes, &opts, SLICE, &window)))
 		return NULL;

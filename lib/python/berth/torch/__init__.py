@@ -31,7 +31,7 @@ def register() -> None:
         from ._backend import create_backend as create  # type: ignore[assignment]
 
     forward_missing_methods()
-    dist.Backend.register_backend("berth", create, extended_api=True, devices=["cpu"])
+    dist.Backend.register_backend("berth", create, extended_api=True, devices=["cpu", "cuda"])
 
 
 def communicator(group: dist.ProcessGroup | None = None) -> Communicator:
@@ -45,9 +45,15 @@ def communicator(group: dist.ProcessGroup | None = None) -> Communicator:
 
 
 def zeros(
-    shape: Shape, *, dtype: torch.dtype | None = None, group: dist.ProcessGroup | None = None
+    shape: Shape,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str = "cpu",
+    group: dist.ProcessGroup | None = None,
 ) -> torch.Tensor:
     """Return a tensor of zeros in window memory, whose collectives on the group skip staging.
+
+    On a GPU they can instead be captured in a graph, and the group keeps the tensor alive.
 
     It is a collective. Making a window takes far longer than an all-reduce, so keep the tensor.
     Raises ValueError as communicator() does, and DistBackendError if the collective fails.
@@ -59,6 +65,9 @@ def zeros(
     sizes = as_shape(shape)
     found.check()
     try:
+        if torch.device(device).type != "cpu":
+            tensor = torch.zeros(sizes, dtype=dtype, device=device)
+            return found.on_gpu(tensor.get_device()).add_window(tensor)
         nbytes = math.prod(sizes) * dtype.itemsize
         return found.comm.window(nbytes, signals=1, timeout=found.timeout).tensor(dtype, sizes)
     except (OSError, ValueError) as error:

@@ -18,8 +18,10 @@ from torch._C import _distributed_c10d as c10d
 
 from .. import _core
 from . import _calls as calls
+from . import _cuda
 from ._calls import Call, as_input, as_output, buffer_of, single
 from ._group import Group, find_group
+from ._streams import Message, Streams, StreamWork
 from ._versions import BackendBase
 from ._work import AnySourceWork, CoalescedWork, CollectiveWork, Completer, MessageWork, Work
 
@@ -60,6 +62,9 @@ class Backend(BackendBase):
         self._in_flight: collections.deque[Work] = collections.deque()
         # The works that have been started since start_coalescing().
         self._coalesced: list[Work] | None = None
+        # The messages of GPU tensors since then, which are queued together.
+        self._batch: list[Message] = []
+        self._streams: Streams | None = None
         _in_use.add(self)
 
     @classmethod
@@ -71,6 +76,7 @@ class Backend(BackendBase):
     def _use(self, group: Group) -> None:
         self.berth_group = group
         self._handle = group.comm._handle
+        self._streams = None
 
     @property
     def _group(self) -> Group:
@@ -78,23 +84,50 @@ class Backend(BackendBase):
             raise dist.DistBackendError("berth: the process group has not been reconfigured yet")
         return self.berth_group
 
-    def _prepare(self, count: int, make: Callable[[int], Call]) -> list[Call]:
+    def _streams_of(self, gpu: int) -> Streams:
+        if self._streams is None or self._streams.gpu != gpu:
+            self._streams = Streams(self._group, gpu)
+        return self._streams
+
+    def _prepare(self, handle: _core.Handle, count: int, make: Callable[[int], Call]) -> list[Call]:
         try:
             return [make(index) for index in range(count)]
         except Exception:
             for _ in range(count):
-                _core.refuse_collective(self._handle)
+                _core.refuse_collective(handle)
             raise
 
-    def _run_each(
-        self, opts: Any, outputs: Sequence[Tensor], count: int, make: Callable[[int], Call]
+    def _run_on_gpu(
+        self,
+        gpu: int,
+        opts: Any,
+        outputs: Sequence[Tensor],
+        count: int,
+        make: Callable[[int], Call],
     ) -> Work | None:
-        """Run count collectives as one operation."""
+        streams = self._streams_of(gpu)
+        prepared = self._prepare(streams.connect(), count, make)
+        timeout = _timeout_of(opts, self._group.timeout)
+        work = streams.run_collectives(prepared, outputs, opts.asyncOp, timeout)
+        return None if work is None else self._record(work)
+
+    def _run_each(
+        self,
+        opts: Any,
+        outputs: Sequence[Tensor],
+        count: int,
+        make: Callable[[int], Call],
+        inputs: Sequence[Tensor] = (),
+    ) -> Work | None:
+        """Run count collectives as one operation. If it has no outputs, give its inputs."""
         group = self._group
-        group.check()
         self._collectives += 1
+        for tensor in outputs or inputs:
+            if tensor.is_cuda:
+                return self._run_on_gpu(tensor.get_device(), opts, outputs, count, make)
+        group.check()
         steps, error = [], None
-        for call in self._prepare(count, make):
+        for call in self._prepare(self._handle, count, make):
             try:
                 steps.append((call.start(self._handle, *call.arguments), call.finish))
             except (OSError, ValueError) as refusal:
@@ -126,11 +159,17 @@ class Backend(BackendBase):
         return work
 
     def start_coalescing(self) -> None:
-        self._coalesced = []
+        self._coalesced, self._batch = [], []
 
     def end_coalescing(self) -> Work:
-        parts, self._coalesced = self._coalesced or [], None
-        return CoalescedWork(self._group, parts)
+        parts, batch = self._coalesced or [], self._batch
+        self._coalesced, self._batch = None, []
+        if batch:
+            parts.append(self._streams_of(batch[0].flat.get_device()).run_messages(batch))
+        on_streams = [part for part in parts if isinstance(part, StreamWork)]
+        if on_streams and len(on_streams) < len(parts):
+            raise ValueError("operations on the CPU and on a GPU cannot be coalesced")
+        return StreamWork.of_all(on_streams) if on_streams else CoalescedWork(self._group, parts)
 
     # Collectives
 
@@ -205,15 +244,17 @@ class Backend(BackendBase):
         return tensors
 
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work | None:
-        def make() -> Call:
+        def make(_: int) -> Call:
             targets = self._roots_list("output", outputs, opts.rootRank)
             return calls.gather(targets, single("input", inputs), opts.rootRank)
 
-        return self._run(opts, _flatten(outputs), make)
+        return self._run_each(opts, _flatten(outputs), 1, make, inputs)
 
     def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work | None:
         targets = [output] if self._rank == opts.rootRank else None
-        return self._run(opts, targets or [], lambda: calls.gather(targets, tensor, opts.rootRank))
+        return self._run_each(
+            opts, targets or [], 1, lambda _: calls.gather(targets, tensor, opts.rootRank), [tensor]
+        )
 
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work | None:
         def make() -> Call:
@@ -262,6 +303,8 @@ class Backend(BackendBase):
 
     def barrier(self, opts: Any) -> Work | None:
         """As with gloo, earlier collectives have their results once it has ended."""
+        if self._streams is not None:
+            self._streams.wait_for_collectives(_timeout_of(opts, self._group.timeout))
         earlier = self._pending_works()
 
         def finish() -> None:
@@ -279,6 +322,18 @@ class Backend(BackendBase):
 
     # Messages
 
+    def _message_on_gpu(self, message: Message) -> Work | None:
+        """As with NCCL, a message in a batch has no work of its own."""
+        streams = self._streams_of(message.flat.get_device())
+        if message.peer == _ANY_PEER and not message.is_send:
+            return self._record(streams.receive_from_any(message))
+        if not 0 <= message.peer < self._size:
+            raise ValueError(f"there is no rank {message.peer} in a group of {self._size}")
+        if self._coalesced is None:
+            return streams.run_messages([message])
+        self._batch.append(message)
+        return None
+
     def _message(
         self,
         start: Callable[..., _core.Request],
@@ -286,11 +341,14 @@ class Backend(BackendBase):
         flat: tuple[Tensor, calls.Finish],
         peer: int,
         tag: int,
-    ) -> Work:
-        group = self._group
-        group.check()
+    ) -> Work | None:
         if tag < 0:
             raise ValueError(f"a tag must be 0 or more, not {tag}")
+        if flat[0].is_cuda:
+            is_send = start is _core.comm_isend
+            return self._message_on_gpu(Message(is_send, peer, tag, tensors[0], *flat))
+        group = self._group
+        group.check()
         start = functools.partial(start, self._handle, buffer_of(flat[0]), peer, tag)
         try:
             arguments = flat[0].nbytes, group, [(start(), flat[1])], tensors, group.timeout
@@ -299,23 +357,23 @@ class Backend(BackendBase):
         is_any = peer == _ANY_PEER
         return self._record(AnySourceWork(start, *arguments) if is_any else MessageWork(*arguments))
 
-    def send(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
+    def send(self, tensors: list[Tensor], peer: int, tag: int) -> Work | None:
         flat = as_input(single("input", tensors)), None
         return self._message(_core.comm_isend, tensors, flat, peer, tag)
 
-    def recv(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
+    def recv(self, tensors: list[Tensor], peer: int, tag: int) -> Work | None:
         flat = as_output(single("output", tensors))
         return self._message(_core.comm_irecv, tensors, flat, peer, tag)
 
-    def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work | None:
         return self.recv(tensors, _ANY_PEER, tag)
 
     # The group
 
     @property
     def supports_coalescing(self) -> bool:
-        """Messages need no batching to be free of deadlock, since none of them blocks."""
-        return False
+        """Only messages on a GPU need batching to be free of deadlock."""
+        return _cuda.is_in_use()
 
     @property
     def supports_splitting(self) -> bool:
@@ -383,7 +441,9 @@ class Backend(BackendBase):
             self.berth_group.timeout = self._timeout
 
     def eager_connect_single_device(self, device: torch.device | None) -> None:
-        """The ranks have met already, and each pair connects when it is first used."""
+        """torch calls it on all ranks if the group has a device_id."""
+        if device is not None and device.type == "cuda" and self.berth_group is not None:
+            self._streams_of(device.index).connect()
 
     def perform_nocolor_split(self, device: torch.device | None) -> None:
         """Only a group's members take part in making it."""
@@ -418,6 +478,8 @@ class Backend(BackendBase):
         try:
             if os.getpid() == self._pid:
                 self._wait_for_pending_works()
+                if self._streams is not None:
+                    self._streams.flush()
         finally:
             self._in_flight.clear()
             if self.berth_group is not None:

@@ -98,8 +98,8 @@ def is_ready(tensor: Tensor) -> bool:
     """Whether the library can use the tensor's memory as it is."""
     if not has_plain_storage(tensor):
         raise ValueError(
-            f"the berth back end takes dense tensors in CPU memory, not a {type(tensor).__name__} "
-            f"of layout {tensor.layout} on {tensor.device}"
+            f"the berth back end takes dense tensors on the CPU or a GPU, not a "
+            f"{type(tensor).__name__} of layout {tensor.layout} on {tensor.device}"
         )
     return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
@@ -109,7 +109,7 @@ def buffer_of(tensor: Tensor | None) -> Buffer | None:
 
 
 def _new(like: Tensor, count: int) -> Tensor:
-    return torch.empty(count, dtype=like.dtype, device="cpu")
+    return torch.empty(count, dtype=like.dtype, device=like.device)
 
 
 def _copy(target: Tensor, source: Tensor) -> None:
@@ -120,9 +120,16 @@ def _copy(target: Tensor, source: Tensor) -> None:
 
 def _check_types(tensors: Sequence[Tensor], like: Tensor) -> None:
     for tensor in tensors:
-        is_ready(tensor)
         if tensor.dtype != like.dtype:
             raise TypeError(f"tensors of {like.dtype} and of {tensor.dtype} are in one collective")
+        if not (tensor.is_cpu and like.is_cpu) and tensor.device != like.device:
+            raise ValueError(f"tensors on {like.device} and {tensor.device} are in one collective")
+
+
+def _check_copyable(tensors: Sequence[Tensor], like: Tensor) -> None:
+    for tensor in tensors:
+        is_ready(tensor)
+    _check_types(tensors, like)
 
 
 def _check_sizes(tensors: Sequence[Tensor], like: Tensor) -> None:
@@ -158,7 +165,7 @@ def as_input(*tensors: Tensor) -> Tensor:
     """Return the tensors' elements, back to back."""
     if len(tensors) == 1 and is_ready(tensors[0]):
         return tensors[0]
-    _check_types(tensors, tensors[0])
+    _check_copyable(tensors, tensors[0])
     flat = _new(tensors[0], sum(tensor.numel() for tensor in tensors))
     with torch.inference_mode():
         for part, tensor in zip(
@@ -172,7 +179,7 @@ def as_output(*tensors: Tensor) -> tuple[Tensor, Finish]:
     """Return room for the tensors' elements, and the function that then copies them there."""
     if len(tensors) == 1 and is_ready(tensors[0]):
         return tensors[0], None
-    _check_types(tensors, tensors[0])
+    _check_copyable(tensors, tensors[0])
     flat = _new(tensors[0], sum(tensor.numel() for tensor in tensors))
     return flat, functools.partial(_split_into, tensors, flat)
 
@@ -197,7 +204,12 @@ def _scaled(tensor: Tensor, op: ReduceOp) -> Tensor:
         return tensor
     # Older releases of torch have no op.factor.
     state: Any = op.__getstate__()
-    return tensor.detach() * (state[1].item() if isinstance(state[1], Tensor) else state[1])
+    factor = state[1]
+    if isinstance(factor, Tensor):
+        # Reading a factor from the GPU would block the host.
+        factor = factor.detach().reshape(()) if factor.is_cuda and tensor.is_cuda else factor.item()
+    scaled: Tensor = tensor.detach() * factor
+    return scaled
 
 
 def _call(
@@ -226,7 +238,9 @@ def barrier(finish: Finish) -> Call:
 
 def broadcast(tensors: Sequence[Tensor], root: int, root_tensor: int, rank: int) -> Call:
     tensor = tensors[root_tensor]
-    _check_sizes(tensors, tensor)
+    if len(tensors) > 1:
+        _check_copyable(tensors, tensor)
+        _check_sizes(tensors, tensor)
     is_root = rank == root
     flat = as_input(tensor) if is_root else as_output(tensor)[0]
     others = [[each] for each in tensors if each is not (tensor if is_root else flat)]
@@ -236,10 +250,10 @@ def broadcast(tensors: Sequence[Tensor], root: int, root_tensor: int, rank: int)
 
 
 def _combine_locally(tensors: Sequence[Tensor], op: ReduceOp) -> Tensor:
-    _check_sizes(tensors, tensors[0])
     inputs = [_scaled(as_input(tensor), op) for tensor in tensors]
     if len(inputs) == 1:
         return inputs[0]
+    _check_sizes(tensors, tensors[0])
     combine = _LOCAL_OPS.get(_reduction(tensors[0], op)[1])
     if combine is None:
         raise ValueError(f"ReduceOp.{op.op.name} takes one tensor on each rank")
@@ -300,7 +314,7 @@ def allgather(outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], siz
     check_count("output", outputs[0], size * len(inputs))
     sizes = [tensor.numel() for tensor in outputs[0]]
     for each in outputs:
-        _check_types(each, inputs[0])
+        _check_copyable(each, inputs[0])
         if [tensor.numel() for tensor in each] != sizes:
             raise ValueError("the lists of outputs have tensors of different sizes")
     counts = [sum(sizes[at : at + len(inputs)]) for at in range(0, len(sizes), len(inputs))]

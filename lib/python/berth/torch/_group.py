@@ -3,7 +3,8 @@
 
 A group has two. Tensors go over the first, which is closed when the group fails, so that the other
 ranks fail at once too. The second stays open until the group is destroyed. It carries the reason
-for that failure and monitored barriers, and makes sub-groups.
+for that failure and monitored barriers, and makes sub-groups. GPU tensors have communicators of
+their own, which are in _gpu_comms.py.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import time
+import traceback
 from collections.abc import Sequence
 
 import torch
@@ -19,6 +21,7 @@ from torch._C._distributed_c10d import Store
 
 from .._comm import Communicator, join
 from .._request import Request
+from ._gpu_comms import GpuComms
 
 _FAILURE_TAG = 0
 _BARRIER_TAG = 1
@@ -64,12 +67,13 @@ class Group:
         self.timeout = timeout
         self.failure: str | None = None
         self.has_timed_out = False
-        self._control = control
+        self.control = control
         self._spans_hosts = len({control.peer(peer).host for peer in range(control.size)}) > 1
         self.global_ranks = list(global_ranks)
         # Why each peer has failed. The report of one that failed because of another is empty.
         self._reports: dict[int, str] = {}
         self.has_reported = False
+        self._gpu_comms: GpuComms | None = None
 
     @classmethod
     def join(cls, store: Store, rank: int, global_ranks: Sequence[int], timeout: float) -> Group:
@@ -85,38 +89,47 @@ class Group:
             reason = getattr(error, "strerror", error)
             raise dist.DistBackendError(f"berth: rank {rank} cannot join: {reason}") from None
 
+    def on_gpu(self, gpu: int) -> GpuComms:
+        self._gpu_comms = comms = self._gpu_comms or GpuComms(self, gpu)
+        if comms.gpu != gpu:
+            raise ValueError(f"this rank uses GPU {comms.gpu} in the group, and so not GPU {gpu}")
+        return comms
+
     def sub_group(self, ranks: Sequence[int], timeout: float) -> Group:
         try:
-            control = self._control.group(ranks, timeout=timeout)
-            return Group(control, [self.global_ranks[rank] for rank in ranks], timeout)
+            control = self.control.group(ranks, timeout=timeout)
+            group = Group(control, [self.global_ranks[rank] for rank in ranks], timeout)
+            if self._gpu_comms is not None:
+                self._gpu_comms.share_with(group, ranks)
+            return group
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", error)
-            raise self._error(f"cannot make a group of ranks {list(ranks)}: {reason}") from None
+            raise self.error(f"cannot make a group of ranks {list(ranks)}: {reason}") from None
 
     def shrink(self, excluded: Sequence[int], timeout: float) -> Group:
         """torch numbers the new group from its list, so it must have exactly the other ranks."""
         ranks = [rank for rank in range(self.comm.size) if rank not in excluded]
         is_default = self is find_group(None)
         try:
-            control = self._control.shrink(excluded, timeout=timeout)
+            control = self.control.shrink(excluded, timeout=timeout)
             if control.size == len(ranks):
                 old_ranks = [self.global_ranks[rank] for rank in ranks]
                 return Group(control, range(len(ranks)) if is_default else old_ranks, timeout)
             control.close()
-            gone = [rank for rank in ranks if self._control.peer(rank).state != "alive"]
+            gone = [rank for rank in ranks if self.control.peer(rank).state != "alive"]
             reason = f"it has also lost ranks {gone}; exclude those too"
         except (OSError, ValueError) as error:
             reason = str(getattr(error, "strerror", error))
-        raise self._error(f"cannot shrink the group: {reason}")
+        raise self.error(f"cannot shrink the group: {reason}")
 
-    def _error(self, reason: str) -> dist.DistBackendError:
+    def error(self, reason: str) -> dist.DistBackendError:
         if self.global_ranks != list(range(self.comm.size)):
             reason += f" (the ranks of this group are global ranks {self.global_ranks})"
         return dist.DistBackendError(f"berth, on rank {self.comm.rank}: {reason}")
 
     def check(self) -> None:
         if self.failure is not None:
-            raise self._error(f"the process group cannot be used any more: {self.failure}")
+            raise self.error(f"the process group cannot be used any more: {self.failure}")
 
     def _other_ranks(self) -> list[int]:
         return [rank for rank in range(self.comm.size) if rank != self.comm.rank]
@@ -127,7 +140,7 @@ class Group:
         self.has_reported = True
         for peer in self._other_ranks():
             with contextlib.suppress(OSError, ValueError):
-                self._control.isend(reason.encode(), peer, _FAILURE_TAG)
+                self.control.isend(reason.encode(), peer, _FAILURE_TAG)
 
     def fail(self, reason: str) -> None:
         """End this rank's operations, now and from now on, and the peers' that need this rank."""
@@ -135,19 +148,23 @@ class Group:
             return
         self.failure = reason
         self._report(reason)
+        if self._gpu_comms is not None:
+            self._gpu_comms.release_streams()
         self.comm.close()
 
     def close(self) -> None:
         self.failure = self.failure or "it was destroyed"
+        if self._gpu_comms is not None:
+            self._gpu_comms.close()
         self.comm.close()
-        self._control.close()
+        self.control.close()
 
     def _read_reports(self) -> list[int]:
         """Return the peers that have sent none."""
         for peer in set(self._other_ranks()).difference(self._reports):
             with contextlib.suppress(OSError, ValueError):
-                reason = bytearray(self._control.probe(peer, _FAILURE_TAG, timeout=0).nbytes)
-                self._control.recv(reason, peer, _FAILURE_TAG, timeout=0)
+                reason = bytearray(self.control.probe(peer, _FAILURE_TAG, timeout=0).nbytes)
+                self.control.recv(reason, peer, _FAILURE_TAG, timeout=0)
                 self._reports[peer] = reason.decode(errors="replace")
         return [peer for peer in self._other_ranks() if peer not in self._reports]
 
@@ -157,11 +174,11 @@ class Group:
         return next((report for report in self._reports.copy().items() if report[1]), None)
 
     def _name_silent_ranks(self) -> str:
-        """Across hosts the library knows only which host is late.
+        """Across hosts the library knows only which host is late, and on a stream not even that.
 
         A timeout fails the collective on every rank that waits for it, and each of those reports.
         """
-        if not self._spans_hosts:
+        if not self._spans_hosts and self._gpu_comms is None:
             return ""
         deadline = time.monotonic() + _REPORT_SECONDS
         while len(silent := self._read_reports()) > 1 and time.monotonic() < deadline:
@@ -170,7 +187,7 @@ class Group:
 
     def _has_lost_a_peer(self) -> bool:
         try:
-            return any(self._control.peer(peer).state != "alive" for peer in self._other_ranks())
+            return any(self.control.peer(peer).state != "alive" for peer in self._other_ranks())
         except (OSError, ValueError):
             return True
 
@@ -193,10 +210,23 @@ class Group:
         is_late = is_collective and found[1].startswith("timed out")
         return reason + self._name_silent_ranks() if is_late else reason
 
+    @staticmethod
+    def reraise_if_foreign(error: Exception) -> None:
+        """A signal handler runs inside a wait, and its exception is not the operation's."""
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if frames and frames[-1].f_globals.get("__package__") not in ("berth", "berth.torch"):
+            raise error
+
     def explain(
-        self, error: OSError | ValueError, timeout: float = 0, *, is_collective: bool = True
+        self,
+        error: OSError | ValueError,
+        timeout: float = 0,
+        *,
+        is_collective: bool = True,
+        is_fatal: bool = False,
     ) -> dist.DistBackendError:
-        """Return the exception for an operation's error. A timeout makes the group fail."""
+        """Return the exception for an operation's error. A timeout is always fatal to the group."""
+        self.reraise_if_foreign(error)
         reason = str(getattr(error, "strerror", None) or error)
         if self.failure is not None:
             reason = f"the process group cannot be used any more: {self.failure}"
@@ -207,13 +237,17 @@ class Group:
             self.failure = reason = reason + (self._name_silent_ranks() if is_collective else "")
         elif isinstance(error, OSError) and error.errno in _GONE:
             reason = self._explain_absence(reason, is_collective)
-        return self._error(reason)
+        if is_fatal:
+            self.fail(reason)
+        return self.error(reason)
 
     def _wait_for_arrival(self, arrival: Request, deadline: float) -> None:
         while self.failure is None and deadline - time.monotonic() > _SLICE_SECONDS:
-            with contextlib.suppress(TimeoutError):
+            try:
                 arrival.wait(_SLICE_SECONDS)
                 return
+            except TimeoutError as error:
+                self.reraise_if_foreign(error)
         self.check()
         arrival.wait(max(0.0, deadline - time.monotonic()))
 
@@ -222,10 +256,10 @@ class Group:
         self.check()
         deadline = time.monotonic() + timeout
         peers = self._other_ranks()
-        arrivals = [self._control.irecv(bytearray(), peer, _BARRIER_TAG) for peer in peers]
+        arrivals = [self.control.irecv(bytearray(), peer, _BARRIER_TAG) for peer in peers]
         for peer in peers:
             with contextlib.suppress(OSError):
-                self._control.isend(b"", peer, _BARRIER_TAG)
+                self.control.isend(b"", peer, _BARRIER_TAG)
         missing, reasons = [], []
         for peer, arrival in zip(peers, arrivals, strict=True):
             try:
@@ -233,6 +267,7 @@ class Group:
             except ValueError as error:
                 raise self.explain(error) from None
             except OSError as error:
+                self.reraise_if_foreign(error)
                 missing.append(peer)
                 reasons.append(error.strerror)
                 if not wait_all_ranks:
@@ -243,7 +278,7 @@ class Group:
                 f"{timeout * 1000:.0f} ms: {reasons[0]}"
             )
             self.fail(reason)
-            raise self._error(reason)
+            raise self.error(reason)
 
 
 def find_group(process_group: dist.ProcessGroup | None) -> Group | None:
@@ -251,13 +286,16 @@ def find_group(process_group: dist.ProcessGroup | None) -> Group | None:
     process_group = dist.group.WORLD if process_group is None else process_group
     if not isinstance(process_group, dist.ProcessGroup):
         return None
-    try:
-        backend = process_group._get_backend(torch.device("cpu"))
-    except RuntimeError:
-        return None
-    # TORCH_DISTRIBUTED_DEBUG=DETAIL puts a wrapper around the back end.
-    group = getattr(getattr(backend, "wrapped_pg", backend), "berth_group", None)
-    return group if isinstance(group, Group) and not group._control.closed else None
+    for device in "cpu", "cuda":
+        try:
+            backend = process_group._get_backend(torch.device(device))
+        except RuntimeError:
+            continue
+        # TORCH_DISTRIBUTED_DEBUG=DETAIL puts a wrapper around the back end.
+        group = getattr(getattr(backend, "wrapped_pg", backend), "berth_group", None)
+        if isinstance(group, Group) and not group.control.closed:
+            return group
+    return None
 
 
 def group_of(process_group: dist.ProcessGroup | None) -> Group:
