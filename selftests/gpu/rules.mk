@@ -19,7 +19,7 @@ $(O)/stand_in/cudart/libcudart.so.12: $(call stand_in_objects,cudart)
 $(STAND_INS):
 	$(call say,LD) $(LINK) -shared -Wl,-soname,$(@F),-Bsymbolic $^ -o $@
 
-stand-ins tests: $(STAND_INS)
+stand-ins tests python-tests: $(STAND_INS)
 
 GPU_TESTS := $(filter $(addprefix $(O)/tests/,gpu/% device/% sched/device%),$(TEST_PROGRAMS))
 $(GPU_TESTS) $(O)/tests/topo/links: | $(STAND_INS)
@@ -30,13 +30,14 @@ TOOL_TESTS += selftests/gpu/tool.sh
 # On a real driver. Each test that needs a stand-in skips itself.
 
 GPU_SCRIPTS := $(sort $(wildcard selftests/gpu/*.sh selftests/device/*.sh selftests/sched/device*.sh))
+GPU_PYTHON_TESTS = $(if $(wildcard $(VENV)/bin/python),selftests/python/backend/test_backend_gpu.py)
 
-gpu-tests: all $(GPU_TESTS)
+gpu-tests: all $(GPU_TESTS) python-tests
 
 check-gpu:
 	@$(MAKE) $(JOBS) gpu-tests
-	@selftests/gpu/real/run.sh $(O) $(GPU_TESTS) $(GPU_SCRIPTS)
+	@selftests/gpu/real/run.sh $(O) $(GPU_TESTS) $(GPU_SCRIPTS) $(GPU_PYTHON_TESTS)
 
 dist-gpu-check:
 	@$(MAKE) $(JOBS) gpu-tests
-	@selftests/gpu/real/pack.sh $(O) $(O)/gpu-check $(GPU_TESTS) $(GPU_SCRIPTS)
+	@selftests/gpu/real/pack.sh $(O) $(O)/gpu-check $(GPU_TESTS) $(GPU_SCRIPTS) $(GPU_PYTHON_TESTS)

@@ -44,4 +44,14 @@ test_the_packed_folder_needs_nothing_of_the_hosts() {
 	gives 2 "not from an earlier run" selftests/gpu/real/pack.sh "$BUILD" "$tmp"
 }
 
+test_the_packed_folder_has_pytest_and_the_package() {
+	[[ -x ${VENV:-build/venv}/bin/python && -d $BUILD/python ]] || skip "it needs the virtual environment and make python"
+	selftests/gpu/real/pack.sh "$BUILD" "$tmp/packed" "$BUILD/tests/gpu/ticket" selftests/python/backend/test_backend_gpu.py
+	gives 0 "PyTorch is skipped" env BERTH_GPU=off PYTHON=false "$tmp/packed/run"
+	# With -S, Python sees none of the environment's packages.
+	export BERTH_TEST_PYTHON=${VENV:-build/venv}/bin/python PYTHONPATH=$tmp/packed/python
+	echo 'def test_it(): import berth; assert berth.launch_info() is None' >"$tmp/test_import.py"
+	gives 0 "1 passed" "$tmp/packed/venv/bin/python" -S -m pytest -p no:cacheprovider "$tmp/test_import.py"
+}
+
 run_tests

@@ -1,6 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: MIT
 # Makes a folder that runs GPU tests on a host with nothing but a driver and bash.
+# Tests in Python take pytest from VENV, and need the host to have Python and torch.
 # usage, from the top of the tree: pack.sh BUILD FOLDER TEST...
 set -euo pipefail
 build=$1 folder=$2
@@ -15,7 +16,7 @@ mkdir -p "$folder"/{bin,lib,libc}
 : >"$folder/tests.list"
 programs=("$build/bin/berth")
 for test; do
-	if [[ $test == *.sh ]]; then
+	if [[ $test == *.sh || $test == *.py ]]; then
 		cp --parents "$test" "$folder"
 	else
 		programs+=("$test")
@@ -24,6 +25,22 @@ for test; do
 done
 cp --parents selftests/run.sh selftests/support/tap.sh selftests/gpu/real/{run,drivers}.sh "$folder"
 cp selftests/gpu/real/start.sh "$folder/run"
+
+# The folder is laid out as a build, with a virtual environment whose Python is the host's.
+pack_python() {
+	local packages
+	packages=$("${VENV:-build/venv}/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+	mkdir -p "$folder"/{python,venv/bin}
+	tar -ch --exclude __pycache__ -C "$(realpath "$build")/python" . \
+		-C "$packages" pytest _pytest py.py pluggy iniconfig packaging pygments | tar -x -C "$folder/python"
+	strip --strip-debug "$folder"/python/berth/*.so
+	cp selftests/gpu/real/python.sh "$folder/venv/bin/python"
+	cp --parents selftests/python/pytest.sh selftests/support/pytest_to_tap.py selftests/gpu/real/time_all_reduce.py \
+		selftests/python/backend/{conftest,forked_ranks,gpu_ranks,stand_in_torch}.py "$folder"
+	modules=("$build"/python/berth/*.so)
+}
+modules=()
+! grep -q '\.py$' "$folder/tests.list" || pack_python
 
 # Each program is started by a script of its name, which picks the C library.
 for program in "${programs[@]}"; do
@@ -34,7 +51,7 @@ for program in "${programs[@]}"; do
 done
 
 # The drivers need the rest of the C library, and it must all be of one release.
-libraries=$(ldd "${programs[@]}" | grep -oP '(=> |^\t)\K/\S+' | sort -u)
+libraries=$(ldd "${programs[@]}" "${modules[@]}" | grep -oP '(=> |^\t)\K/\S+' | sort -u)
 # berth loads libnuma at run time.
 libraries+=$'\n'$(cc -print-file-name=libnuma.so.1)
 libc=$(grep '/libc\.so' <<<"$libraries")

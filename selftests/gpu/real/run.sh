@@ -1,7 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: MIT
 # Runs GPU tests on this host's driver. usage: run.sh BUILD TEST...
-# A test is a program or a script. Without a GPU they are all skipped, with the reason.
+# A test is a program, a script or a file of pytest's. Without a GPU they are all skipped, with the reason.
 set -eu
 build=$1
 shift
@@ -24,6 +24,6 @@ for variable in BERTH_GPU {CUDA,HIP,ROCR}_VISIBLE_DEVICES; do
 done
 tests=()
 for test; do
-	[[ $test == *.sh ]] && tests+=("$build:$test") || tests+=("$test")
+	[[ $test == *.sh || $test == *.py ]] && tests+=("$build:$test") || tests+=("$test")
 done
 BERTH_TEST_GPU=real exec "$(dirname "$0")/../../run.sh" "${tests[@]}"

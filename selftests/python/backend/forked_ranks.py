@@ -24,7 +24,7 @@ import torch.distributed as dist
 import berth.torch
 
 SELFTESTS = Path(__file__).resolve().parents[2]
-DEADLINE = 90
+DEADLINE = int(os.environ.get("BERTH_TEST_RANK_SECONDS", 90))
 LONG = timedelta(seconds=60)
 SHORT = timedelta(seconds=0.5)
 _CLONE_NEWNET = 0x40000000

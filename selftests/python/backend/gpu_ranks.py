@@ -38,7 +38,7 @@ def _exit_with_gpu_status():
 
 
 @functools.cache
-def _reason_to_skip():
+def reason_to_skip():
     if IS_REAL:
         _use_given_gpus()
         trial = multiprocessing.get_context("fork").Process(target=_exit_with_gpu_status)
@@ -51,6 +51,14 @@ def _reason_to_skip():
         ctypes.CDLL("libcuda.so.1")
         return "torch would load this host's driver beside the stand-in; use make check-gpu"
     return None if STAND_IN.exists() else "there is no stand-in driver; run make stand-ins"
+
+
+def prepare_rank():
+    if not IS_REAL:
+        stand_in_torch.install(STAND_IN)
+    elif setting := os.environ.get("PYTORCH_CUDA_ALLOC_CONF"):
+        # torch may have read the variable before the fork.
+        torch._C._accelerator_setAllocatorSettings(setting)
 
 
 def _load_kernels():
@@ -69,16 +77,13 @@ def on_gpu(size, *, backend="berth", bound=True, environment=None, **options):
         @functools.wraps(function)
         def be_rank(rank, size, **arguments):
             os.environ.update(environment or {})
-            if not IS_REAL:
-                stand_in_torch.install(STAND_IN)
-            elif setting := os.environ.get("PYTORCH_CUDA_ALLOC_CONF"):
-                torch._C._accelerator_setAllocatorSettings(setting)
+            prepare_rank()
             if backend:
                 _load_kernels()
                 init(backend, device_id=torch.device("cuda", 0) if bound else None)
             function(rank, size, **arguments)
 
-        skip = pytest.mark.skipif(bool(_reason_to_skip()), reason=_reason_to_skip() or "")
+        skip = pytest.mark.skipif(bool(reason_to_skip()), reason=reason_to_skip() or "")
         return skip(on_ranks(size, backend=None, **options)(be_rank))
 
     return decorate
