@@ -281,3 +281,28 @@ def test_a_failed_future_is_an_error_in_backward(rank, size, hook):
         die()
     with pytest.raises(RuntimeError, match="rank 1 .* died"):
         loss.backward()
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+@on_ranks(2)
+def test_a_signal_handlers_timeout_is_not_the_groups(rank, size, async_op):
+    places = []
+
+    def handler(_, frame):
+        """The caller is in its wait once it stays in one place."""
+        places.append((frame.f_code.co_name, frame.f_lasti))
+        if places[-1][0] in ("allreduce", "_wait") and places.count(places[-1]) == 3:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            raise TimeoutError("of the handler")
+
+    tensor = torch.ones(1)
+    if rank == 0:
+        signal.signal(signal.SIGALRM, handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+        with pytest.raises(TimeoutError, match="^of the handler$"):
+            dist.all_reduce(tensor, async_op=async_op).wait()
+    meet("interrupted")
+    if rank == 1:
+        dist.all_reduce(tensor)
+    dist.barrier()
+    assert tensor.item() == 2

@@ -150,8 +150,8 @@ def test_memory_is_not_reused_until_its_operation_has_ended(rank, size):
 
 @on_gpu(2)
 def test_memory_is_reused_after_a_wait_or_once_its_operation_has_ended(rank, size):
-    for end in lambda work: work.wait(), lambda _: (dist.barrier(), dist.all_reduce(small)):
-        small, tensor = full(1, 0), full(COUNT, 1)
+    for end in lambda work: work.wait(), lambda _: (dist.barrier(), dist.all_reduce(full(1, 0))):
+        tensor = full(COUNT, 1)
         storage = torch.multiprocessing.reductions.StorageWeakRef(tensor.untyped_storage())
         end(dist.all_reduce(tensor, async_op=True))
         del tensor

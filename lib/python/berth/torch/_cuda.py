@@ -41,6 +41,10 @@ def record(stream: Stream) -> Event:
     return event
 
 
+def has_passed(event: Event) -> bool:
+    return bool(event.query())  # type: ignore[no-untyped-call]
+
+
 def is_capturing(gpu: int) -> bool:
     """Whether the GPU's current stream is being captured in a graph."""
     with torch.cuda.device(gpu):

@@ -64,7 +64,7 @@ class _Stash:
         """A capture forbids it."""
         with self._lock:
             for entries in list(self._by_stream.values()):
-                while entries and (not entries[0][1] or entries[0][0].query()):
+                while entries and (not entries[0][1] or _cuda.has_passed(entries[0][0])):
                     entries.popleft()
 
 
@@ -115,7 +115,7 @@ class StreamWork(Work):
         return True
 
     def is_completed(self) -> bool:
-        return all(part.event.query() for part in self._parts)
+        return all(_cuda.has_passed(part.event) for part in self._parts)
 
     def exception(self) -> Exception | None:
         try:
@@ -284,7 +284,7 @@ class Streams:
         """Block the host. Unlike the driver's own wait, it has a timeout and handles signals."""
         started = time.monotonic()
         for event in events:
-            while not event.query():
+            while not _cuda.has_passed(event):
                 self.comms.check()
                 waited = time.monotonic() - started
                 if waited > timeout:

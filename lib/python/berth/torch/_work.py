@@ -113,6 +113,7 @@ class Work(dist.Work):
         except (OSError, ValueError) as error:
             self._error = self._group.explain(error, timeout, is_collective=self._is_collective)
         except RuntimeError as error:
+            self._group.reraise_if_foreign(error)
             self._error = error.with_traceback(None)
         self._mark_ended()
 
