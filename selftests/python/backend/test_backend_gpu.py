@@ -181,6 +181,20 @@ def test_a_batch_that_receives_first_ends_on_one_hardware_queue(rank, size):
         dist.all_reduce(full(1, 0))
 
 
+@on_gpu(2, backend=None, environment=ONE_QUEUE | {"TORCH_FR_BUFFER_SIZE": "0"})
+def test_the_adapter_for_older_releases_connects_and_finds_batches(rank, size):
+    berth.torch._versions.NEEDS_ADAPTER = True
+    berth.torch.register()
+    init(device_id=torch.device("cuda", 0))
+    pass_around_a_ring(rank, size, COUNT, 2)
+    # A receive from any source shows that the group was connected before that batch.
+    tensor = full(1, rank)
+    if rank:
+        dist.send(tensor, 0)
+    else:
+        assert dist.recv(tensor) == 1 and is_all(tensor, 1)
+
+
 @on_gpu(2, environment=ONE_QUEUE)
 def test_a_batch_may_be_longer_than_the_drivers_queue(rank, size):
     pass_around_a_ring(rank, size, 17_000, 250)

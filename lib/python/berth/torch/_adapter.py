@@ -7,8 +7,6 @@ its own, and calls its methods directly rather than through the dispatcher.
 
 from __future__ import annotations
 
-import inspect
-import traceback
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -19,6 +17,7 @@ from torch._C import _distributed_c10d as c10d
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from ._backend import NAME, Backend, create_backend
+from ._callers import locals_of
 from ._group import Group
 
 
@@ -164,21 +163,19 @@ class Adapter(dist.ProcessGroup):
         self._description = description
 
 
-def _refuse_mixed_backends() -> None:
-    """torch would drop the other back ends without a word, and give berth their tensors too.
-
-    It does not pass the string to a back end, so this reads it from the caller's frame.
-    """
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code.co_name == "_new_process_group_helper":
-            config = frame.f_locals["backend_config"]
-            if set(config.get_device_backend_map().values()) != {NAME}:
-                raise ValueError(
-                    f'"{config}" needs torch 2.14.1 or later, but this is torch '
-                    f'{torch.__version__}; give berth a group of its own with backend="berth"'
-                )
+def _refuse_mixed_backends(config: dist.distributed_c10d.BackendConfig) -> None:
+    """torch would drop the other back ends without a word, and give berth their tensors too."""
+    if set(config.get_device_backend_map().values()) != {NAME}:
+        raise ValueError(
+            f'"{config}" needs torch 2.14.1 or later, but this is torch '
+            f'{torch.__version__}; give berth a group of its own with backend="berth"'
+        )
 
 
 def create_adapter(opts: c10d._DistributedBackendOptions, backend_options: object) -> Adapter:
-    _refuse_mixed_backends()
-    return Adapter(create_backend(opts, backend_options), opts)
+    caller = locals_of("_new_process_group_helper")
+    if caller is not None:
+        _refuse_mixed_backends(caller["backend_config"])
+    backend = create_backend(opts, backend_options)
+    backend.eager_connect_single_device(None if caller is None else caller["device_id"])
+    return Adapter(backend, opts)

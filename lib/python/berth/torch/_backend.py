@@ -18,11 +18,11 @@ from torch._C import _distributed_c10d as c10d
 
 from .. import _core
 from . import _calls as calls
-from . import _cuda
+from . import _cuda, _versions
+from ._callers import locals_of
 from ._calls import Call, as_input, as_output, buffer_of, single
 from ._group import Group, find_group
 from ._streams import Message, Streams, StreamWork
-from ._versions import BackendBase
 from ._work import AnySourceWork, CoalescedWork, CollectiveWork, Completer, MessageWork, Work
 
 NAME = "berth"
@@ -41,7 +41,7 @@ def _flatten(lists: Sequence[Sequence[Tensor]]) -> list[Tensor]:
     return [tensor for tensors in lists for tensor in tensors]
 
 
-class Backend(BackendBase):
+class Backend(_versions.BackendBase):
     """A blocking collective returns None once it has ended, as NCCL's does."""
 
     def __init__(
@@ -64,6 +64,8 @@ class Backend(BackendBase):
         self._coalesced: list[Work] | None = None
         # The messages of GPU tensors since then, which are queued together.
         self._batch: list[Message] = []
+        # Tells one call of batch_isend_irecv() from another, if torch does not coalesce it.
+        self._batch_identity: object = None
         self._streams: Streams | None = None
         _in_use.add(self)
 
@@ -329,10 +331,24 @@ class Backend(BackendBase):
             return self._record(streams.receive_from_any(message))
         if not 0 <= message.peer < self._size:
             raise ValueError(f"there is no rank {message.peer} in a group of {self._size}")
-        if self._coalesced is None:
-            return streams.run_messages([message])
+        if self._coalesced is not None:
+            self._batch.append(message)
+            return None
+        batch = self._complete_batch(message) if _versions.NEEDS_ADAPTER else [message]
+        return streams.run_messages(batch) if batch else None
+
+    def _complete_batch(self, message: Message) -> list[Message]:
+        """Return the messages to queue now. torch gives the adapter those of a batch one by one."""
+        caller = locals_of("batch_isend_irecv")
+        if caller is None:
+            return [message]
+        if self._batch_identity is not caller["reqs"]:
+            self._batch_identity, self._batch = caller["reqs"], []
         self._batch.append(message)
-        return None
+        if len(self._batch) < sum(op.tensor.is_cuda for op in caller["p2p_op_list"]):
+            return []
+        batch, self._batch, self._batch_identity = self._batch, [], None
+        return batch
 
     def _message(
         self,
