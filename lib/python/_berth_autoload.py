@@ -22,4 +22,4 @@ def register_name() -> None:
     import torch.distributed as dist
 
     if dist.is_available() and torch.__version__ < "2.14.1":
-        dist.Backend.register_backend("berth", _create, extended_api=True, devices=["cpu"])
+        dist.Backend.register_backend("berth", _create, extended_api=True, devices=["cpu", "cuda"])

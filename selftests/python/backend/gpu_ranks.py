@@ -23,7 +23,7 @@ COUNTS = 6, 60_000
 ONE_QUEUE = {"CUDA_DEVICE_MAX_CONNECTIONS": "1", "GPU_MAX_HW_QUEUES": "1"}
 EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
-needs_real_gpu = pytest.mark.skipif(not IS_REAL, reason="it needs torch's own CUDA kernels")
+needs_real_gpu = pytest.mark.skipif(not IS_REAL, reason="it needs a real GPU")
 
 
 def _use_given_gpus():

@@ -87,6 +87,11 @@ def test_tensors_cross_the_pieces_of_an_expandable_segment(rank, size):
 
 @on_gpu(2)
 def test_an_operation_follows_the_current_stream(rank, size):
+    tensor = torch.ones(1000, device="cuda")
+    work = dist.all_reduce(tensor, async_op=True)  # It runs on a side stream.
+    work.wait()  # The current stream waits, but the host does not.
+    result = tensor * 2
+    assert is_all(result, 4)
     with torch.cuda.stream(torch.cuda.Stream()):
         for async_op in False, True:
             tensor = full(COUNT, 0)
@@ -272,11 +277,12 @@ def test_a_barrier_and_the_end_of_a_group_wait_for_earlier_operations(rank, size
 @pytest.mark.skipif(bool(torch.version.hip), reason="HIP cannot capture a wait")
 @on_gpu(2)
 def test_a_graph_has_collectives_on_window_tensors_and_refuses_the_rest(rank, size):
-    tensor, source = berth.torch.zeros(COUNT, device="cuda"), full(COUNT, 0)
-    gathered, scattered = full(2 * COUNT, 0), full(COUNT // 2, 0)
+    tensor = berth.torch.zeros(COUNT, device="cuda")
+    source, gathered, scattered = full(COUNT, 0), full(2 * COUNT, 0), full(COUNT // 2, 0)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        dist.all_reduce(tensor.copy_(source))
+        tensor.copy_(source)
+        dist.all_reduce(tensor)
         dist.all_gather_into_tensor(gathered, tensor, async_op=True).wait()
         dist.reduce_scatter_tensor(scattered, tensor, async_op=True).get_future().wait()
         for refused in (
@@ -373,6 +379,16 @@ def test_ddp_averages_gradients(rank, size):
         model.zero_grad()
         model(full(300, 2 * rank + 1)).sum().backward()
         assert is_all(model.module.weight.grad, 2) and is_all(model.module.bias.grad, 1)
+
+
+@needs_real_gpu
+@needs_2_14
+@on_gpu(1, backend="cpu:berth,cuda:nccl")
+def test_nccl_may_have_the_gpu_tensors(rank, size):
+    for tensor in full(COUNT, 1), torch.ones(1):
+        dist.all_reduce(tensor)
+        assert is_all(tensor, 1)
+    assert dist.group.WORLD._get_backend(torch.device("cpu")).berth_group._gpu_comms is None
 
 
 @on_ranks(2)

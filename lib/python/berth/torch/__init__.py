@@ -63,9 +63,12 @@ def zeros(
     found = group_of(group)
     dtype = dtype or torch.get_default_dtype()
     sizes = as_shape(shape)
+    kind = torch.device(device).type
+    if kind not in ("cpu", "cuda"):
+        raise ValueError(f"a window tensor is on the CPU or on a GPU, not on {device}")
     found.check()
     try:
-        if torch.device(device).type != "cpu":
+        if kind == "cuda":
             tensor = torch.zeros(sizes, dtype=dtype, device=device)
             return found.on_gpu(tensor.get_device()).add_window(tensor)
         nbytes = math.prod(sizes) * dtype.itemsize
