@@ -264,14 +264,15 @@ def test_a_group_can_be_split_and_shrunk(rank, size):
 
 @on_gpu(2)
 def test_a_barrier_and_the_end_of_a_group_wait_for_earlier_operations(rank, size):
-    for end in dist.barrier, dist.destroy_process_group:
-        tensor = full(COUNT, 1)
+    for value, end in enumerate([dist.barrier, dist.destroy_process_group], 1):
+        tensor = full(COUNT, value)
+        torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
-            torch.cuda.synchronize()
-            delay_stream()
+            if rank == 1:
+                delay_stream()
             work = dist.all_reduce(tensor, async_op=True)
         end()
-        assert work.is_completed() and is_all(tensor, 2)
+        assert work.is_completed() and is_all(tensor, 2 * value)
 
 
 @pytest.mark.skipif(bool(torch.version.hip), reason="HIP cannot capture a wait")
