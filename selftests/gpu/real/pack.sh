@@ -33,6 +33,7 @@ pack_python() {
 	mkdir -p "$folder"/{python,venv/bin}
 	tar -ch --exclude __pycache__ -C "$(realpath "$build")/python" . \
 		-C "$packages" pytest _pytest py.py pluggy iniconfig packaging pygments | tar -x -C "$folder/python"
+	cp -r "$packages"/pluggy-*.dist-info "$folder/python"
 	strip --strip-debug "$folder"/python/berth/*.so
 	cp selftests/gpu/real/python.sh "$folder/venv/bin/python"
 	cp --parents selftests/python/pytest.sh selftests/support/pytest_to_tap.py selftests/gpu/real/time_all_reduce.py \

@@ -5,13 +5,18 @@
 set -eu
 cd "$(dirname "$0")"
 
-find_python='
-import importlib.util, sys
+# It prints its path, and then those of its own libraries that this folder has too.
+describe_python='
+import contextlib, importlib.util, re, sys
 if sys.version_info >= (3, 11) and importlib.util.find_spec("torch"):
-    print(sys.executable)'
-BERTH_TEST_PYTHON=$(timeout 10 "${PYTHON:-python3}" -c "$find_python" 2>/dev/null) || true
+    with contextlib.suppress(ImportError):
+        import pyexpat, sqlite3
+    print(sys.executable)
+    print(*set(re.findall(r"/\S+/lib(?:expat|sqlite3)\.so\S*", open("/proc/self/maps").read())))'
+mapfile -t python < <(timeout 10 "${PYTHON:-python3}" -c "$describe_python" 2>/dev/null)
+export BERTH_TEST_PYTHON=${python[0]:-} BERTH_TEST_PYTHON_LIBRARIES=${python[1]:-}
 # A rank that hangs must leave time for the tests after it.
-export BERTH_TEST_PYTHON BERTH_TEST_RANK_SECONDS=30 VENV=$PWD/venv PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
+export BERTH_TEST_RANK_SECONDS=30 VENV=$PWD/venv PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
 
 export LD_LIBRARY_PATH=$PWD/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 for program in bin/*.elf tests/*/*.elf; do
