@@ -20,7 +20,7 @@ The PyTorch back end is in `berth.torch`. Neither torch nor NumPy is imported un
 The release's number is in berth.__version__.
 """
 
-from . import _core
+from . import _core, _log
 from ._cache import Cache, CacheEntry, CacheInfo
 from ._channel import Channel, ChannelInfo
 from ._comm import Communicator, CommunicatorInfo, LaunchInfo, PeerInfo, Store, join, launch_info
@@ -35,6 +35,8 @@ from ._weights import share_safetensors
 from ._window import Window, WindowInfo
 
 __version__ = _core.VERSION
+
+_log.start()
 
 __all__ = [
     "AttentionExchange",

@@ -247,9 +247,9 @@ PyObject *status_from(const struct berth_status *status);
 
 /* The functions of the module, a table for each file. */
 extern PyMethodDef cache_functions[], channel_functions[], collective_functions[], comm_functions[],
-	exchange_functions[], message_copy_functions[], policy_functions[], region_functions[],
-	request_functions[], stream_functions[], topo_functions[], tuner_functions[],
-	view_functions[], window_functions[];
+	exchange_functions[], log_functions[], message_copy_functions[], policy_functions[],
+	region_functions[], request_functions[], stream_functions[], topo_functions[],
+	tuner_functions[], view_functions[], window_functions[];
 
 #define FUNCTION(name)                                                        \
 	{                                                                     \

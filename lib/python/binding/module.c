@@ -57,6 +57,7 @@ static const struct {
 	CONSTANT(IOMMU_PASSTHROUGH),
 	CONSTANT(IOMMU_TRANSLATED),
 	CONSTANT(IOMMU_UNKNOWN),
+	CONSTANT(LOG_WARNING),
 	CONSTANT(MAX),
 	CONSTANT(MEMORY_MODE_BOUND),
 	CONSTANT(MEMORY_MODE_DEFAULT),
@@ -113,10 +114,10 @@ static const struct {
 };
 
 static PyMethodDef *const function_tables[] = {
-	cache_functions,    channel_functions,	    collective_functions, comm_functions,
-	exchange_functions, message_copy_functions, policy_functions,	  region_functions,
-	request_functions,  stream_functions,	    topo_functions,	  tuner_functions,
-	view_functions,	    window_functions,
+	cache_functions,    channel_functions, collective_functions,   comm_functions,
+	exchange_functions, log_functions,     message_copy_functions, policy_functions,
+	region_functions,   request_functions, stream_functions,       topo_functions,
+	tuner_functions,    view_functions,    window_functions,
 };
 
 static struct PyModuleDef definition = { PyModuleDef_HEAD_INIT, .m_name = "berth._core",

@@ -109,7 +109,8 @@ bool wait_end_slice(struct wait *wait, int result)
 		raise_error(result);
 	for (size_t i = 0; i < wait->count; i++)
 		handle_leave(wait->handles[i]);
-	return repeats && !PyErr_CheckSignals();
+	/* The pending calls are the library's log, which may say why the wait is long. */
+	return repeats && !PyErr_CheckSignals() && !Py_MakePendingCalls();
 }
 
 void callback_error_save(struct callback_error *error)
