@@ -32,6 +32,24 @@ int berth_gpu_reach(struct gpu *gpu, struct gpu *peer)
 	return ret || gpu == peer ? ret : gpu_call(gpu, enable_peer, peer);
 }
 
+/*
+ * Mapped (VMM) memory may consist of several adjacent allocations. CUDA identifies memory that is
+ * not VMM by allowing an IPC handle for it, but HIP does not.
+ */
+bool berth_gpu_is_allocated(struct gpu_pointer pointer, const char *buffer, size_t bytes)
+{
+	const struct gpu *gpu = pointer.gpu;
+
+	while ((size_t)(pointer.base + pointer.bytes - buffer) < bytes) {
+		if (pointer.export == GPU_EXPORT_IPC && gpu->ops->platform == BERTH_PLATFORM_CUDA)
+			return false;
+		if (berth_gpu_locate(pointer.base + pointer.bytes, &pointer) ||
+		    pointer.memory != GPU_MEMORY_DEVICE || pointer.gpu != gpu)
+			return false;
+	}
+	return true;
+}
+
 /* Waits for @event, or for @stream if @event is NULL. */
 static int await(struct gpu *gpu, struct gpu_stream *stream, struct gpu_event *event,
 		 int64_t timeout_ns)

@@ -112,6 +112,7 @@ struct cuda_access {
 	X(cuStreamWriteValue64, _v2, CUstream, CUdeviceptr, uint64_t, unsigned int)	\
 	X(cuEventCreate, , CUevent *, unsigned int)					\
 	X(cuEventDestroy, _v2, CUevent)							\
+	X(cuStreamWaitEvent, , CUstream, CUevent, unsigned int)				\
 	X(cuEventRecord, , CUevent, CUstream)						\
 	X(cuEventQuery, , CUevent)							\
 	X(cuModuleLoadData, , CUmodule *, const void *)					\

@@ -214,6 +214,11 @@ static int event_record(struct gpu_event *event, struct gpu_stream *stream)
 	return cuda(cuEventRecord, event, stream);
 }
 
+static int event_wait(struct gpu_event *event, struct gpu_stream *stream)
+{
+	return cuda(cuStreamWaitEvent, stream, event, 0);
+}
+
 static int event_query(struct gpu_event *event)
 {
 	int code = berth_cuda.cuEventQuery(event);
@@ -393,6 +398,7 @@ const struct gpu_ops berth_cuda_ops = {
 	.event_destroy = event_destroy,
 	.event_record = event_record,
 	.event_query = event_query,
+	.event_wait = event_wait,
 	.wait_value = wait_value,
 	.write_value = write_value,
 	.ipc_export = ipc_export,

@@ -93,6 +93,7 @@ struct hip_pointer {
 	X(hipStreamWriteValue64, , hipStream_t, void *, uint64_t, unsigned int)		\
 	X(hipEventCreateWithFlags, , hipEvent_t *, unsigned int)			\
 	X(hipEventDestroy, , hipEvent_t)						\
+	X(hipStreamWaitEvent, , hipStream_t, hipEvent_t, unsigned int)			\
 	X(hipEventRecord, , hipEvent_t, hipStream_t)					\
 	X(hipEventQuery, , hipEvent_t)							\
 	X(hipModuleLoadData, , hipModule_t *, const void *)				\

@@ -166,6 +166,11 @@ static int event_record(struct gpu_event *event, struct gpu_stream *stream)
 	return hip(hipEventRecord, event, stream);
 }
 
+static int event_wait(struct gpu_event *event, struct gpu_stream *stream)
+{
+	return hip(hipStreamWaitEvent, stream, event, 0);
+}
+
 static int event_query(struct gpu_event *event)
 {
 	int code = hip_forget(berth_hip.hipEventQuery(event));
@@ -297,6 +302,7 @@ const struct gpu_ops berth_hip_ops = {
 	.event_destroy = event_destroy,
 	.event_record = event_record,
 	.event_query = event_query,
+	.event_wait = event_wait,
 	.wait_value = wait_value,
 	.write_value = write_value,
 	.ipc_export = ipc_export,

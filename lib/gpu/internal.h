@@ -43,6 +43,7 @@ struct gpu {
 	void *context; /* the primary context; retained on first use and never released */
 	struct gpu_kernel *kernels[GPU_KERNELS]; /* once they are loaded */
 	bool waits_checked, kernels_checked; /* a rank has tested that they work */
+	bool row_kernels_checked; /* a schedule context has tested those of the exchange */
 	uint64_t waits_begun, waits_queued; /* by operations on streams; the first runs ahead */
 };
 
@@ -151,6 +152,8 @@ struct gpu_ops {
 	int (*event_record)(struct gpu_event *event, struct gpu_stream *stream);
 	/* Returns POLL_AGAIN until the event completes. Not for events recorded in a capture. */
 	int (*event_query)(struct gpu_event *event);
+	/* Holds @stream until the event's last record so far has completed. */
+	int (*event_wait)(struct gpu_event *event, struct gpu_stream *stream);
 
 	/*
 	 * @address is a device address, aligned to @width, which is 4 or 8 bytes. A wait has
@@ -248,6 +251,8 @@ void berth_gpu_warn(int ret, const char *what);
 int berth_gpu_reach(struct gpu *gpu, struct gpu *peer);
 /* Only checks that peer access is possible. It creates no context on @peer. */
 int berth_gpu_check_reach(struct gpu *gpu, struct gpu *peer);
+/* Whether all @bytes are memory of one GPU. @pointer describes @buffer, which is device memory. */
+bool berth_gpu_is_allocated(struct gpu_pointer pointer, const char *buffer, size_t bytes);
 
 /*
  * These poll until a deadline, since the drivers' own waits have no timeout. They return 0, or
@@ -266,6 +271,8 @@ int berth_gpu_reduce(struct gpu *gpu, struct gpu_reduction *reduction, struct gp
 /* Queues the copy kernel. @first is a device address. @expected_bytes only sizes the grid. */
 int berth_gpu_copy_list(struct gpu *gpu, const struct gpu_copy *first, size_t expected_bytes,
 			struct gpu_stream *stream);
+int berth_gpu_sum_rows(struct gpu *gpu, struct gpu_row_sums *sums, struct gpu_stream *stream);
+int berth_gpu_quantise(struct gpu *gpu, struct gpu_quantisation *job, struct gpu_stream *stream);
 
 /* nvml.c */
 

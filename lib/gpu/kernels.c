@@ -52,3 +52,31 @@ int berth_gpu_copy_list(struct gpu *gpu, const struct gpu_copy *first, size_t ex
 	return gpu->ops->kernel_launch(load_acquire(&gpu->kernels[GPU_KERNEL_COPY]), copies.blocks,
 				       &copies, stream);
 }
+
+int berth_gpu_sum_rows(struct gpu *gpu, struct gpu_row_sums *sums, struct gpu_stream *stream)
+{
+	sums->blocks_per_row =
+		count_blocks((size_t)sums->hidden * GPU_VALUE_BYTES(sums->type), UINT32_MAX);
+	if (!sums->count)
+		return 0;
+	return gpu->ops->kernel_launch(load_acquire(&gpu->kernels[GPU_KERNEL_SUM]),
+				       sums->count * sums->blocks_per_row, sums, stream);
+}
+
+static int queue_pass(struct gpu *gpu, struct gpu_quantisation *job, bool finds_maxima,
+		      struct gpu_stream *stream)
+{
+	job->finds_maxima = finds_maxima;
+	job->blocks_per_row = finds_maxima
+				      ? div_round_up(GPU_GROUPS(job->hidden), GPU_BLOCK_THREADS)
+				      : count_blocks(job->hidden, UINT32_MAX);
+	return gpu->ops->kernel_launch(load_acquire(&gpu->kernels[GPU_KERNEL_QUANTISE]),
+				       job->count * job->blocks_per_row, job, stream);
+}
+
+int berth_gpu_quantise(struct gpu *gpu, struct gpu_quantisation *job, struct gpu_stream *stream)
+{
+	if (!job->count)
+		return 0;
+	return queue_pass(gpu, job, true, stream) ?: queue_pass(gpu, job, false, stream);
+}

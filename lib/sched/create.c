@@ -142,9 +142,10 @@ static int create_control(struct berth_sched *sched, const struct berth_sched_op
 		align_up(sizeof(struct control) + peers * sizeof(struct peer_record), ROW_ALIGN);
 	size_t results_bytes = 3 * array_bytes + sessions * layout->slots * sizeof(int32_t);
 	size_t extra = align_up(results + (ffn ? results_bytes : 0), berth_page_bytes());
-	size_t extra_bytes = sched->on_device ? layout->sides[sched->mode].info_bytes
-			     : has_window     ? sched->bytes
-					      : 0;
+	size_t extra_bytes = sched->on_device
+				     ? SELFCHECK_BYTES + layout->sides[sched->mode].info_bytes
+			     : has_window ? sched->bytes
+					  : 0;
 	char text[BERTH_NAME_MAX + 1], *base;
 	int ret = name ? berth_sched_name_region(text, sizeof(text), name, MAX_NAME(sched->ranks),
 						 rank)
@@ -173,7 +174,7 @@ static int create_control(struct berth_sched *sched, const struct berth_sched_op
 	if (has_window)
 		sched->data = base + extra;
 	if (sched->on_device)
-		sched->info = base + extra;
+		sched->info = base + extra + SELFCHECK_BYTES;
 	sched->peers = calloc(peers + 1, sizeof(*sched->peers));
 	sched->results.entries = calloc(sessions, sizeof(uint32_t));
 	if (!sched->peers || !sched->results.entries)
@@ -205,12 +206,30 @@ static void watch_nothing(void *owner)
 	(void)owner;
 }
 
+/* Loading the kernels may wait for the GPU's streams, so it is not left to a round. */
+static int prepare_gpu(struct berth_sched *sched, int ordinal)
+{
+	size_t check_offset = sched->info - SELFCHECK_BYTES - (char *)sched->control;
+	struct gpu *gpu;
+	void *address;
+	int ret = berth_gpu_get(ordinal, &gpu);
+
+	if (!ret)
+		ret = berth_copier_use(&sched->copier, gpu);
+	if (!ret)
+		ret = berth_region_gpu_address(sched->region, ordinal, &address);
+	if (!ret && (!sched->comm || sched->data))
+		ret = berth_sched_find_window(sched);
+	if (!ret)
+		berth_sched_check_kernels(&sched->copier, (char *)sched->control + check_offset,
+					  (char *)address + check_offset);
+	return ret;
+}
+
 static int prepare(struct berth_sched *sched, enum berth_sched_mode mode,
 		   const struct berth_sched_shape *shape, const struct berth_sched_opts *opts)
 {
 	int ret = berth_layout_read(&sched->layout, mode, shape);
-	struct gpu *gpu;
-	void *address;
 
 	sched->mode = mode;
 	if (!ret)
@@ -231,12 +250,7 @@ static int prepare(struct berth_sched *sched, enum berth_sched_mode mode,
 		return opts->window && !opts->region ? berth_check_on_host(opts->window, "window")
 						     : 0;
 	}
-	ret = berth_gpu_get(opts->gpu, &gpu);
-	if (!ret)
-		ret = berth_copier_use(&sched->copier, gpu);
-	if (!ret)
-		ret = berth_region_gpu_address(sched->region, opts->gpu, &address);
-	return ret || (sched->comm && !sched->data) ? ret : berth_sched_find_window(sched);
+	return prepare_gpu(sched, opts->gpu);
 }
 
 /* Takes part in the collective only to make it fail, so that the other ranks do not wait. */

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: MIT
-/* Accessing windows and rows in a GPU's memory, using only copies. */
+/* Reaching windows and rows in a GPU's memory from the host. */
 #include "internal.h"
 
-/* The private stream has only short copies, so a GPU that takes this long has hung. */
+/* The private stream has only short work, so a GPU that takes this long has hung. */
 #define COPY_TIMEOUT_NS (30 * BERTH_SEC)
 
 int berth_copier_use(struct copier *copier, struct gpu *gpu)
@@ -15,8 +15,8 @@ int berth_copier_use(struct copier *copier, struct gpu *gpu)
 	copier->gpu = gpu;
 	if (!copier->stream)
 		ret = gpu_call(gpu, stream_create, &copier->stream);
-	if (!ret && !copier->staging_read)
-		ret = gpu_call(gpu, event_create, &copier->staging_read);
+	if (!ret && !copier->output_read)
+		ret = gpu_call(gpu, event_create, &copier->output_read);
 	return ret;
 }
 
@@ -49,11 +49,8 @@ int berth_sched_find_window(struct berth_sched *sched)
 		return ret;
 	if (!pointer.gpu)
 		return fail(-EINVAL, "window is host memory, but BERTH_SCHED_GPU is set");
-	/*
-	 * Mapped (VMM) memory may continue in another allocation, so only other memory is checked.
-	 */
-	if (pointer.export == GPU_EXPORT_IPC &&
-	    !range_fits(sched->data - pointer.base, sched->bytes, pointer.bytes))
+	if (pointer.memory == GPU_MEMORY_DEVICE &&
+	    !berth_gpu_is_allocated(pointer, sched->data, sched->bytes))
 		return fail(-EINVAL, "window_bytes is %zu, but the allocation ends after %zu",
 			    sched->bytes, pointer.bytes - (sched->data - pointer.base));
 	if (pointer.memory != GPU_MEMORY_DEVICE || pointer.export == GPU_EXPORT_NONE)
@@ -90,8 +87,27 @@ int berth_copier_finish(struct copier *copier)
 {
 	int ret = berth_gpu_finish_stream(copier->gpu, copier->stream, COPY_TIMEOUT_NS);
 
-	return ret == -ETIMEDOUT ? fail(-EIO, "a copy on GPU %d has hung", copier->gpu->ordinal)
+	return ret == -ETIMEDOUT ? fail(-EIO, "work on GPU %d has hung", copier->gpu->ordinal)
 				 : ret;
+}
+
+int berth_sched_await_gpu(struct berth_sched *sched, struct gpu_event *event,
+			  struct gpu_stream *stream, int64_t deadline)
+{
+	struct gpu *gpu = sched->copier.gpu;
+	int ret = gpu ? 0 : berth_gpu_of_stream(stream, &gpu);
+
+	while (!ret) {
+		int64_t slice_ns;
+		bool last = next_slice(deadline, &slice_ns);
+
+		ret = event ? berth_gpu_await_event(gpu, event, slice_ns)
+			    : berth_gpu_await_stream(gpu, stream, slice_ns);
+		if (ret != -ETIMEDOUT || last)
+			break;
+		ret = is_stopped(sched) ? berth_sched_explain_stop(sched) : 0;
+	}
+	return ret;
 }
 
 int berth_info_move(struct berth_sched *sched, size_t offset, size_t bytes, bool to_device)
@@ -107,8 +123,8 @@ void berth_copier_close(struct copier *copier)
 {
 	if (copier->stream)
 		gpu_call(copier->gpu, stream_destroy, copier->stream);
-	if (copier->staging_read)
-		gpu_call(copier->gpu, event_destroy, copier->staging_read);
+	if (copier->output_read)
+		gpu_call(copier->gpu, event_destroy, copier->output_read);
 	if (copier->allocation)
 		berth_gpu_free(copier->gpu->ordinal, copier->allocation);
 }

@@ -104,8 +104,9 @@ static inline size_t weight_lists_end(const struct layout *layout)
  *
  *	context | the rest of struct control | the FFN scheduler's results | extra
  *
- * For a device window, the extra part is the host's copy of the descriptors or flags. It is the
- * window itself if berth allocates that in host memory and there is no communicator.
+ * For a device window, the extra part is the memory for checking the kernels, and then the host's
+ * copy of the descriptors or flags. It is the window itself if berth allocates that in host memory
+ * and there is no communicator.
  */
 
 #define SCHED_MAGIC UINT64_C(0x6863736874726562)
@@ -229,9 +230,10 @@ struct results {
 struct copier {
 	struct gpu *gpu;
 	struct gpu_stream *stream; /* a private stream, so that no other work delays the copies */
-	struct gpu_event *staging_read;
+	struct gpu_event *output_read; /* follows the copy of the last combined output */
 	struct berth_region *staging;
 	void *allocation; /* the window, if the context allocated it and must free it */
+	char kernel_failure[256]; /* for a device window: why the kernels are unusable, or "" */
 };
 
 enum stage {
@@ -551,6 +553,16 @@ void berth_prefetch_step(struct berth_sched *sched);
 
 void berth_exchange_free(struct berth_sched *sched);
 
+/* selfcheck.c */
+
+#define SELFCHECK_BYTES (16 * KIB)
+
+/*
+ * Loads and checks the exchange's kernels, or sets @copier->kernel_failure. It uses SELFCHECK_BYTES
+ * of registered host memory, which the GPU reaches at @address.
+ */
+void berth_sched_check_kernels(struct copier *copier, void *memory, void *address);
+
 /* device.c */
 
 /* Takes @gpu as the context's, or fails if it has another. */
@@ -565,6 +577,9 @@ int berth_copier_finish(struct copier *copier);
 void berth_copier_close(struct copier *copier);
 /* Fails if a GPU driver is loaded and knows @data as device memory. */
 int berth_check_on_host(const void *data, const char *name);
+/* Waits for @event, or for the caller's @stream if @event is NULL. A stop ends the wait. */
+int berth_sched_await_gpu(struct berth_sched *sched, struct gpu_event *event,
+			  struct gpu_stream *stream, int64_t deadline);
 int berth_info_move(struct berth_sched *sched, size_t offset, size_t bytes, bool to_device);
 
 /* For a device window, these copy part of sched->info from the window and back to it. */

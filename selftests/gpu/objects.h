@@ -89,10 +89,7 @@ static inline void *new_stream(TESTER, int gpu)
 /* @event may be another GPU's. It returns as the library's operations do. */
 static inline int queue_event_wait(TESTER, int gpu, void *stream, struct gpu_event *event)
 {
-	return vendor_call(
-		gpu,
-		cuda_check("cuStreamWaitEvent", cuda_extra.cuStreamWaitEvent(stream, event, 0)),
-		hip_check("hipStreamWaitEvent", hip_extra.hipStreamWaitEvent(stream, event, 0)));
+	return gpu_call(gpu_at(_metadata, gpu), event_wait, event, stream);
 }
 
 static inline void run_callback(hipStream_t stream, hipError_t status, void *fn)

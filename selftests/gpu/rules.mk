@@ -10,14 +10,14 @@ stand_in_objects = $(patsubst %,$(O)/obj/selftests/gpu/stand_in/%.o,$1)
 STAND_IN_MODEL := $(call stand_in_objects,device memory sharing work kernel queue stream graph)
 
 $(O)/obj/selftests/gpu/stand_in/%.o: selftests/gpu/stand_in/%.c Makefile
-	$(call say,CC) $(COMPILE) -Iselftests -I. -Wno-unused-parameter -fPIC -fno-strict-aliasing -c $< -o $@
+	$(call say,CC) $(COMPILE) -Iselftests -I. -Wno-unused-parameter -fPIC -fno-strict-aliasing -ffp-contract=off -c $< -o $@
 
 $(O)/stand_in/cuda/libcuda.so.1: $(STAND_IN_MODEL) $(call stand_in_objects,cuda_device cuda_memory cuda_stream)
 $(O)/stand_in/hip/libamdhip64.so.7: $(STAND_IN_MODEL) $(call stand_in_objects,hip)
 $(O)/stand_in/nvml/libnvidia-ml.so.1: $(call stand_in_objects,nvml)
 $(O)/stand_in/cudart/libcudart.so.12: $(call stand_in_objects,cudart)
 $(STAND_INS):
-	$(call say,LD) $(LINK) -shared -Wl,-soname,$(@F),-Bsymbolic $^ -o $@
+	$(call say,LD) $(LINK) -shared -Wl,-soname,$(@F),-Bsymbolic $^ -lm -o $@
 
 stand-ins tests python-tests: $(STAND_INS)
 

@@ -82,8 +82,12 @@ TEST_GPU(memory_that_cannot_be_exported_is_for_one_process)
 	berth_gpu_free(gpu, managed);
 }
 
+/* How much the test itself has copied between the host and the GPU. */
+static __thread int64_t own_host_bytes;
+
 static void *alloc_on_device(TESTER, size_t bytes)
 {
+	own_host_bytes += bytes;
 	return BUFFER(bytes, 0);
 }
 
@@ -94,6 +98,7 @@ static void free_at_the_end(void *memory)
 /* On the rank's stream, as a kernel would be. */
 static void copy_on_stream(TESTER, void *to, const void *from, size_t bytes)
 {
+	own_host_bytes += bytes;
 	if (bytes)
 		OK(berth_gpu_copy(gpu, to, from, bytes, stream));
 	OK(berth_gpu_stream_wait(gpu, stream, PATIENCE));
@@ -136,6 +141,10 @@ static void play_all_on_devices(RANK)
 	model.flags = BERTH_EXCHANGE_INT8;
 	model.packed = true;
 	play(_metadata, comm, model, memory_of(true, true));
+	model.flags |= BERTH_EXCHANGE_EVERY_SLOT;
+	model.smoothing = true;
+	play(_metadata, comm, model, memory_of(true, true));
+	model.smoothing = false;
 	model.flags = BERTH_EXCHANGE_FP8 | BERTH_EXCHANGE_FFN_SUM;
 	model.type = BERTH_F32;
 	model.shared = 0;
@@ -144,18 +153,114 @@ static void play_all_on_devices(RANK)
 	OK(berth_comm_synchronize(comm, PATIENCE));
 }
 
+static bool has_device_windows = true;
+
 static void lose_an_ffn_rank(RANK)
 {
 	struct model model = small;
 
 	model.replicas = true;
 	model.fatal_batch = 1;
-	play(_metadata, comm, model, memory_of(true, true));
+	play(_metadata, comm, model, memory_of(has_device_windows, true));
 }
 
 TEST_GPU(rounds_from_device_memory_go_to_replicas)
 {
 	run_both_ways(_metadata, 3, lose_an_ffn_rank, 0);
+	has_device_windows = false;
+	run_gpu_job(_metadata, 3, lose_an_ffn_rank, 0);
+}
+
+/* Only ids, weights and scales may cross between the host and the GPU, in either direction. */
+static void play_without_the_host(TESTER, struct berth_comm *comm, struct model model)
+{
+	int64_t before, rows;
+
+	model.hidden = 4096;
+	model.rounds = 3;
+	/* The first context checks the kernels, in host memory. */
+	berth_sched_close(new_context(_metadata, FFN, EXAMPLE, OPTS(ON_GPU)));
+	before = get_knob(HOST_BYTES) - own_host_bytes;
+	play(_metadata, comm, model, memory_of(true, true));
+	/* A round may come twice, if it is resent. */
+	rows = (model.rounds + model.micro_batches) * model.batch * (model.top_k + model.shared);
+	if (berth_comm_rank(comm) == berth_comm_ranks(comm) - 1)
+		rows = 0;
+	ASSERT_LT(get_knob(HOST_BYTES) - own_host_bytes - before,
+		  (int64_t)(model.hidden + rows * scales_of(&model) * sizeof(float)));
+}
+
+static void play_each_format_without_the_host(RANK)
+{
+	static const uint32_t flags[] = { 0, BERTH_EXCHANGE_FFN_SUM, BERTH_EXCHANGE_INT8,
+					  BERTH_EXCHANGE_FP8 | BERTH_EXCHANGE_FFN_SUM };
+	struct model model = small;
+
+	for (size_t i = 0; i < ARRAY_SIZE(flags); i++) {
+		model.flags = flags[i];
+		model.type = i % 3 ? BERTH_F16 : BERTH_F32;
+		model.padding = i < 2;
+		model.packed = i > 1;
+		play_without_the_host(_metadata, comm, model);
+	}
+}
+
+static uint32_t failover_flags;
+
+static void fail_over_without_the_host(RANK)
+{
+	struct model model = small;
+
+	model.flags = failover_flags;
+	model.replicas = true;
+	model.fatal_batch = 1;
+	play_without_the_host(_metadata, comm, model);
+}
+
+TEST_STAND_IN(no_row_passes_through_host_memory)
+{
+	NEED_KERNEL();
+	ranks_share_a_gpu = true;
+	run_gpu_job(_metadata, 3, play_each_format_without_the_host, -1);
+	run_gpu_job(_metadata, 3, fail_over_without_the_host, 0);
+	failover_flags = BERTH_EXCHANGE_INT8 | BERTH_EXCHANGE_FFN_SUM;
+	run_gpu_job(_metadata, 3, fail_over_without_the_host, 0);
+}
+
+static void check_fallback(TESTER, const char *reason)
+{
+	struct berth_sched *sched = new_context(_metadata, ATTENTION, EXAMPLE, OPTS(ON_GPU));
+
+	OK(berth_exchange_init(sched, MODEL(.hidden = 8, .type = BERTH_F16), 0));
+	CHECK(strstr(info_of(_metadata, sched).fallbacks, "device rows on the CPU"));
+	CHECK(strstr(info_of(_metadata, sched).fallbacks, reason));
+	berth_sched_close(sched);
+}
+
+TEST_STAND_IN(a_kernel_that_does_not_load_is_a_fallback)
+{
+	NEED_KERNEL();
+	set_knob(FAIL_MODULE, CODE_INVALID);
+	check_fallback(_metadata, "ModuleLoadData");
+}
+
+/* Each rank decides for itself, since both ways give the same bits. */
+static void play_with_a_wrong_kernel(RANK)
+{
+	struct model model = small;
+
+	if (rank != 1) {
+		set_knob(SPOIL_KERNEL, 1);
+		check_fallback(_metadata, "differs from the CPU's");
+	}
+	model.flags = BERTH_EXCHANGE_FP8 | BERTH_EXCHANGE_FFN_SUM;
+	play(_metadata, comm, model, memory_of(true, true));
+}
+
+TEST_STAND_IN(a_rank_whose_kernel_is_wrong_computes_on_the_cpu)
+{
+	NEED_KERNEL();
+	run_gpu_job(_metadata, 3, play_with_a_wrong_kernel, -1);
 }
 
 static void play_with_newcomers(RANK)

@@ -461,9 +461,10 @@ static inline void play(TESTER, struct berth_comm *comm, struct model model, str
 		serve(_metadata, &player);
 	else
 		attend(_metadata, &player);
-	/* Nobody awaits a round with no rows: it may be on a stream, or its session gone. */
+	/* Nobody awaits a round with no rows: it may be on a stream, or its peer gone. */
 	ret = berth_comm_synchronize(info_of(_metadata, player.sched).comm, PATIENCE);
-	OK(rank < ffn_ranks && ret == -EPIPE ? 0 : ret);
+	OK((rank < ffn_ranks && ret == -EPIPE) || (model.fatal_batch && ret == -ECONNRESET) ? 0
+											    : ret);
 	berth_sched_close(player.sched);
 	OK(berth_pool_get_info(pool, &info));
 	ASSERT_EQ(model.threads > 1, !!(info.flags & BERTH_POOL_IS_STARTED));

@@ -10,7 +10,7 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 touch "$scratch"/{ptx,amd}
 
-# Fused multiply-adds would round differently from the host.
+# A multiply and an add that the compiler fused would round differently from the host.
 flags=(-O2 -std=gnu++17 -Wall -Wextra -ffreestanding -ffp-contract=off -Iinclude -nostdlibinc
 	--cuda-device-only -nogpuinc -nogpulib)
 # The driver compiles this PTX for any later GPU. An installed toolkit must not raise its version.

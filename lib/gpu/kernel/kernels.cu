@@ -3,6 +3,7 @@
 #pragma clang force_cuda_host_device begin
 #include "copy.h"
 #include "reduce.h"
+#include "rows.h"
 #pragma clang force_cuda_host_device end
 
 #ifdef __HIP__
@@ -21,4 +22,14 @@ extern "C" __attribute__((global)) void berth_reduce_kernel(const struct gpu_red
 extern "C" __attribute__((global)) void berth_copy_kernel(const struct gpu_copies copies)
 {
 	copy_in_thread(&copies, BLOCK, THREAD);
+}
+
+extern "C" __attribute__((global)) void berth_sum_kernel(const struct gpu_row_sums sums)
+{
+	sum_in_thread(&sums, BLOCK, THREAD);
+}
+
+extern "C" __attribute__((global)) void berth_quantise_kernel(const struct gpu_quantisation job)
+{
+	quantise_in_thread(&job, BLOCK, THREAD);
 }

@@ -67,7 +67,7 @@ static char *outputs_of(const struct berth_sched *sched, size_t session, size_t 
 {
 	const struct layout *layout = &sched->layout;
 
-	if (!sched->comm || sched->exchange->ffn_sum)
+	if (!sched->comm || has_shared_outputs(sched->exchange))
 		return NULL;
 	if (sched->peers[session].direct)
 		return sched->peers[session].direct + attention_row_at(layout, micro_batch, 0);
@@ -127,7 +127,7 @@ static void sort(struct berth_sched *sched)
 	list_groups(sorter);
 	for (size_t entry = 0; entry < sched->results.count; entry++)
 		place_entry(sched, entry);
-	for (size_t row = 0; sched->exchange->ffn_sum && row < sorter->batch.rows; row++)
+	for (size_t row = 0; has_shared_outputs(sched->exchange) && row < sorter->batch.rows; row++)
 		sorter->outputs[row] = sorter->spare + row * sched->layout.shape.to_attention_bytes;
 	for (size_t group = 0; group < sorter->batch.groups; group++)
 		sorter->counts[sorter->groups[group].expert] = 0;
@@ -232,6 +232,8 @@ static int take_batch(struct berth_sched *sched, void *packed, struct berth_batc
 		sort(sched);
 		ret = exchange->quantise ? read_scales(sched) : 0;
 	}
+	if (!ret && sched->on_device && exchange->ffn_sum)
+		ret = berth_reduce_fetch_weights(sched);
 	if (!ret && packed)
 		ret = pack(sched, packed, operation);
 	/* The GPU failed after rounds were consumed, and their sessions must not wait for ever. */
@@ -290,8 +292,8 @@ static int return_batch(struct berth_sched *sched, const void *packed, struct op
 		ret = planned ? 0 : berth_reduce_plan(sched, packed, from_device, operation);
 		if (ret)
 			return ret;
-		/* The stream has finished with the batch, and the sums are made in host memory. */
-		operation->has_stream = false;
+		/* If the host sums, the stream has finished with the batch. */
+		operation->has_stream = uses_kernels(exchange, from_device);
 	} else {
 		for (size_t entry = 0; !planned && entry < sched->results.count; entry++)
 			plan_return(sched, entry, packed, from_device);

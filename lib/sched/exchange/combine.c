@@ -133,6 +133,21 @@ static void sum(const struct summing *summing)
 			   summing);
 }
 
+/* The last round's output may still be being copied out of the buffer in which it was summed. */
+static int await_last_output(struct berth_sched *sched, const struct operation *operation)
+{
+	return berth_sched_await_gpu(sched, sched->copier.output_read, NULL, operation->deadline);
+}
+
+static int queue_output(const struct summing *summing, void *output, struct gpu_stream *stream)
+{
+	const struct copier *copier = &summing->sched->copier;
+
+	return gpu_call(copier->gpu, copy, output, summing->output,
+			summing->tokens * summing->sched->exchange->row_bytes, stream)
+		       ?: gpu_call(copier->gpu, event_record, copier->output_read, stream);
+}
+
 static int sum_through_host(struct summing *summing, const struct operation *operation)
 {
 	struct berth_sched *sched = summing->sched;
@@ -142,9 +157,7 @@ static int sum_through_host(struct summing *summing, const struct operation *ope
 	int ret = berth_exchange_staging(sched, &staging);
 
 	if (!ret && operation->on_device) {
-		/* The last round's output may still be being copied out of the staging memory. */
-		ret = berth_gpu_await_event(copier->gpu, copier->staging_read,
-					    berth_time_left(operation->deadline));
+		ret = await_last_output(sched, operation);
 		summing->output = staging.output;
 	}
 	if (!ret && sched->on_device) {
@@ -157,12 +170,34 @@ static int sum_through_host(struct summing *summing, const struct operation *ope
 	if (ret)
 		return ret;
 	sum(summing);
-	if (!operation->on_device)
-		return 0;
-	ret = gpu_call(copier->gpu, copy, output, staging.output,
-		       summing->tokens * sched->exchange->row_bytes, operation->stream);
-	return ret ? ret
-		   : gpu_call(copier->gpu, event_record, copier->staging_read, operation->stream);
+	return operation->on_device ? queue_output(summing, output, operation->stream) : 0;
+}
+
+static int sum_on_stream(const struct summing *summing, size_t micro_batch,
+			 struct gpu_stream *stream)
+{
+	struct berth_sched *sched = summing->sched;
+
+	return berth_gpu_rows_check(sched, summing->output, summing->tokens) ?:
+	       berth_gpu_rows_sum(sched, summing->tokens, describe_token, summing, stream) ?:
+	       berth_gpu_rows_record(sched, micro_batch, stream);
+}
+
+/*
+ * Without a communicator, others may write the rows as soon as the call has cleared the flags. So
+ * they are summed at once on the private stream, and only the output waits for the caller's.
+ */
+static int sum_at_once(struct summing *summing, const struct operation *operation)
+{
+	struct berth_sched *sched = summing->sched;
+	struct copier *copier = &sched->copier;
+	char *output = summing->output;
+
+	summing->output = sched->exchange->gpu.buffer;
+	return await_last_output(sched, operation) ?:
+	       berth_gpu_rows_sum(sched, summing->tokens, describe_token, summing, copier->stream) ?:
+	       berth_copier_finish(copier) ?:
+	       queue_output(summing, output, operation->stream);
 }
 
 static int sum_micro_batch(struct summing *summing, size_t micro_batch, size_t first,
@@ -186,6 +221,9 @@ static int sum_micro_batch(struct summing *summing, size_t micro_batch, size_t f
 	if (exchange->ffn_sum || exchange->sender.padded >> micro_batch & 1)
 		summing->result_of_slot =
 			exchange->sender.result_of_slot + micro_batch * sched->layout.slots;
+	if (uses_kernels(exchange, operation->on_device))
+		return sched->comm ? sum_on_stream(summing, micro_batch, operation->stream)
+				   : sum_at_once(summing, operation);
 	if (sched->on_device || operation->on_device)
 		return sum_through_host(summing, operation);
 	sum(summing);

@@ -157,8 +157,8 @@ static int fetch_tokens(struct sending *sending)
 	 * idle.
 	 */
 	if (!ret)
-		ret = berth_gpu_await_stream(copier->gpu, sending->operation.stream,
-					     berth_time_left(sending->operation.deadline));
+		ret = berth_sched_await_gpu(sending->sched, NULL, sending->operation.stream,
+					    sending->operation.deadline);
 	if (!ret)
 		ret = berth_copier_copy(copier, staging.tokens, sending->rows,
 					sending->args.count * sending->stride);
@@ -171,8 +171,12 @@ static int quantise(struct sending *sending)
 {
 	const struct exchange *exchange = sending->sched->exchange;
 	size_t rows = sending->args.count * rows_per_token(sending);
-	int ret = sending->operation.on_device ? fetch_tokens(sending) : 0;
+	int ret;
 
+	/* The smoothing factors are in host memory, and are usually larger than the tokens. */
+	if (uses_kernels(exchange, sending->operation.on_device) && !sending->args.smoothing)
+		return berth_gpu_rows_quantise(sending);
+	ret = sending->operation.on_device ? fetch_tokens(sending) : 0;
 	if (ret)
 		return ret;
 	berth_exchange_parallel_for(exchange, rows, rows * exchange->row_bytes, quantise_rows,
@@ -357,8 +361,8 @@ static int plan(struct sending *sending)
 		ret = check_and_route(sending);
 	sending->rows = sending->args.tokens;
 	sending->stride = exchange->row_bytes;
-	if (!ret && unlikely(only_keeps) && sending->operation.on_device)
-		ret = fetch_tokens(sending);
+	if (!ret && unlikely(exchange->gpu.in_use >> sending->micro_batch & 1))
+		ret = berth_gpu_rows_follow(sched, sending->micro_batch, &sending->operation);
 	if (!ret && exchange->quantise)
 		ret = quantise(sending);
 	if (ret)

@@ -129,7 +129,7 @@ static size_t spare_bytes(const struct berth_sched *sched)
 {
 	const struct berth_sched_layout *side = &sched->layout.sides[BERTH_SCHED_ATTENTION];
 
-	if (sched->exchange->ffn_sum)
+	if (has_shared_outputs(sched->exchange))
 		return min_size(sched->peer_count * sched->layout.slots *
 					sched->layout.shape.to_attention_bytes,
 				MAX_BYTES);
@@ -290,13 +290,12 @@ static int agree(struct berth_sched *sched, const struct berth_exchange_opts *op
 
 static void learn_ffn_ranks(struct berth_sched *sched, struct sender *sender)
 {
+	/* The ranks' parameters now have their numbers of local experts. */
+	berth_peers_connect(sched);
 	for (uint32_t rank = 0; rank < sched->modes->count; rank++)
 		sender->peer_of_rank[rank] = -1;
-	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++) {
+	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++)
 		sender->peer_of_rank[peer->rank] = peer - sched->peers;
-		peer->local_experts = min_size(sched->rank_params[peer->comm_rank].local_experts,
-					       FIRST_MASKED_ID);
-	}
 	for (uint32_t expert = 0; expert < sched->layout.shape.experts; expert++)
 		sender->defaults[expert] = (struct route){ expert % count_ffn_ranks(sched),
 							   expert / count_ffn_ranks(sched) };
@@ -312,6 +311,7 @@ void berth_exchange_free(struct berth_sched *sched)
 	if (sched->on_device && is_creator(sched))
 		berth_gpu_free(sched->copier.gpu->ordinal, exchange->sorter.spare);
 	berth_failover_free(sched);
+	berth_gpu_rows_close(sched);
 	free(exchange->sender.reserved);
 	free(exchange->memory);
 	free(exchange);
@@ -335,7 +335,7 @@ static int set_up(struct berth_sched *sched, const struct berth_exchange_opts *o
 			ret = fail(-EBUSY, "the context's scheduler has been used already");
 	}
 	if (!ret)
-		ret = allocate(sched, exchange);
+		ret = berth_gpu_rows_open(sched) ?: allocate(sched, exchange);
 	if (sched->comm)
 		ret = agree(sched, exchange ? &exchange->opts : &(struct berth_exchange_opts){ 0 },
 			    ret, timeout_ns);

@@ -89,9 +89,7 @@ struct sending {
 /* A round in flight, as it is needed to send it again. */
 struct kept_round {
 	bool is_kept;
-	struct sending sending; /* it points to copies in @memory */
-	char *tokens;
-	size_t device_bytes; /* of tokens that are kept on the GPU until they are needed */
+	struct sending sending; /* it points to copies in @memory, and perhaps on the GPU */
 	char *memory;
 	size_t capacity;
 };
@@ -158,6 +156,16 @@ struct sorter {
 	int32_t *sessions, *micro_batches, *layers, *tokens, *slots;
 };
 
+/* The exchange's work on the GPU. See gpu.c. */
+struct gpu_rows {
+	bool has_kernels; /* the window is on the GPU, and device rows are computed there */
+	/* An FFN rank's sums, or a session's quantised tokens; without a communicator, its output.
+	 */
+	char *buffer;
+	struct gpu_event *last_use[MAX_MICRO_BATCHES];
+	uint64_t in_use; /* a bit for each micro-batch whose event may not have completed */
+};
+
 /* The state of the thread that admits newcomers. See admit.c. */
 struct admission {
 	pthread_t thread;
@@ -198,6 +206,7 @@ struct exchange {
 	struct sorter sorter;
 	struct reducer reducer;
 	struct failover failover;
+	struct gpu_rows gpu;
 	struct admission admission;
 	char *memory; /* holds all the arrays */
 };
@@ -238,6 +247,15 @@ static inline bool is_in_place(const struct sending *sending)
 static inline size_t rows_per_token(const struct sending *sending)
 {
 	return sending->args.smoothing ? sending->sched->layout.shape.slots : 1;
+}
+
+/*
+ * Whether all batches have their outputs in one place. That is safe only if the return has read
+ * them by the time that it ends, which is so when the host sums them.
+ */
+static inline bool has_shared_outputs(const struct exchange *exchange)
+{
+	return exchange->ffn_sum && !exchange->gpu.has_kernels;
 }
 
 /* An entry is one round of an FFN rank's batch. */
@@ -328,9 +346,40 @@ typedef struct row_sum (*describe_sum_fn)(const void *arg, size_t index, struct 
 void berth_exchange_sum(const struct exchange *exchange, size_t count, size_t rows,
 			describe_sum_fn describe, const void *arg);
 
+/* gpu.c */
+
+/* Decides whether the kernels are used. If they should be but cannot, that is a fallback. */
+int berth_gpu_rows_open(struct berth_sched *sched);
+void berth_gpu_rows_close(struct berth_sched *sched);
+/* Notes that the work queued on @stream so far uses a session's micro-batch. */
+int berth_gpu_rows_record(struct berth_sched *sched, size_t micro_batch, struct gpu_stream *stream);
+/* Waits on the host for that work. @micro_batches has a bit for each. */
+int berth_gpu_rows_await(struct berth_sched *sched, uint64_t micro_batches, int64_t deadline);
+/* Makes the operation's stream wait for a micro-batch that is in use, or else waits on the host. */
+int berth_gpu_rows_follow(struct berth_sched *sched, size_t micro_batch,
+			  const struct operation *operation);
+/* Checks that the caller's buffer has @count rows, since a kernel's fault ends all use of the GPU.
+ */
+int berth_gpu_rows_check(const struct berth_sched *sched, const void *rows, size_t count);
+/* Returns where an FFN rank writes its sums for that round. */
+char *berth_gpu_rows_outgoing(const struct berth_sched *sched, size_t session, size_t micro_batch);
+/* Queues @count sums. Their inputs have one stride, and start in ascending order in one buffer. */
+int berth_gpu_rows_sum(const struct berth_sched *sched, size_t count, describe_sum_fn describe,
+		       const void *arg, struct gpu_stream *stream);
+/* Queues the quantisation of the round's tokens, and makes the result its rows. */
+int berth_gpu_rows_quantise(struct sending *sending);
+
+/* Whether rows in that kind of memory are summed and quantised on the GPU. */
+static inline bool uses_kernels(const struct exchange *exchange, bool rows_on_device)
+{
+	return rows_on_device && exchange->gpu.has_kernels;
+}
+
 /* reduce.c */
 
-/* Lists the sums of the open batch, and plans their delivery. */
+/* Copies the weight lists of a new batch from a device window to the host. */
+int berth_reduce_fetch_weights(struct berth_sched *sched);
+/* Lists the sums of the open batch, and plans their delivery. It queues those for the GPU. */
 int berth_reduce_plan(struct berth_sched *sched, const char *packed, bool from_device,
 		      const struct operation *operation);
 /*

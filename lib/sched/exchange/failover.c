@@ -89,23 +89,27 @@ static size_t device_offset(const struct berth_sched *sched, size_t micro_batch)
 	return micro_batch * sched->layout.shape.batch * sched->exchange->row_bytes;
 }
 
-/* The copy precedes the round's signals on the stream, so it is done once any rank has answered. */
-static int keep_on_device(const struct sending *sending, size_t bytes)
+static int keep_on_device(struct sending *kept, size_t bytes)
 {
-	struct berth_sched *sched = sending->sched;
+	struct berth_sched *sched = kept->sched;
 	struct failover *failover = &sched->exchange->failover;
 	struct gpu *gpu = sched->copier.gpu;
+	const char *tokens = kept->rows;
+	char *target;
 	int ret = 0;
 
+	/* Tokens that were quantised on the GPU are in a buffer of their micro-batch already. */
+	if (!bytes || sched->exchange->quantise)
+		return 0;
 	if (!failover->device_tokens)
 		ret = berth_gpu_alloc(gpu->ordinal,
 				      device_offset(sched, sched->layout.shape.micro_batches),
 				      (void **)&failover->device_tokens);
-	return ret
-		       ?: gpu_call(gpu, copy,
-				   failover->device_tokens +
-					   device_offset(sched, sending->micro_batch),
-				   sending->rows, bytes, sending->operation.stream);
+	if (ret)
+		return ret;
+	kept->rows = target = failover->device_tokens + device_offset(sched, kept->micro_batch);
+	return gpu_call(gpu, copy, target, tokens, bytes, kept->operation.stream)
+		       ?: berth_gpu_rows_record(sched, kept->micro_batch, kept->operation.stream);
 }
 
 int berth_failover_keep(const struct sending *sending)
@@ -123,7 +127,8 @@ int berth_failover_keep(const struct sending *sending)
 		(args->replicas == 1 && !sched->admits_newcomers) || is_in_place(sending)
 			? 0
 			: args->count * rows_per_token(sending) * sending->stride;
-	size_t bytes = table_bytes + id_bytes + weight_bytes + token_bytes;
+	size_t bytes = table_bytes + id_bytes + weight_bytes +
+		       (sending->operation.on_device ? 0 : token_bytes);
 	char *end;
 
 	if (bytes > kept->capacity) {
@@ -140,13 +145,11 @@ int berth_failover_keep(const struct sending *sending)
 		kept->sending.args.placement = append(&end, args->placement, table_bytes);
 	kept->sending.args.experts = append(&end, args->experts, id_bytes);
 	kept->sending.args.weights = append(&end, args->weights, weight_bytes);
-	kept->tokens = end;
-	kept->device_bytes = sending->operation.on_device ? token_bytes : 0;
+	if (sending->operation.on_device)
+		return keep_on_device(&kept->sending, token_bytes);
 	if (token_bytes)
-		kept->sending.rows = kept->tokens;
-	if (kept->device_bytes)
-		return keep_on_device(sending, token_bytes);
-	copy_bytes(sched->exchange->kernels, kept->tokens, sending->rows, token_bytes);
+		kept->sending.rows = end;
+	copy_bytes(sched->exchange->kernels, end, sending->rows, token_bytes);
 	return 0;
 }
 
@@ -162,15 +165,6 @@ void berth_failover_free(struct berth_sched *sched)
 
 /* Resending it */
 
-static int fetch_kept_tokens(struct berth_sched *sched, struct kept_round *kept)
-{
-	const char *from = sched->exchange->failover.device_tokens +
-			   device_offset(sched, kept->sending.micro_batch);
-
-	return berth_copier_copy(&sched->copier, kept->tokens, from, kept->device_bytes)
-		       ?: berth_copier_finish(&sched->copier);
-}
-
 static int plan_resend(struct berth_sched *sched, struct kept_round *kept, int64_t deadline)
 {
 	struct failover *failover = &sched->exchange->failover;
@@ -178,7 +172,7 @@ static int plan_resend(struct berth_sched *sched, struct kept_round *kept, int64
 	int ret;
 
 	sending.outbox = &failover->outbox;
-	sending.operation = (struct operation){ 0 };
+	sending.operation = (struct operation){ .on_device = kept->sending.operation.on_device };
 	sending.is_resend = true;
 	/* The first routing reports lost experts without a wait. More may be lost during the wait.
 	 */
@@ -188,8 +182,8 @@ static int plan_resend(struct berth_sched *sched, struct kept_round *kept, int64
 					  berth_time_left(deadline));
 	if (!ret)
 		ret = berth_dispatch_route(&sending);
-	if (!ret && kept->device_bytes)
-		ret = fetch_kept_tokens(sched, kept);
+	if (!ret)
+		ret = berth_gpu_rows_await(sched, UINT64_C(1) << sending.micro_batch, deadline);
 	if (ret)
 		return ret;
 	berth_dispatch_plan(&sending);
@@ -197,9 +191,13 @@ static int plan_resend(struct berth_sched *sched, struct kept_round *kept, int64
 	return 0;
 }
 
-static int deliver_resend(struct berth_sched *sched, int64_t deadline)
+/* Tokens on the GPU are sent on the private stream, since the dispatch's may no longer exist. */
+static int deliver_resend(struct berth_sched *sched, const struct kept_round *kept,
+			  int64_t deadline)
 {
-	struct operation operation = { .timeout_ns = berth_time_left(deadline),
+	struct operation operation = { .has_stream = kept->sending.operation.on_device,
+				       .stream = sched->copier.stream,
+				       .timeout_ns = berth_time_left(deadline),
 				       .deadline = deadline };
 	int ret = berth_deliver(sched, &sched->exchange->failover.delivery, (struct call_key){ 0 },
 				&operation);
@@ -224,7 +222,7 @@ int berth_failover_finish_round(struct berth_sched *sched, int64_t deadline)
 	do {
 		ret = missing ? plan_resend(sched, kept, deadline) : 0;
 		if (!ret)
-			ret = deliver_resend(sched, deadline);
+			ret = deliver_resend(sched, kept, deadline);
 		if (!ret)
 			ret = berth_await_answers(sched, round, AWAIT_RESEND, &missing,
 						  berth_time_left(deadline));

@@ -112,7 +112,9 @@ int berth_exchange_ffn_staging(struct berth_sched *sched, struct ffn_staging *st
 
 	if (sched->exchange->ffn_sum) {
 		lists = align_up(sched->peer_count * layout->descriptor_bytes, CACHE_LINE);
-		results = rows * layout->shape.to_attention_bytes;
+		results = sched->exchange->gpu.has_kernels
+				  ? 0
+				  : rows * layout->shape.to_attention_bytes;
 	}
 	ret = berth_copier_staging(&sched->copier, scales + lists + results, &staging->scales);
 	staging->weight_lists = ret ? NULL : staging->scales + scales;

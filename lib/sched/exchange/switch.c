@@ -105,7 +105,7 @@ static int await_streams(struct berth_sched *sched, int64_t deadline)
 	int ret = berth_comm_synchronize(sched->comm, berth_time_left(deadline));
 
 	/* What did not reach a peer is resent. */
-	return means_gone(ret) ? 0 : ret;
+	return ret && !means_gone(ret) ? ret : berth_gpu_rows_await(sched, UINT64_MAX, deadline);
 }
 
 static int switch_if_due(struct berth_sched *sched, int64_t deadline)

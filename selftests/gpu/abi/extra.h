@@ -62,7 +62,6 @@ struct graph;
 	  CUmemAllocationGranularity_flags)						\
 	X(cuMemCreate, , CUmemGenericAllocationHandle *, size_t, const CUmemAllocationProp *, \
 	  unsigned long long)								\
-	X(cuStreamWaitEvent, , CUstream, CUevent, unsigned int)				\
 	X(cuLaunchHostFunc, , CUstream, void (*)(void *), void *)			\
 	X(cuStreamBeginCapture, _v2, CUstream, CUstreamCaptureMode)			\
 	X(cuStreamEndCapture, , CUstream, CUgraph *)					\
@@ -82,7 +81,6 @@ struct graph;
 #define HIP_EXTRA_CALLS(X)								\
 	X(hipPeekAtLastError, , void)							\
 	X(hipMallocManaged, , void **, size_t, unsigned int)				\
-	X(hipStreamWaitEvent, , hipStream_t, hipEvent_t, unsigned int)			\
 	X(hipStreamAddCallback, , hipStream_t, void (*)(hipStream_t, hipError_t, void *), \
 	  void *, unsigned int)								\
 	X(hipStreamBeginCapture, , hipStream_t, hipStreamCaptureMode)			\

@@ -1,6 +1,6 @@
 #!/bin/bash
 # SPDX-License-Identifier: MIT
-# The builds of the reduction kernel that the library embeds.
+# The builds of the kernels that the library embeds.
 # shellcheck source=selftests/support/tap.sh
 source "$(dirname "$0")/../../support/tap.sh"
 cd "$(dirname "$0")/../../.." || exit
@@ -19,7 +19,8 @@ test_nvidias_assembler_takes_the_ptx_for_every_gpu() {
 	[[ -s $tmp/kernel.ptx ]] || skip "this build has no reduction kernel"
 	ptxas --help | grep -q sm_120 || skip "ptxas is older than CUDA 12.8"
 	for gpu in 75 80 86 89 90 100 120; do
-		gives 0 "0 bytes stack frame, 0 bytes spill stores" ptxas -v "-arch=sm_$gpu" "$tmp/kernel.ptx" -o "$tmp/cubin"
+		ptxas -v "-arch=sm_$gpu" "$tmp/kernel.ptx" -o "$tmp/cubin" &>"$tmp/report"
+		same "0 bytes stack frame, 0 bytes spill stores" "$(grep -o '[0-9]* bytes stack frame, [0-9]* bytes spill stores' "$tmp/report" | sort -u)"
 	done
 }
 
@@ -28,7 +29,11 @@ test_the_ptx_rounds_exactly_and_never_waits() {
 	extract_ptx "$BUILD/lib/libberth.a"
 	[[ -s $tmp/kernel.ptx ]] || skip "this build has no reduction kernel"
 	grep -q 'div[.]rn[.]f32' "$tmp/kernel.ptx"
-	same "" "$(grep -E '[.](ftz|approx|full|volatile)[.]|\b(fma|bar|barrier|atom)[.]' "$tmp/kernel.ptx")"
+	same "" "$(grep -E '[.](ftz|approx|full|volatile)[.]|\b(bar|barrier|atom)[.]' "$tmp/kernel.ptx")"
+	# ptxas may fuse a multiply and an add that name no rounding mode.
+	same "" "$(grep -E '\b(mul|add|sub)[.]f(32|64)' "$tmp/kernel.ptx")"
+	# Only the weighted sum has fused multiply-adds on the host.
+	same berth_sum_kernel "$(awk '/[.](entry|func) / { name = $NF } /\tfma[.]/ { print name }' "$tmp/kernel.ptx" | tr -d '(' | sort -u)"
 }
 
 test_a_build_without_clang_says_so_and_goes_on() {

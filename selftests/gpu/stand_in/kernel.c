@@ -5,6 +5,7 @@
  */
 #include "lib/gpu/kernel/copy.h"
 #include "lib/gpu/kernel/reduce.h"
+#include "lib/gpu/kernel/rows.h"
 #include "model.h"
 
 struct gpu_kernel {
@@ -50,6 +51,14 @@ int launch_kernel(struct gpu_kernel *kernel, const unsigned int shape[7], struct
 		work.action = DO_COPY_LIST;
 		work.copies = *(struct gpu_copies *)arguments[0];
 		right[0] = work.copies.blocks;
+	} else if (kernel->index == GPU_KERNEL_SUM) {
+		work.action = DO_SUM;
+		work.sums = *(struct gpu_row_sums *)arguments[0];
+		right[0] = work.sums.count * work.sums.blocks_per_row;
+	} else if (kernel->index == GPU_KERNEL_QUANTISE) {
+		work.action = DO_QUANTISE;
+		work.quantisation = *(struct gpu_quantisation *)arguments[0];
+		right[0] = work.quantisation.count * work.quantisation.blocks_per_row;
 	} else {
 		work.action = DO_REDUCE;
 		work.reduction = *(struct gpu_reduction *)arguments[0];
@@ -80,34 +89,98 @@ __attribute__((no_sanitize("thread"))) void run_copy_kernel(uint32_t blocks, voi
 			copy_in_thread(&copies, block, thread);
 }
 
-/* The host cannot touch device addresses, so the kernel gets a copy with the same alignment. */
-static char *place_like(const struct work *work, const void *address, bool writing, char *room)
+/* The host cannot touch device addresses, so a kernel works on copies with the same alignment. */
+struct mirror {
+	const char *address;
+	size_t bytes;
+	char *memory, *data;
+};
+
+#define KERNEL_READS (1U << 0)
+#define KERNEL_WRITES (1U << 1)
+
+static void *open_mirror(const struct work *work, struct mirror *mirror, const void *address,
+			 size_t bytes, unsigned int access)
 {
-	if (!is_addressable(work->device, address, work->reduction.bytes, writing))
-		poison("a kernel touched %llu bytes at %p",
-		       (unsigned long long)work->reduction.bytes, address);
-	return room + (uintptr_t)address % GPU_PACK_BYTES;
+	size_t skew = (uintptr_t)address % GPU_PACK_BYTES;
+
+	*mirror = (struct mirror){ address, bytes, must_allocate(skew + bytes + !bytes), NULL };
+	mirror->data = mirror->memory + skew;
+	if (bytes && !is_addressable(work->device, address, bytes, access & KERNEL_WRITES))
+		poison("a kernel touched %zu bytes at %p", bytes, address);
+	if (access & KERNEL_READS)
+		move_for_kernel(work->device, mirror->data, address, bytes, false);
+	return mirror->data;
 }
+
+/* The first is the one that the kernel has written. */
+static void close_mirrors(const struct work *work, struct mirror *mirrors, size_t count)
+{
+	*mirrors->data ^= !!knob(SPOIL_KERNEL);
+	move_for_kernel(work->device, mirrors->data, mirrors->address, mirrors->bytes, true);
+	for (size_t i = 0; i < count; i++)
+		free(mirrors[i].memory);
+}
+
+#define RUN_GRID(in_thread, argument, blocks)                                           \
+	do {                                                                            \
+		pthread_mutex_unlock(&lock);                                            \
+		for (uint32_t block = 0; block < (blocks); block++)                     \
+			for (uint32_t thread = 0; thread < GPU_BLOCK_THREADS; thread++) \
+				in_thread(argument, block, thread);                     \
+		pthread_mutex_lock(&lock);                                              \
+	} while (0)
 
 void run_reduction(const struct work *work)
 {
 	struct gpu_reduction copy = work->reduction;
-	size_t stride = align_up(copy.bytes, GPU_PACK_BYTES) + GPU_PACK_BYTES;
-	char *room = must_allocate((copy.source_count + 1) * stride);
+	struct mirror mirrors[1 + GPU_MAX_SOURCES];
 
-	copy.target = place_like(work, copy.target, true, room);
-	for (uint32_t i = 0; i < copy.source_count; i++) {
-		char *source = place_like(work, copy.sources[i], false, room + (i + 1) * stride);
+	copy.target = open_mirror(work, mirrors, copy.target, copy.bytes, KERNEL_WRITES);
+	for (uint32_t i = 0; i < copy.source_count; i++)
+		copy.sources[i] = open_mirror(work, &mirrors[1 + i], copy.sources[i], copy.bytes,
+					      KERNEL_READS);
+	RUN_GRID(reduce_in_thread, &copy, copy.blocks);
+	close_mirrors(work, mirrors, 1 + copy.source_count);
+}
 
-		move_for_kernel(work->device, source, copy.sources[i], copy.bytes, false);
-		copy.sources[i] = source;
+void run_sums(const struct work *work)
+{
+	struct gpu_row_sums copy = work->sums;
+	size_t row_bytes = (size_t)copy.hidden * GPU_VALUE_BYTES(copy.type), end = 0;
+	struct mirror mirrors[2];
+
+	for (typeof(&copy.sums[0]) sum = copy.sums; sum < copy.sums + copy.count; sum++)
+		for (int term = sum->first_term; term < sum->first_term + sum->terms; term++)
+			end = max_size(end, copy.terms[term].row * copy.stride + row_bytes);
+	copy.output =
+		open_mirror(work, mirrors, copy.output, copy.count * row_bytes, KERNEL_WRITES);
+	copy.rows = open_mirror(work, &mirrors[1], copy.rows, end, KERNEL_READS);
+	RUN_GRID(sum_in_thread, &copy, copy.count * copy.blocks_per_row);
+	close_mirrors(work, mirrors, ARRAY_SIZE(mirrors));
+}
+
+void run_quantisation(const struct work *work)
+{
+	struct gpu_quantisation copy = work->quantisation;
+	size_t groups = GPU_GROUPS(copy.hidden),
+	       maxima_bytes = copy.count * groups * sizeof(uint32_t);
+	size_t last_row_bytes = copy.hidden + (copy.is_fp8 ? groups : 1) * sizeof(float);
+	struct mirror mirrors[3];
+
+	copy.rows = open_mirror(work, &mirrors[1], copy.rows,
+				(size_t)copy.count * copy.hidden * GPU_VALUE_BYTES(copy.type),
+				KERNEL_READS);
+	if (copy.finds_maxima) {
+		copy.maxima = open_mirror(work, mirrors, copy.maxima, maxima_bytes, KERNEL_WRITES);
+	} else {
+		/* The bytes between the rows must keep their values. */
+		copy.output = open_mirror(work, mirrors, copy.output,
+					  (copy.count - 1) * copy.stride + last_row_bytes,
+					  KERNEL_READS | KERNEL_WRITES);
+		copy.maxima =
+			open_mirror(work, &mirrors[2], copy.maxima, maxima_bytes, KERNEL_READS);
 	}
-	pthread_mutex_unlock(&lock);
-	for (uint32_t block = 0; block < copy.blocks; block++)
-		for (uint32_t thread = 0; thread < GPU_BLOCK_THREADS; thread++)
-			reduce_in_thread(&copy, block, thread);
-	pthread_mutex_lock(&lock);
-	*(char *)copy.target ^= !!knob(SPOIL_KERNEL);
-	move_for_kernel(work->device, copy.target, work->reduction.target, copy.bytes, true);
-	free(room);
+	RUN_GRID(quantise_in_thread, &copy, copy.count * copy.blocks_per_row);
+	close_mirrors(work, mirrors, copy.finds_maxima ? 2 : 3);
 }

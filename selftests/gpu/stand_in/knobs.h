@@ -29,7 +29,7 @@
 	X(WAITS_PASS) /* a wait on host memory does not hold its stream */		\
 	X(CHUNK_BYTES) /* HIP reports allocations in chunks of this size, as it does mapped memory */ \
 	X(HOLD_LAUNCH) /* if 1, the next launch makes it 2, and blocks until it is cleared */ \
-	X(SPOIL_KERNEL) /* the reduction gets one bit of each result wrong */		\
+	X(SPOIL_KERNEL) /* each kernel but the copy gets one bit of its result wrong */	\
 	/* The driver's code with which that kind of call fails. */			\
 	X(FAIL_INIT) X(FAIL_CONTEXT) X(FAIL_ALLOC) X(FAIL_FREE) X(FAIL_REGISTER) X(FAIL_COPY) \
 	X(FAIL_STREAM) X(FAIL_EVENT) X(FAIL_VALUE) X(FAIL_ENABLE_PEER) X(FAIL_IPC_EXPORT) \

@@ -170,6 +170,8 @@ enum action {
 	DO_FILL,
 	DO_REDUCE,
 	DO_COPY_LIST,
+	DO_SUM,
+	DO_QUANTISE,
 	DO_WAIT,
 	DO_WRITE,
 	DO_FOLLOW,
@@ -194,7 +196,11 @@ struct work {
 	void (*callback)(struct gpu_stream *stream, int code, void *arg);
 	struct gpu_stream *stream;
 	void *arg;
-	struct gpu_reduction reduction;
+	union {
+		struct gpu_reduction reduction;
+		struct gpu_row_sums sums;
+		struct gpu_quantisation quantisation;
+	};
 	struct gpu_copies copies;
 };
 
@@ -220,6 +226,8 @@ int find_kernel(void *module, const char *name, struct gpu_kernel **kernel);
 int launch_kernel(struct gpu_kernel *kernel, const unsigned int shape[7], struct gpu_stream *stream,
 		  void **arguments);
 void run_reduction(const struct work *work);
+void run_sums(const struct work *work);
+void run_quantisation(const struct work *work);
 /* It takes the host's addresses, and does not need the lock. */
 void run_copy_kernel(uint32_t blocks, void *to, const void *from, size_t bytes);
 

@@ -303,6 +303,12 @@ void do_work(const struct work *work)
 	case DO_COPY_LIST:
 		copy_list(work);
 		break;
+	case DO_SUM:
+		run_sums(work);
+		break;
+	case DO_QUANTISE:
+		run_quantisation(work);
+		break;
 	case DO_WAIT:
 		await_value(work);
 		break;

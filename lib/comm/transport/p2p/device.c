@@ -51,24 +51,6 @@ void berth_device_fail(struct rank_device *device, int error)
 	snprintf(device->fatal_text, sizeof(device->fatal_text), "%s", berth_last_error());
 }
 
-/*
- * Mapped (VMM) memory may consist of several adjacent allocations. CUDA identifies memory that is
- * not VMM by allowing an IPC handle for it, but HIP does not.
- */
-static bool is_allocated(struct gpu_pointer pointer, const char *buffer, size_t bytes)
-{
-	const struct gpu *gpu = pointer.gpu;
-
-	while ((size_t)(pointer.base + pointer.bytes - buffer) < bytes) {
-		if (pointer.export == GPU_EXPORT_IPC && gpu->ops->platform == BERTH_PLATFORM_CUDA)
-			return false;
-		if (berth_gpu_locate(pointer.base + pointer.bytes, &pointer) ||
-		    pointer.memory != GPU_MEMORY_DEVICE || pointer.gpu != gpu)
-			return false;
-	}
-	return true;
-}
-
 int berth_device_check_buffer(const struct rank_device *device, const void *buffer, size_t bytes)
 {
 	struct gpu_pointer pointer;
@@ -79,7 +61,7 @@ int berth_device_check_buffer(const struct rank_device *device, const void *buff
 	if (pointer.memory != GPU_MEMORY_DEVICE || pointer.gpu != device->gpu)
 		return fail(-EINVAL, "%p is not memory of GPU %d, with which this rank joined",
 			    buffer, device->gpu->ordinal);
-	if (!is_allocated(pointer, buffer, bytes))
+	if (!berth_gpu_is_allocated(pointer, buffer, bytes))
 		return fail(-EINVAL, "%zu bytes at %p pass the end of their allocation", bytes,
 			    buffer);
 	return 0;
