@@ -40,6 +40,8 @@ bool berth_comm_grow_has_begun(const struct berth_comm *comm);
 
 /* Returns this rank's signals, which lie CACHE_LINE bytes apart. */
 const char *berth_window_signals(const struct berth_window *window);
+/* Sets a peer's signal without waiting, however much the network has queued for that peer. */
+int berth_window_send_notice(struct berth_window *window, int peer, uint32_t index, uint64_t value);
 /* Has @closing run before the window is closed, as it is with its communicator. */
 void berth_window_set_owner(struct berth_window *window, void (*closing)(void *owner), void *owner);
 

@@ -139,31 +139,6 @@ static int poll_for_sessions(void *arg)
 	return picked ? 0 : POLL_AGAIN;
 }
 
-/*
- * Keeps trying to tell the dropped sessions while it waits. A session that was suspended when it
- * was dropped would otherwise wait for ever once it resumed.
- */
-static int await_sessions(struct selection *selection, int64_t timeout_ns)
-{
-	struct berth_sched *sched = selection->sched;
-	int64_t deadline = unlikely(sched->owes_leave_notice) ? berth_deadline(timeout_ns) : 0;
-	bool last = !sched->owes_leave_notice;
-
-	for (;;) {
-		int ret;
-
-		if (unlikely(!last)) {
-			berth_peers_tell_dropped(sched);
-			last = next_slice(deadline, &timeout_ns);
-		}
-		ret = berth_sched_wait_for_flags(
-			sched, 0, sched->layout.sides[BERTH_SCHED_FFN].info_bytes,
-			poll_for_sessions, selection, timeout_ns, "a micro-batch");
-		if (likely(last) || ret != -ETIMEDOUT)
-			return ret;
-	}
-}
-
 static int consume(struct berth_sched *sched, struct peer *peer, int32_t filler)
 {
 	struct descriptor *descriptor = descriptor_of(sched, peer, peer->picked);
@@ -223,7 +198,9 @@ int berth_schedule_sessions(struct berth_sched *sched, uint32_t group_size, bool
 	/* Only a long wait checks for deaths, and while other groups have work no wait is long. */
 	if (sched->comm && !in_lockstep(&selection))
 		berth_comm_watch(sched->comm);
-	ret = await_sessions(&selection, timeout_ns);
+	ret = berth_sched_wait_for_flags(sched, 0, sched->layout.sides[BERTH_SCHED_FFN].info_bytes,
+					 poll_for_sessions, &selection, timeout_ns,
+					 "a micro-batch");
 
 	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++) {
 		if (ret || peer->picked < 0)

@@ -282,8 +282,6 @@ struct berth_sched {
 	bool lacks_ranks; /* a call has failed in a way that a newcomer could cure */
 	uint32_t admission_state;
 	uint32_t wakers; /* how many threads are using @comm to wake a wait */
-	/* A dropped session is yet to be told, because the network was full. */
-	bool owes_leave_notice;
 	uint32_t session; /* of an attention rank */
 	struct waiter waiter; /* used only without a communicator */
 
@@ -492,10 +490,8 @@ static inline void peer_count_round(struct peer *peer)
 void berth_peers_find(struct berth_sched *sched);
 /* Brings the peers up to date with the current generation. */
 void berth_peers_connect(struct berth_sched *sched);
-/* Tells the peers that this rank has left, as far as that is possible without waiting. */
+/* Tells the peers that this rank has left. It does not wait. */
 void berth_peers_leave(struct berth_sched *sched);
-/* Like berth_peers_leave(), but tells only the peers that have been dropped. */
-void berth_peers_tell_dropped(struct berth_sched *sched);
 
 /* params.c. If one rank finds a fault in these checks, all do. */
 

@@ -24,6 +24,21 @@ static void note_dropped(struct peer *peer)
 	fetch_or(&peer->record->flags, BERTH_SCHED_PEER_IS_DROPPED);
 }
 
+static void send_leave_notice(struct berth_sched *sched, struct peer *peer)
+{
+	char error_text[1024];
+
+	peer_set_awaited(peer, false);
+	if (peer->told || !sched->comm)
+		return;
+	peer->told = true;
+	/* If the peer is gone, that must not replace the message that says why this rank leaves. */
+	snprintf(error_text, sizeof(error_text), "%s", berth_last_error());
+	berth_window_send_notice(sched->window, peer->comm_rank, left_signal(sched, sched->rank),
+				 peer->dropped ? LEAVE_NOTICE_DROPPED : LEAVE_NOTICE_STOPPED);
+	berth_error_set("%s", error_text);
+}
+
 static void connect_peer(struct berth_sched *sched, struct peer *peer, int comm_rank)
 {
 	const struct rank_params *params = &sched->rank_params[comm_rank];
@@ -36,7 +51,6 @@ static void connect_peer(struct berth_sched *sched, struct peer *peer, int comm_
 		store_relaxed(&peer->dropped, false);
 	}
 	store_relaxed(&peer->record->flags, peer->dropped ? BERTH_SCHED_PEER_IS_DROPPED : 0);
-	sched->owes_leave_notice |= peer->dropped;
 	peer->comm_rank = comm_rank;
 	peer->error = 0;
 	peer->first_round = sched->rank_params[session_rank].first_round;
@@ -79,6 +93,8 @@ void berth_peers_connect(struct berth_sched *sched)
 			note_absent(sched, peer);
 		else
 			connect_peer(sched, peer, comm_rank);
+		if (peer->dropped)
+			send_leave_notice(sched, peer);
 	}
 }
 
@@ -231,40 +247,10 @@ void berth_peer_time(struct peer *peer, bool awaited)
 		store_relaxed(&record->longest_ns, ns);
 }
 
-static void send_leave_notice(struct berth_sched *sched, struct peer *peer)
-{
-	char error_text[1024];
-	int ret;
-
-	peer_set_awaited(peer, false);
-	peer->told |= !sched->comm || berth_comm_peer_error(sched->comm, peer->comm_rank);
-	if (peer->told)
-		return;
-	/* The put must not replace the error message that says why this rank is leaving. */
-	snprintf(error_text, sizeof(error_text), "%s", berth_last_error());
-	ret = berth_window_put_signal(sched->window, peer->comm_rank, 0, NULL, 0,
-				      left_signal(sched, sched->rank), BERTH_SIGNAL_SET,
-				      peer->dropped ? LEAVE_NOTICE_DROPPED : LEAVE_NOTICE_STOPPED,
-				      NULL, 0);
-	peer->told = !wait_was_cut(ret);
-	berth_error_set("%s", error_text);
-}
-
 void berth_peers_leave(struct berth_sched *sched)
 {
 	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++)
 		send_leave_notice(sched, peer);
-}
-
-void berth_peers_tell_dropped(struct berth_sched *sched)
-{
-	sched->owes_leave_notice = false;
-	for (struct peer *peer = sched->peers; peer < peers_end(sched); peer++) {
-		if (!peer->dropped)
-			continue;
-		send_leave_notice(sched, peer);
-		sched->owes_leave_notice |= !peer->told;
-	}
 }
 
 int berth_sched_drop(struct berth_sched *sched, int rank)
@@ -279,8 +265,8 @@ int berth_sched_drop(struct berth_sched *sched, int rank)
 			continue;
 		found = true;
 		note_dropped(peer);
+		send_leave_notice(sched, peer);
 	}
-	berth_peers_tell_dropped(sched);
 	return sched_leave(sched, found ? 0
 					: fail(-EINVAL,
 					       sched->comm ? "rank %d is not an attention rank"

@@ -107,6 +107,32 @@ TEST(a_stop_ends_a_dispatch_that_waits_for_the_network)
 	run_job(_metadata, 2, stop, 1);
 }
 
+/* The communicator stays open, so only the context's own notice can end the FFN rank's wait. */
+static void close_behind_the_backlog(RANK)
+{
+	struct berth_batch batch = { .size = sizeof(batch) };
+	int ret;
+
+	back_up(_metadata, comm, rank);
+	if (rank) {
+		while (!(ret = berth_exchange_batch(sched, NULL, &batch, NULL, PATIENCE)))
+			OK(berth_exchange_return(sched, NULL, NULL, PATIENCE));
+		FAILS(EPIPE, "closed its context", ret);
+		berth_sched_close(sched);
+		announce(1);
+	} else {
+		berth_sched_close(sched);
+		kill(shared->pids[1], SIGCONT);
+		AWAIT(1);
+	}
+}
+
+TEST(a_peer_hears_of_a_close_however_full_the_network_was)
+{
+	use_loopback_tcp();
+	run_job(_metadata, 2, close_behind_the_backlog, -1);
+}
+
 /* Each token goes once, and comes back as many rows. */
 #define SLOTS 16
 

@@ -89,6 +89,17 @@ const char *berth_window_signals(const struct berth_window *window)
 	return (const char *)window_line(window, window->comm->rank, 0);
 }
 
+int berth_window_send_notice(struct berth_window *window, int peer, uint32_t index, uint64_t value)
+{
+	struct put put = {
+		.index = index, .op = BERTH_SIGNAL_SET, .value = value, .flags = PUT_CONTROL
+	};
+	struct worker *worker = window->comm->worker;
+
+	worker_lock(worker);
+	return worker_leave(worker, berth_put_poll(window, peer, &put));
+}
+
 void berth_window_set_owner(struct berth_window *window, void (*closing)(void *owner), void *owner)
 {
 	window->closing = closing;
