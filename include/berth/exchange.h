@@ -14,10 +14,15 @@
  * call with other rows gives -EBUSY.
  *
  * The caller's rows may be in device memory, wherever the window is. The options and the rules for
- * streams are those of <berth/comm.h>. Ids, weights and tables must be in host memory. The host
- * also does the waiting and the arithmetic, so quantising waits for the stream, and no call can be
- * captured in a graph. Closing cancels work that is still on a stream, and even a combined round
- * may have some, so call berth_comm_synchronize() first.
+ * streams are those of <berth/comm.h>. Ids, weights and tables must be in host memory. If both the
+ * rows and the window are in device memory, kernels on the caller's stream quantise and sum the
+ * rows, with the same bits as the CPU. The CPU does that work if either is in host memory, for a
+ * dispatch with smoothing, and if the context's fallbacks say so. A dispatch or a return then first
+ * waits for the stream.
+ *
+ * The waits for other ranks are on the host, so no call can be captured in a graph. Closing cancels
+ * transfers that are still on a stream, and even a combined round may have some, so call
+ * berth_comm_synchronize() first.
  *
  * If an FFN rank dies or leaves, its rows go to the next replica of each expert in the placement.
  * That includes the rounds in flight, which their combines send again. If an expert has no replica
@@ -137,7 +142,8 @@ struct berth_dispatch {
 /*
  * Starts a round, or gives -EBUSY if all micro-batches are in flight. It waits for any FFN rank
  * that has not answered the last round in the same micro-batch, and may then wait as
- * berth_window_put() does. A call with invalid arguments sends nothing.
+ * berth_window_put() does. If a kernel has yet to sum that round, the call's stream waits for it,
+ * or the call itself if it has no stream. A call with invalid arguments sends nothing.
  *
  * To quantise, a row is multiplied by 127 divided by its greatest magnitude and rounded to even,
  * and the scale is the inverse of that factor. A row of zeros has the scale 0, and a row that is
@@ -211,8 +217,7 @@ BERTH_API int berth_exchange_batch(struct berth_sched *sched, void *packed,
  * the batch's outputs if that is NULL. Sessions that are gone are skipped. The inputs may be
  * overwritten afterwards, so if a stream reads them, pass that stream in @opts.
  *
- * With BERTH_EXCHANGE_FFN_SUM it sends each token's weighted sum instead. The host computes the
- * sums, so the call first waits for the stream, if there is one.
+ * With BERTH_EXCHANGE_FFN_SUM it sends each token's weighted sum instead.
  */
 BERTH_API int berth_exchange_return(struct berth_sched *sched, const void *packed,
 				    const struct berth_op_opts *opts, int64_t timeout_ns);

@@ -107,7 +107,9 @@ struct berth_sched_opts {
 
 /*
  * Checks every size, and writes nothing to the window. With a communicator it is
- * a collective, with the rules of <berth/collective.h>; otherwise it never waits.
+ * a collective, with the rules of <berth/collective.h>; otherwise it waits for no other process.
+ * A process's first context on a GPU loads and checks berth's kernels, which may wait for the work
+ * on that GPU's streams.
  */
 BERTH_API int berth_sched_create(enum berth_sched_mode mode, const struct berth_sched_shape *shape,
 				 const struct berth_sched_opts *opts, int64_t timeout_ns,
@@ -131,6 +133,7 @@ BERTH_API int berth_sched_attach(const char *name, const struct berth_sched_opts
 /*
  * Closing the creator's handle stops the context first, which ends any call in progress on it. A
  * collective that is ended by a stop or a close is left in the same state as after a timeout.
+ * If the context has used a GPU, closing waits for the work on that GPU's streams.
  */
 BERTH_API void berth_sched_close(struct berth_sched *sched);
 
