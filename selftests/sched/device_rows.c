@@ -299,7 +299,7 @@ static void pass_short_buffers(RANK)
 	berth_sched_close(sched);
 }
 
-TEST_GPU(no_kernel_runs_on_a_buffer_that_is_too_short)
+TEST_STAND_IN(no_kernel_runs_on_a_buffer_that_is_too_short)
 {
 	NEED_KERNEL();
 	run_gpu_job(_metadata, 2, pass_short_buffers, -1);
