@@ -24,6 +24,8 @@ lacks() { echo "note: there is no reduction kernel for $1, so those GPUs will re
 
 if can_build "${nvidia[@]}"; then
 	build ptx "${nvidia[@]}"
+	# Comments and alignment are a third of the text.
+	sed -Ei '2,$s,//.*,,; s/[[:blank:]]+/ /g; s/^ //; s/, /,/g; /^$/d' "$scratch/ptx"
 else
 	lacks NVIDIA "install clang, or name one with GPU_CLANG"
 fi

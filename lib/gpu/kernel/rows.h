@@ -15,7 +15,7 @@ typedef PACK_OF(float) pack_of_floats;
 #define MAX_LANES (GPU_PACK_BYTES / sizeof(uint16_t))
 #define LANES_OF(type) (GPU_PACK_BYTES / GPU_VALUE_BYTES(type))
 #define UNROLLED(i, count) \
-	_Pragma("GCC unroll 8") for (unsigned int i = 0, i##_end = (count); i < i##_end; i++)
+	_Pragma("GCC unroll 16") for (unsigned int i = 0, i##_end = (count); i < i##_end; i++)
 
 /* Calls @fn with the type as a constant, so that its loops unroll and use only registers. */
 #define WITH_CONSTANT_TYPE(type, fn, ...)                    \
@@ -87,30 +87,50 @@ ELEMENT_INLINE void sum_in_thread(const struct gpu_row_sums *sums, uint32_t bloc
 
 /* Quantising */
 
-/* Loads a pack of @row's values from number @first on. Those past the row's end are zero. */
-ELEMENT_INLINE pack load_values(uint32_t type, const struct gpu_quantisation *job, uint32_t row,
-				uint32_t first)
-{
-	uint64_t row_bytes = (uint64_t)job->hidden * GPU_VALUE_BYTES(type);
-	uint64_t offset = (uint64_t)first * GPU_VALUE_BYTES(type);
-	unsigned int bytes = pack_bytes(offset, row_bytes);
+/* The values that become one pack of quantised bytes. */
+struct values {
+	float of[GPU_PACK_BYTES];
+};
 
-	return bytes ? load_pack(job->rows, row * row_bytes + offset, bytes) : (pack){ 0 };
+ELEMENT_INLINE struct values widen_packs(uint32_t type, const char *row, uint64_t hidden,
+					 uint64_t first)
+{
+	struct values values;
+
+	UNROLLED(part, GPU_VALUE_BYTES(type)) {
+		uint64_t offset = first * GPU_VALUE_BYTES(type) + (uint64_t)part * GPU_PACK_BYTES;
+		unsigned int bytes = pack_bytes(offset, hidden * GPU_VALUE_BYTES(type));
+		pack stored = bytes ? load_pack(row, offset, bytes) : (pack){ 0 };
+
+		UNROLLED(i, LANES_OF(type))
+			values.of[part * LANES_OF(type) + i] = value_in(type, stored, i);
+	}
+	return values;
+}
+
+/*
+ * Loads the values of row number @row from @first on. Those past its end are zero. Both passes call
+ * this one copy, which keeps the kernel small and quick to load.
+ */
+static __attribute__((noinline)) struct values
+load_values(uint32_t type, const char *rows, uint64_t hidden, uint32_t row, uint32_t first)
+{
+	return WITH_CONSTANT_TYPE(type, widen_packs, rows + row * hidden * GPU_VALUE_BYTES(type),
+				  hidden, first);
 }
 
 /* Compared as integers, magnitudes keep their order, and a NaN is greater than any number. */
-ELEMENT_INLINE void find_maximum(uint32_t type, const struct gpu_quantisation *job, uint32_t row,
-				 uint32_t group)
+ELEMENT_INLINE void find_maximum(const struct gpu_quantisation *job, uint32_t row, uint32_t group)
 {
 	uint32_t greatest = 0;
 
-	_Pragma("GCC unroll 1") for (uint32_t at = 0; at < GPU_GROUP_VALUES; at += LANES_OF(type))
+	_Pragma("GCC unroll 1") for (uint32_t at = 0; at < GPU_GROUP_VALUES; at += GPU_PACK_BYTES)
 	{
-		pack values = load_values(type, job, row, group * GPU_GROUP_VALUES + at);
+		struct values values = load_values(job->type, job->rows, job->hidden, row,
+						   group * GPU_GROUP_VALUES + at);
 
-		UNROLLED(i, LANES_OF(type)) {
-			uint32_t magnitude =
-				(union f32){ .value = value_in(type, values, i) }.bits & INT32_MAX;
+		UNROLLED(i, GPU_PACK_BYTES) {
+			uint32_t magnitude = (union f32){ .value = values.of[i] }.bits & INT32_MAX;
 
 			greatest = magnitude > greatest ? magnitude : greatest;
 		}
@@ -137,21 +157,15 @@ ELEMENT_INLINE uint8_t to_e4m3(float value)
 	return sign | (f.bits & 0xf);
 }
 
-ELEMENT_INLINE pack encode_pack(uint32_t type, const struct gpu_quantisation *job, uint32_t row,
-				uint32_t first, float factor)
+ELEMENT_INLINE pack encode_pack(const struct gpu_quantisation *job, uint32_t row, uint32_t first,
+				float factor)
 {
+	struct values values = load_values(job->type, job->rows, job->hidden, row, first);
 	pack_of_bytes codes = { 0 };
 
-	UNROLLED(part, GPU_VALUE_BYTES(type)) {
-		pack values = load_values(type, job, row, first + part * LANES_OF(type));
-
-		UNROLLED(i, LANES_OF(type)) {
-			float value = value_in(type, values, i) * factor;
-
-			codes[part * LANES_OF(type) + i] =
-				job->is_fp8 ? to_e4m3(value) : to_int8(value);
-		}
-	}
+	UNROLLED(i, GPU_PACK_BYTES)
+		codes[i] = job->is_fp8 ? to_e4m3(values.of[i] * factor)
+				       : to_int8(values.of[i] * factor);
 	return (pack)codes;
 }
 
@@ -171,7 +185,7 @@ ELEMENT_INLINE void quantise_pack(const struct gpu_quantisation *job, uint32_t r
 	factor = (job->is_fp8 ? 448.0F : 127.0F) / greatest.value;
 	scale.bits = factor > 0 ? 0 : QUIET_NAN_32;
 	if (factor > 0 && factor < __builtin_inff()) {
-		codes = WITH_CONSTANT_TYPE(job->type, encode_pack, job, row, first, factor);
+		codes = encode_pack(job, row, first, factor);
 		scale.value = 1 / factor;
 	}
 	store_pack(output, first, codes, pack_bytes(first, job->hidden));
@@ -189,7 +203,7 @@ ELEMENT_INLINE void quantise_in_thread(const struct gpu_quantisation *job, uint3
 	uint32_t index = block % job->blocks_per_row * GPU_BLOCK_THREADS + thread;
 
 	if (job->finds_maxima && index < GPU_GROUPS(job->hidden))
-		WITH_CONSTANT_TYPE(job->type, find_maximum, job, row, index);
+		find_maximum(job, row, index);
 	else if (!job->finds_maxima && (uint64_t)index * GPU_PACK_BYTES < job->hidden)
 		quantise_pack(job, row, index * GPU_PACK_BYTES);
 }

@@ -33,7 +33,7 @@ test_the_ptx_rounds_exactly_and_never_waits() {
 	# ptxas may fuse a multiply and an add that name no rounding mode.
 	same "" "$(grep -E '\b(mul|add|sub)[.]f(32|64)' "$tmp/kernel.ptx")"
 	# Only the weighted sum has fused multiply-adds on the host.
-	same berth_sum_kernel "$(awk '/[.](entry|func) / { name = $NF } /\tfma[.]/ { print name }' "$tmp/kernel.ptx" | tr -d '(' | sort -u)"
+	same berth_sum_kernel "$(awk '/[.](entry|func) / { name = $NF } /(^| )fma[.]/ { print name }' "$tmp/kernel.ptx" | tr -d '(' | sort -u)"
 }
 
 test_a_build_without_clang_says_so_and_goes_on() {
