@@ -177,7 +177,7 @@ def pass_around_a_ring(rank, size, count, messages, step=1):
         assert is_all(tensor, (rank - 1) % size + 10 * number)
 
 
-@on_gpu(3, bound=False, environment=ONE_QUEUE)
+@on_gpu(3, bound=False, environment=ONE_QUEUE, also_on_two_hosts=True)
 def test_a_batch_that_receives_first_ends_on_one_hardware_queue(rank, size):
     """The first batches connect pairs, which the later ones keep using."""
     for _ in range(2):
@@ -237,6 +237,16 @@ def test_the_gpu_may_be_chosen_after_the_groups_are_made(rank, size):
         if rank != 1:
             dist.all_reduce(tensor, group=group)
     assert is_all(tensor, 2 if rank == 1 else 8)
+
+
+@on_gpu(2, backend=None)
+def test_jobs_of_one_rank_share_a_host(rank, size):
+    dist.init_process_group("berth", store=dist.HashStore(), rank=0, world_size=1, timeout=LONG)
+    pass_around_a_ring(0, 1, COUNT, 1)
+    tensor = full(COUNT, 1)
+    dist.all_reduce(tensor)
+    assert is_all(tensor, 1)
+    meet("end")
 
 
 @needs_2_14

@@ -21,7 +21,7 @@ from torch._C._distributed_c10d import Store
 
 from .._comm import Communicator, join
 from .._request import Request
-from ._gpu_comms import GpuComms
+from ._gpu_comms import GpuComms, job_name
 
 _FAILURE_TAG = 0
 _BARRIER_TAG = 1
@@ -80,9 +80,8 @@ class Group:
         """Make a group with threads and connections of its own."""
         rendezvous = _Rendezvous(store)
         try:
-            control = join(
-                "torch", rank=rank, size=len(global_ranks), store=rendezvous, timeout=timeout
-            )
+            size = len(global_ranks)
+            control = join(job_name(size), rank=rank, size=size, store=rendezvous, timeout=timeout)
             rendezvous.clear()
             return cls(control, global_ranks, timeout)
         except (OSError, ValueError) as error:
