@@ -40,7 +40,7 @@ struct berth_allocator_opts {
 BERTH_API int berth_allocator_create(const struct berth_allocator_opts *opts,
 				     struct berth_allocator **allocator);
 
-/* Frees every block too. */
+/* Frees the allocator and all of its blocks. */
 BERTH_API void berth_allocator_close(struct berth_allocator *allocator);
 
 /* Takes @bytes from the pool nearest to @node that has room. They are not zeroed. */
@@ -67,7 +67,7 @@ struct berth_allocator_pool_info {
 	uint64_t overflows; /* blocks given out here because a nearer pool was full */
 };
 
-/* Describes pool @index; -ENOENT past the last. */
+/* Describes pool number @index, or gives -ENOENT past the last. */
 BERTH_API int berth_allocator_pool(struct berth_allocator *allocator, int index,
 				   struct berth_allocator_pool_info *info);
 

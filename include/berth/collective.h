@@ -1,30 +1,30 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * Collectives. All ranks of a communicator call the same ones in the same order.
+ * Collectives. All ranks of a communicator must call the same ones in the same order.
  *
- * If their arguments disagree, or one rank's are invalid, all get -EINVAL and
- * the communicator stays usable. Once any rank is gone, all collectives fail.
+ * If the ranks' arguments disagree, or one rank's are invalid, all ranks get -EINVAL and the
+ * communicator stays usable. Once any rank is gone, all collectives fail.
  *
- * After a timeout the collective is still in progress and still owns its
- * buffers: repeat the call with the same arguments to go on. Until it ends,
- * another collective gives -EBUSY. If the buffers have changed meanwhile, the
- * repeated call gives -EINVAL, as it does on every rank that still needed its data.
+ * After a timeout the collective is still in progress, and still owns its buffers. Repeat the call
+ * with the same arguments to continue it. Until it ends, any other collective gives -EBUSY. If the
+ * buffers have changed meanwhile, the repeated call gives -EINVAL, and so does the call on every
+ * rank that still needed their data.
  *
- * Each has a non-blocking form, which returns a request of <berth/message.h>. Any
- * number may be in flight, and they run in the order of the calls, blocking ones
- * included. Arrays of counts and offsets are copied. If several threads call
- * collectives on one communicator, they must see to that order themselves.
+ * Each collective has a non-blocking form, which returns a request of <berth/message.h>. Any number
+ * may be in flight. Blocking and non-blocking collectives run in the order of their calls. Arrays
+ * of counts and offsets are copied. If several threads call collectives on one communicator, they
+ * must keep the same order on every rank.
  *
- * Buffers must not overlap, except in the in-place forms named below. One with
- * offsets reaches from its pointer to the end of its last part. Where all ranks'
- * buffers lie in one window on one host, all but short data moves without staging;
- * a failure then waits for any peer that is at work in this rank's buffers.
+ * Buffers must not overlap, except in the in-place forms that are named below. A buffer that has
+ * offsets counts from its pointer to the end of its last part. If all ranks are on one host and
+ * their buffers are in one window, long data is moved without staging. If such a collective fails,
+ * it first waits for any peer that is still reading or writing this rank's buffers.
  *
- * With device memory a collective is ordered on a stream. If every rank has a GPU,
- * all give device memory or none does. A reduction gives the same bits on a GPU
- * as on the host. A non-blocking one starts when its stream reaches it, but does
- * not hold the stream. Ranks that share several communicators must start their
- * collectives on device memory in the same order across all of them.
+ * With device memory, a collective is ordered on a stream. If every rank has a GPU, then either all
+ * ranks give device memory or none does. A reduction gives the same bits on a GPU as on the host. A
+ * non-blocking collective starts when its stream reaches it, but does not block the stream. Ranks
+ * that share several communicators must start their collectives on device memory in the same order
+ * across all of them.
  */
 #ifndef BERTH_COLLECTIVE_H
 #define BERTH_COLLECTIVE_H
@@ -48,12 +48,12 @@ enum berth_type {
 };
 
 /*
- * Values combine in rank order, half types in f32 with one rounding at the end,
- * so every rank gets the same bits on every run and instruction set. In a job on
- * several hosts each host's values combine first, and then the hosts', in an order
- * that depends only on the number of hosts. A NaN anywhere gives the default quiet
- * NaN. Integer sums and products wrap, and integer averages are exact, rounded
- * towards zero.
+ * Values are combined in rank order, so every rank gets the same bits on every run and every
+ * instruction set. f16 and bf16 are combined in f32, and are rounded once at the end. In a job on
+ * several hosts, each host's values are combined first. The hosts' results are then combined in an
+ * order that depends only on the number of hosts. A NaN in any input gives the default quiet NaN.
+ * Integer sums and products wrap around. Integer averages do not overflow, and are rounded towards
+ * zero.
  */
 enum berth_reduce_op {
 	BERTH_SUM = 1,
@@ -67,18 +67,19 @@ enum berth_reduce_op {
 	BERTH_XOR = 8,
 };
 
-/* Bytes in one element, or 0 for an unknown type. */
+/* Returns the bytes in one element, or 0 for an unknown type. */
 BERTH_API size_t berth_type_size(enum berth_type type);
 
 BERTH_API int berth_barrier(struct berth_comm *comm, const struct berth_op_opts *opts,
 			    int64_t timeout_ns);
 
+/* Copies @bytes from the @buffer of rank @root to the @buffer of every other rank. */
 BERTH_API int berth_broadcast(struct berth_comm *comm, void *buffer, size_t bytes, int root,
 			      const struct berth_op_opts *opts, int64_t timeout_ns);
 
 /*
- * Each rank gives @bytes, and @recv takes them all in rank order; in a gather
- * only the root's is used. In place: @send is the rank's own part of @recv.
+ * Each rank sends @bytes, and @recv gets them all in rank order. In a gather, only the root's @recv
+ * is used. In place: @send is the rank's own part of @recv.
  */
 BERTH_API int berth_gather(struct berth_comm *comm, const void *send, void *recv, size_t bytes,
 			   int root, const struct berth_op_opts *opts, int64_t timeout_ns);
@@ -86,33 +87,33 @@ BERTH_API int berth_allgather(struct berth_comm *comm, const void *send, void *r
 			      const struct berth_op_opts *opts, int64_t timeout_ns);
 
 /*
- * Rank r gives @bytes[r], which go to @offsets[r] in @recv. All ranks give the same
- * @bytes. Wherever offsets are asked for, NULL means back to back, in rank order.
+ * Rank r sends @bytes[r], which go to @offsets[r] in @recv. All ranks give the same array @bytes.
+ * In every call that takes offsets, NULL means that the parts are contiguous and in rank order.
  */
 BERTH_API int berth_allgatherv(struct berth_comm *comm, const void *send, void *recv,
 			       const size_t *bytes, const size_t *offsets,
 			       const struct berth_op_opts *opts, int64_t timeout_ns);
 
 /*
- * The root's @send holds @bytes for each rank; no other rank's is used. In place:
+ * The root's @send holds @bytes for each rank, and the other ranks' @send is not used. In place:
  * the root's @recv is its own part of @send.
  */
 BERTH_API int berth_scatter(struct berth_comm *comm, const void *send, void *recv, size_t bytes,
 			    int root, const struct berth_op_opts *opts, int64_t timeout_ns);
 
-/* Only the root's @recv is used. In place: @send equals @recv. */
+/* Combines the ranks' @count elements into the root's @recv. In place: @send equals @recv. */
 BERTH_API int berth_reduce(struct berth_comm *comm, const void *send, void *recv, size_t count,
 			   enum berth_type type, enum berth_reduce_op op, int root,
 			   const struct berth_op_opts *opts, int64_t timeout_ns);
 
-/* In place: @send equals @recv. */
+/* Combines the ranks' @count elements into every rank's @recv. In place: @send equals @recv. */
 BERTH_API int berth_allreduce(struct berth_comm *comm, const void *send, void *recv, size_t count,
 			      enum berth_type type, enum berth_reduce_op op,
 			      const struct berth_op_opts *opts, int64_t timeout_ns);
 
 /*
- * @send holds @count elements for each rank, and @recv takes this rank's,
- * reduced. In place: @recv is the rank's own part of @send.
+ * @send holds @count elements for each rank. @recv gets this rank's part, reduced over all ranks.
+ * In place: @recv is the rank's own part of @send.
  */
 BERTH_API int berth_reduce_scatter(struct berth_comm *comm, const void *send, void *recv,
 				   size_t count, enum berth_type type, enum berth_reduce_op op,
@@ -125,14 +126,14 @@ BERTH_API int berth_reduce_scatterv(struct berth_comm *comm, const void *send, v
 				    const struct berth_op_opts *opts, int64_t timeout_ns);
 
 /*
- * Sends @send_bytes[r] to each rank r and receives @recv_bytes[r] from it, which
- * must be what r sends. The parts lie back to back, in rank order.
+ * Sends @send_bytes[r] to each rank r, and receives @recv_bytes[r] from it, which must equal what r
+ * sends. The parts are contiguous and in rank order.
  */
 BERTH_API int berth_alltoall(struct berth_comm *comm, const void *send, const size_t *send_bytes,
 			     void *recv, const size_t *recv_bytes, const struct berth_op_opts *opts,
 			     int64_t timeout_ns);
 
-/* As that, with each part at the offset that is given for it. Those in @recv must not overlap. */
+/* The same, with an offset in bytes for each part. The parts in @recv must not overlap. */
 BERTH_API int berth_alltoallv(struct berth_comm *comm, const void *send, const size_t *send_bytes,
 			      const size_t *send_offsets, void *recv, const size_t *recv_bytes,
 			      const size_t *recv_offsets, const struct berth_op_opts *opts,

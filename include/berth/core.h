@@ -2,26 +2,27 @@
 /*
  * Version, errors, logging and settings, and the rules of the whole API.
  *
- * Results   A call returns 0 or a negative errno, and berth_last_error() then
- *           says what failed. The library never prints, exits, aborts or
- *           installs a signal handler.
- * Order     The last arguments of a call that waits are its options, its timeout
- *           and any new handle. Other calls take their results last.
- * Buffers   A buffer that is too small gives -EMSGSIZE. The calls named _format
- *           cannot fail, and return the full length as snprintf() does.
- * Structs   Option and result structs begin with their size, which the caller
- *           sets. In options zero means default and NULL means all defaults;
- *           unknown flags give -EINVAL and a non-zero unknown tail -E2BIG. In
- *           results, fields that this library does not know come back zero.
- * Timeouts  In nanoseconds: 0 polls and a negative value waits for ever. A wait
- *           that times out gives -ETIMEDOUT. A handled signal that arrives while
- *           the call sleeps gives -EINTR, with or without SA_RESTART, and leaves
- *           the same state as a timeout. A signal that arrives while it spins
- *           does not end it. Joining and attaching give the process that owns
- *           the name at least a second to answer, even with a shorter timeout.
- * Handles   Closing accepts NULL. It waits for no peer, except that leaving a job
- *           waits for the network to deliver what was sent. Strings and sets in
- *           a result belong to the handle. Every fd is close-on-exec.
+ * Results   A call returns 0 or a negative errno, and berth_last_error() then says what failed. The
+ *           library never prints, exits, aborts or installs a signal handler.
+ * Order     The last arguments of a call that waits are its options, its timeout and any new
+ *           handle. Other calls take their results last.
+ * Buffers   A buffer that is too small gives -EMSGSIZE. The calls whose names end in _format cannot
+ *           fail, and return the full length as snprintf() does.
+ * Structs   Option and result structs begin with their size, which the caller sets. In options,
+ *           zero means the default, and NULL means all defaults. Where zero is a real value, a flag
+ *           says that the field is set. Unknown flags give -EINVAL, and non-zero fields that this
+ *           library does not know give -E2BIG. In results, such fields come back zero.
+ * Timeouts  They are in nanoseconds. 0 polls, and a negative value waits for ever. A wait that
+ *           times out gives -ETIMEDOUT. A handled signal that arrives while the call sleeps gives
+ *           -EINTR, with or without SA_RESTART, and leaves the same state as a timeout. A signal
+ *           that arrives while the call spins does not end it. Joining and attaching give the
+ *           process that owns the name at least a second to answer, even with a shorter timeout.
+ * Fallback  If a call cannot give what was asked, such as pinned memory, it takes the next best
+ *           thing. That is called a fallback. Each one is logged, and is listed in the handle's
+ *           info. The handle's strict flag makes it an error instead.
+ * Handles   Closing accepts NULL. It waits for no peer, except that leaving a job waits for the
+ *           network to deliver what was sent. Strings and sets in a result belong to the handle.
+ *           Every fd is close-on-exec.
  */
 #ifndef BERTH_CORE_H
 #define BERTH_CORE_H
@@ -56,10 +57,10 @@ extern "C" {
 /* The most ranks of a job that share one host. */
 #define BERTH_HOST_RANKS_MAX 256
 
-/* The running library's version, as "MAJOR.MINOR.PATCH". */
+/* Returns the running library's version, as "MAJOR.MINOR.PATCH". */
 BERTH_API const char *berth_version(void);
 
-/* Why this thread's last call failed. Like errno, it is meaningless after a success. */
+/* Says why this thread's last call failed. Like errno, it is meaningless after a success. */
 BERTH_API const char *berth_last_error(void);
 
 enum berth_log_level {
@@ -67,7 +68,7 @@ enum berth_log_level {
 	BERTH_LOG_INFO = 2,
 };
 
-/* Runs on any thread, the library's too. It must not call into berth. */
+/* It may run on any thread, including the library's own. It must not call into berth. */
 typedef void (*berth_log_fn)(void *context, enum berth_log_level level, const char *message);
 
 /* Sends messages to @fn, or nowhere if NULL. On return the old callback has finished. */
@@ -91,7 +92,7 @@ struct berth_setting_info {
  */
 #define BERTH_SETTING_IS_SUSPECT (1U << 1)
 
-/* Describes the environment variables that berth reads; -ENOENT past the last. */
+/* Describes variable number @index of those that berth reads, or gives -ENOENT past the last. */
 BERTH_API int berth_setting_get_info(int index, struct berth_setting_info *info);
 
 #ifdef __cplusplus

@@ -83,7 +83,7 @@ struct berth_route_info {
 	int32_t via; /* the relay, proxy or node that it is diverted through; or BERTH_NO_PART */
 };
 
-/* Each end is a GPU, a NIC or a node that is in use. */
+/* Describes the route between two parts. Each must be a GPU, a NIC or a node that is in use. */
 BERTH_API int berth_plan_route(const struct berth_plan *plan, int from, int to,
 			       struct berth_route_info *info);
 
@@ -161,7 +161,10 @@ BERTH_API int berth_plan_connection(const struct berth_plan *plan,
 				    const struct berth_connection_opts *opts,
 				    struct berth_connection_info *info);
 
-/* How each host reaches the network's reduction on @channel, through the GPU in @proxy. */
+/*
+ * Describes how each host reaches the network's reduction on @channel. The field @proxy is the GPU
+ * that the traffic goes through.
+ */
 BERTH_API int berth_plan_collnet(const struct berth_plan *plan, int channel,
 				 struct berth_connection_info *info);
 

@@ -56,7 +56,8 @@ struct berth_pool_opts {
 	const struct berth_set *cpus; /* for BERTH_AFFINITY_CPUS */
 	/* for BERTH_AFFINITY_POLICY; keep it open while in use */
 	const struct berth_policy *policy;
-	int64_t spin_ns; /* before a wait sleeps; negative never sleeps; default BERTH_SPIN_US */
+	/* How long a wait spins; negative never sleeps; default BERTH_SPIN_US. */
+	int64_t spin_ns;
 	int32_t node; /* for BERTH_AFFINITY_NODE */
 	uint32_t reserved;
 };
@@ -77,7 +78,10 @@ BERTH_API int berth_pool_configure(struct berth_pool *pool, const struct berth_p
 BERTH_API int berth_pool_resize(struct berth_pool *pool, int threads);
 BERTH_API int berth_pool_reset(struct berth_pool *pool);
 
-/* The number of threads including the caller, or an error. Only the three calls above raise it. */
+/*
+ * Returns the number of threads including the caller, or a negative errno. The number grows only in
+ * one of the three calls above.
+ */
 BERTH_API int berth_pool_threads(struct berth_pool *pool);
 
 /* @flags */
@@ -167,8 +171,8 @@ BERTH_API int berth_pool_launch(struct berth_pool *pool, int tasks, berth_task_f
 typedef int (*berth_range_fn)(void *arg, const struct berth_task *task, size_t begin, size_t end);
 
 /*
- * Calls @fn on ranges that together cover [0, @count) once, each beginning at a
- * multiple of @grain (0 is 1). After a failure no more ranges are begun.
+ * Calls @fn on ranges that together cover [0, @count) once. Each range begins at a multiple of
+ * @grain, and a @grain of 0 means 1. After a failure, no more ranges are begun.
  */
 BERTH_API int berth_pool_for(struct berth_pool *pool, size_t count, size_t grain, berth_range_fn fn,
 			     void *arg, const struct berth_work_opts *opts);

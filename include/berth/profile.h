@@ -109,9 +109,9 @@ BERTH_API int berth_profile_put(struct berth_cache *cache, const char *category,
 				size_t count, int64_t timeout_ns);
 
 /*
- * Gives the stored results, fastest first, and sets *@count, even with -EMSGSIZE. The caller
- * sets the size field of the first element. A value that is not a list of results counts as
- * damage.
+ * Gives the stored results, fastest first, and sets *@count, even if it gives -EMSGSIZE. The caller
+ * sets the size field of the first element. A value that is not a list of results is treated as a
+ * damaged entry.
  */
 BERTH_API int berth_profile_get(struct berth_cache *cache, const char *category, const void *key,
 				size_t key_bytes, struct berth_profile_result *results,

@@ -69,8 +69,8 @@ struct berth_region_opts {
 };
 
 /*
- * Creates @bytes of zeroed memory. @name may be NULL. Gives -EEXIST if the name
- * is taken, and -ENOMEM if the host or the cgroup lacks the room.
+ * Creates @bytes of zeroed memory. @name may be NULL. Gives -EEXIST if the name is taken, and
+ * -ENOMEM if the host or the cgroup does not have enough free memory.
  */
 BERTH_API int berth_region_create(const char *name, size_t bytes,
 				  const struct berth_region_opts *opts,
@@ -117,14 +117,14 @@ BERTH_API int berth_region_remove(const char *name, const struct berth_region_op
 BERTH_API void *berth_region_data(const struct berth_region *region);
 BERTH_API size_t berth_region_bytes(const struct berth_region *region);
 
-/* An fd to mmap() or pass on, with no more access than this handle. The region owns it. */
+/* Returns an fd to mmap() or pass on, with no more access than this handle. Do not close it. */
 BERTH_API int berth_region_fd(const struct berth_region *region);
 
 #define BERTH_REGION_IS_PINNED (1U << 0)
 #define BERTH_REGION_IS_NODE_ENFORCED (1U << 1) /* known to the creator only */
 #define BERTH_REGION_IS_READ_ONLY (1U << 2)
 #define BERTH_REGION_IS_SEALED (1U << 3) /* only the creator's mapping can write */
-#define BERTH_REGION_IS_ADOPTED (1U << 4) /* by the module, whose pin also stops migration */
+#define BERTH_REGION_IS_ADOPTED (1U << 4) /* the module pins it, so it cannot migrate */
 #define BERTH_REGION_IS_PERSISTENT (1U << 5)
 
 struct berth_region_info {
@@ -172,7 +172,7 @@ BERTH_API int berth_region_ring(struct berth_region *region);
 BERTH_API int berth_region_wait(struct berth_region *region, struct berth_region_events *events,
 				int64_t timeout_ns);
 
-/* An fd that is readable while there are events to take. The region owns it. */
+/* Returns an fd that is readable while there are pending events. Do not close it. */
 BERTH_API int berth_region_event_fd(const struct berth_region *region);
 
 #ifdef __cplusplus

@@ -58,13 +58,13 @@ struct berth_tune_winner {
 };
 
 /*
- * Picks the fastest candidate within the limits. It measures them, and stores the results, if
- * none is stored or one of them has not been tried on this key. One that failed counts as
- * tried.
+ * Picks the fastest candidate within the limits. If no result is stored for this key, or some
+ * candidate has not been tried on it, the call first measures the candidates and stores the
+ * results. A candidate that failed counts as tried.
  *
- * If several callers miss the same key, one measures and the others wait for it, up to the
- * timeout. If it dies, one of them takes over. Storing the results gets the full timeout
- * again, and at least a second. A failure to store is a fallback of the cache.
+ * If several callers miss the same key, one measures and the others wait for it, up to the timeout.
+ * If it dies, one of them takes over. Storing the results gets the full timeout again, and at least
+ * a second. A failure to store them is a fallback of the cache.
  *
  * Gives -ENOENT for a miss when read-only, -ERANGE if no candidate is within the limits, and
  * -ENOEXEC if all of those fail.

@@ -1,10 +1,11 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * How a host's GPUs and NICs are wired: what NCCL and RCCL keep in a topology
- * file. It comes from the live host, from such files, or from both.
+ * A wiring describes a host's GPUs and NICs and the links between them, as a topology file of NCCL
+ * or RCCL does. It is read from the live host, from such files, or from both. Each node, switch,
+ * GPU or NIC in it is called a part.
  *
- * A wiring never changes, so it is thread-safe and survives fork(). Its lists
- * are walked by index, from 0 until -ENOENT. Bandwidths are in GB/s, each way.
+ * A wiring never changes, so it is thread-safe and survives fork(). Its lists are walked by index,
+ * from 0 until -ENOENT. Bandwidths are in GB/s, in each direction.
  */
 #ifndef BERTH_WIRING_H
 #define BERTH_WIRING_H
@@ -52,7 +53,7 @@ BERTH_API int berth_wiring_open(const struct berth_topo *topo, const struct bert
 				struct berth_wiring **wiring);
 BERTH_API void berth_wiring_close(struct berth_wiring *wiring);
 
-/* Whose rules apply: a file's version says, or the vendor of a live host's GPUs. */
+/* Whose rules apply. A file's version decides that, or the vendor of a live host's GPUs. */
 enum berth_rules {
 	BERTH_RULES_NCCL = 1,
 	BERTH_RULES_RCCL = 2,
