@@ -265,6 +265,12 @@ void berth_rendezvous_prove(const struct rendezvous *rendezvous, enum rendezvous
 bool berth_rendezvous_trusts(const struct rendezvous *rendezvous, int socket, unsigned int *uid);
 /* Returns a private, non-blocking socket, or a negative errno. */
 int berth_rendezvous_socket(void);
+/*
+ * These two pass a packet with up to RENDEZVOUS_FDS fds, and set errno on failure. The second
+ * returns what recv() does, and sets each of @fds to a private fd or -1.
+ */
+bool berth_send_with_fds(int socket, void *data, size_t bytes, const int *fds, int count);
+ssize_t berth_receive_with_fds(int socket, void *data, size_t bytes, int *fds, int count);
 /* Sends the packet with those of @fds that are not -1. @fds may be NULL. Sets errno on failure. */
 bool berth_rendezvous_send(int socket, struct rendezvous_packet *packet, const int *fds);
 /*

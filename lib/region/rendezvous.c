@@ -153,34 +153,65 @@ int berth_rendezvous_socket(void)
 	return fd < 0 ? fail_errno("cannot open a Unix socket") : fd;
 }
 
-bool berth_rendezvous_send(int socket, struct rendezvous_packet *packet, const int *fds)
+bool berth_send_with_fds(int socket, void *data, size_t bytes, const int *fds, int count)
 {
 	char control[CMSG_SPACE(RENDEZVOUS_FDS * sizeof(int))] __attribute__((aligned(8))) = { 0 };
-	struct iovec vector = { .iov_base = packet, .iov_len = sizeof(*packet) };
+	struct iovec vector = { .iov_base = data, .iov_len = bytes };
 	struct msghdr message = { .msg_iov = &vector, .msg_iovlen = 1 };
-	size_t bytes = 0;
+
+	if (count) {
+		struct cmsghdr header = {
+			.cmsg_len = CMSG_LEN(count * sizeof(int)),
+			.cmsg_level = SOL_SOCKET,
+			.cmsg_type = SCM_RIGHTS,
+		};
+
+		memcpy(control, &header, sizeof(header));
+		memcpy(control + CMSG_LEN(0), fds, count * sizeof(int));
+		message.msg_control = control;
+		message.msg_controllen = CMSG_SPACE(count * sizeof(int));
+	}
+	return sendmsg(socket, &message, MSG_NOSIGNAL) == (ssize_t)bytes;
+}
+
+ssize_t berth_receive_with_fds(int socket, void *data, size_t bytes, int *fds, int count)
+{
+	char control[CMSG_SPACE(RENDEZVOUS_FDS * sizeof(int))] __attribute__((aligned(8)));
+	struct iovec vector = { .iov_base = data, .iov_len = bytes };
+	struct msghdr message = {
+		.msg_iov = &vector,
+		.msg_iovlen = 1,
+		.msg_control = control,
+		.msg_controllen = CMSG_LEN(count * sizeof(int)),
+	};
+	struct cmsghdr *header;
+	ssize_t length;
+
+	for (int i = 0; i < count; i++)
+		fds[i] = -1;
+	berth_private_fd_begin();
+	length = recvmsg(socket, &message, MSG_CMSG_CLOEXEC);
+	header = length >= 0 ? CMSG_FIRSTHDR(&message) : NULL;
+	if (header && header->cmsg_type == SCM_RIGHTS)
+		memcpy(fds, CMSG_DATA(header),
+		       min_size(header->cmsg_len - CMSG_LEN(0), count * sizeof(int)));
+	berth_private_fds_end(fds, count);
+	return length;
+}
+
+bool berth_rendezvous_send(int socket, struct rendezvous_packet *packet, const int *fds)
+{
+	int sent[RENDEZVOUS_FDS], count = 0;
 
 	packet->magic = RENDEZVOUS_MAGIC;
 	packet->version = RENDEZVOUS_VERSION;
 	for (int i = 0; fds && i < RENDEZVOUS_FDS; i++) {
 		if (fds[i] < 0)
 			continue;
-		memcpy(control + CMSG_LEN(bytes), &fds[i], sizeof(int));
-		bytes += sizeof(int);
+		sent[count++] = fds[i];
 		packet->name_fds |= i == FD_OFFERED ? 0 : 1U << i;
 	}
-	if (bytes) {
-		struct cmsghdr header = {
-			.cmsg_len = CMSG_LEN(bytes),
-			.cmsg_level = SOL_SOCKET,
-			.cmsg_type = SCM_RIGHTS,
-		};
-
-		memcpy(control, &header, sizeof(header));
-		message.msg_control = control;
-		message.msg_controllen = CMSG_SPACE(bytes);
-	}
-	return sendmsg(socket, &message, MSG_NOSIGNAL) == sizeof(*packet);
+	return berth_send_with_fds(socket, packet, sizeof(*packet), sent, count);
 }
 
 void berth_rendezvous_close_fds(int *fds)
@@ -212,26 +243,11 @@ static void sort_fds(int *arrived, unsigned int listed, int *fds)
 
 ssize_t berth_rendezvous_receive(int socket, struct rendezvous_packet *packet, int *fds)
 {
-	int arrived[RENDEZVOUS_FDS] = NO_FDS;
-	char control[CMSG_SPACE(sizeof(arrived))] __attribute__((aligned(8)));
-	struct iovec vector = { .iov_base = packet, .iov_len = sizeof(*packet) };
-	struct msghdr message = {
-		.msg_iov = &vector,
-		.msg_iovlen = 1,
-		.msg_control = control,
-		.msg_controllen = CMSG_LEN(sizeof(arrived)),
-	};
-	struct cmsghdr *header;
+	int arrived[RENDEZVOUS_FDS];
 	ssize_t length;
 
 	*packet = (struct rendezvous_packet){ 0 };
-	berth_private_fd_begin();
-	length = recvmsg(socket, &message, MSG_CMSG_CLOEXEC);
-	header = length > 0 ? CMSG_FIRSTHDR(&message) : NULL;
-	if (header && header->cmsg_type == SCM_RIGHTS)
-		memcpy(arrived, CMSG_DATA(header),
-		       min_size(header->cmsg_len - CMSG_LEN(0), sizeof(arrived)));
-	berth_private_fds_end(arrived, RENDEZVOUS_FDS);
+	length = berth_receive_with_fds(socket, packet, sizeof(*packet), arrived, RENDEZVOUS_FDS);
 	sort_fds(arrived, packet->name_fds | 1U << FD_OFFERED, fds);
 	return length;
 }

@@ -32,7 +32,7 @@ static int open_sockets(int ends[2])
 	int ret;
 
 	berth_private_fd_begin();
-	ret = socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends);
+	ret = socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, ends);
 	if (ret)
 		ends[0] = ends[1] = -1;
 	berth_private_fds_end(ends, 2);
@@ -47,41 +47,13 @@ static int open_sockets(int ends[2])
 /* @fd may be -1. */
 static bool send_packet(int socket, void *data, size_t bytes, int fd)
 {
-	char control[CMSG_SPACE(sizeof(fd))] __attribute__((aligned(8))) = { 0 };
-	struct cmsghdr header = { .cmsg_len = CMSG_LEN(sizeof(fd)),
-				  .cmsg_level = SOL_SOCKET,
-				  .cmsg_type = SCM_RIGHTS };
-	struct iovec vector = { data, bytes };
-	struct msghdr message = { .msg_iov = &vector,
-				  .msg_iovlen = 1,
-				  .msg_control = control,
-				  .msg_controllen = fd < 0 ? 0 : sizeof(control) };
-
-	memcpy(control, &header, sizeof(header));
-	memcpy(control + CMSG_LEN(0), &fd, sizeof(fd));
-	return sendmsg(socket, &message, MSG_NOSIGNAL | MSG_DONTWAIT) == (ssize_t)bytes;
+	return berth_send_with_fds(socket, data, bytes, &fd, fd >= 0);
 }
 
 /* *@fd gets a private fd or -1, even if the packet has the wrong length. */
 static bool receive_packet(int socket, void *data, size_t bytes, int *fd)
 {
-	char control[CMSG_SPACE(sizeof(*fd))] __attribute__((aligned(8)));
-	struct iovec vector = { data, bytes };
-	struct msghdr message = { .msg_iov = &vector,
-				  .msg_iovlen = 1,
-				  .msg_control = control,
-				  .msg_controllen = CMSG_LEN(sizeof(*fd)) };
-	const struct cmsghdr *header;
-	ssize_t length;
-
-	*fd = -1;
-	berth_private_fd_begin();
-	length = recvmsg(socket, &message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
-	header = length >= 0 ? CMSG_FIRSTHDR(&message) : NULL;
-	if (header && header->cmsg_type == SCM_RIGHTS && header->cmsg_len == CMSG_LEN(sizeof(*fd)))
-		memcpy(fd, CMSG_DATA(header), sizeof(*fd));
-	berth_private_fds_end(fd, 1);
-	return length == (ssize_t)bytes && !(message.msg_flags & (MSG_TRUNC | MSG_CTRUNC));
+	return berth_receive_with_fds(socket, data, bytes, fd, 1) == (ssize_t)bytes;
 }
 
 static void answer(const struct exporter *exporter, uint64_t offset, int socket)
