@@ -128,6 +128,63 @@ TEST_BOTH_WAYS(calls_that_do_not_match_fail_on_all_ranks_and_do_no_harm, 2)
 	free(host);
 }
 
+/* The ranks of a direct collective first compare their arguments in an all-gather on the host. */
+static void gather_against_a_direct_collective(RANK)
+{
+	char *buffer = BUFFER(MEDIUM_BYTES, rank), host[2 * 64] = "";
+
+	for (size_t bytes = 8; bytes <= sizeof(host) / 2; bytes += 8) {
+		if (rank) {
+			FAILS(EINVAL, "do not match",
+			      berth_allgather(comm, host + bytes, host, bytes, NULL, PATIENCE));
+		} else {
+			OK(berth_broadcast(comm, buffer, MEDIUM_BYTES, 0, &on_stream, PATIENCE));
+			IS_LET_GO(EINVAL, "do not match");
+		}
+	}
+}
+
+TEST_ON(no_all_gather_on_the_host_matches_a_direct_collective, ON_CUDA | REAL_TOO)
+{
+	run_gpu_job(_metadata, 2, gather_against_a_direct_collective, -1);
+}
+
+/* All ranks have a GPU, but rank 1 gives host memory. */
+static void mix_kinds_of_memory(RANK)
+{
+	const size_t part = MEDIUM_BYTES - 1, parts[] = { part, part, part }, bytes = ranks * part;
+	const struct berth_op_opts *opts = rank == 1 ? NULL : &on_stream;
+	char *host = new_pattern(_metadata, 2 * bytes, 9);
+	char *send = opts ? BUFFER(2 * bytes, 9) : host, *recv = send + bytes;
+
+	CHECK_TEXT(peer_info(_metadata, comm, rank == 2 ? 0 : 2).transport, "net");
+	CHECK(rank == 2 || !strstr(peer_info(_metadata, comm, !rank).transport, "net"));
+	for (int peer = 0; peer < ranks; peer++)
+		fill_device(_metadata, gpu, send + peer * part, part, peer);
+	OK(berth_allreduce(comm, send, send, bytes / 4, BERTH_I32, BERTH_AVG, opts, PATIENCE));
+	OK(berth_alltoall(comm, send, parts, recv, parts, opts, PATIENCE));
+	OK(berth_allgather(comm, recv, send, part, opts, PATIENCE));
+	FINISH();
+	for (int peer = 0; peer < ranks; peer++) {
+		HOLDS(recv + peer * part, part, rank);
+		HOLDS(send + peer * part, part, peer);
+	}
+	free(host);
+}
+
+static void leave_the_host_if_last(TESTER, int rank)
+{
+	if (rank < 2)
+		unsetenv("BERTH_SHM_DISABLE");
+}
+
+TEST_ON(across_hosts_each_rank_may_give_either_kind_of_memory, ON_CUDA | REAL_TOO)
+{
+	use_network();
+	before_joining = leave_the_host_if_last;
+	run_gpu_job(_metadata, 3, mix_kinds_of_memory, -1);
+}
+
 static void overlap_with_the_host(RANK)
 {
 	if (rank) {

@@ -214,7 +214,7 @@ TEST_STAND_IN(a_drivers_error_sends_nothing_and_a_fault_ends_every_wait)
 
 #define PUT_QUEUE_BYTES (32 * MIB)
 
-/* The owner's stream waits for a signal that follows more puts than its queue holds. */
+/* The owner's stream waits for a signal that follows more puts than its queue can ever hold. */
 static void overfill_the_put_queue(RANK)
 {
 	struct berth_window_opts opts = { .size = sizeof(opts),
@@ -230,6 +230,7 @@ static void overfill_the_put_queue(RANK)
 		pthread_mutex_lock(&device->puts.lock);
 		device->stall_ns = BRIEFLY;
 		pthread_mutex_unlock(&device->puts.lock);
+		set_knob(FAIL_REGISTER, 2);
 		OK(berth_window_wait(window, 0, 0, 1, NULL, &on_stream, PATIENCE));
 		announce(0);
 		OK(berth_gpu_stream_wait(gpu, stream, PATIENCE));
@@ -248,7 +249,7 @@ static void overfill_the_put_queue(RANK)
 	free(source);
 }
 
-TEST_ON(puts_that_overfill_the_queue_behind_a_wait_are_an_error_and_no_hang, ON_CUDA)
+TEST_ON(puts_that_overfill_a_queue_that_cannot_grow_are_an_error_and_no_hang, ON_CUDA)
 {
 	use_one_queue();
 	setenv("BERTH_P2P_DISABLE", "1", 1);

@@ -3,8 +3,18 @@
  * Collectives that go directly between the GPUs of one host. Data moves through the FIFOs, one
  * chunk per pair at a time. The rounds on the host only compare arguments and keep the ranks in
  * step.
+ *
+ * All steps are queued at once, so their number must not grow with the length of the buffers. A
+ * longer collective has larger chunks instead.
  */
 #include "collective.h"
+
+/* Two of the longest collectives fit in the driver's queue, with some short ops. */
+#define MAX_CHUNK_ENTRIES (MAX_ENTRIES / 2 - 40)
+/* What an op takes besides its chunks: its marks, the rank's own part, and a delivery. */
+#define OTHER_ENTRIES 8
+/* A call waits at least this long for the slots that a peer is allocating. */
+#define ALLOCATION_NS BERTH_SEC
 
 /* A summary of a rank's arguments, which the ranks compare. */
 struct summary {
@@ -34,10 +44,11 @@ struct direct_op {
 	struct call on_host; /* the round that is in progress on the host */
 	struct pass passes[2];
 	struct summary own, *summaries;
+	struct slots *slots; /* by rank */
 	struct fifo **targets; /* those that it writes to, up to a NULL */
 	uint64_t rounds, all_rounds;
 
-	uint64_t room[]; /* holds the parts, the summaries and the targets */
+	uint64_t room[]; /* holds the parts, the summaries, the slots and the targets */
 };
 
 static struct direct_op *direct_of(const struct op *op)
@@ -57,39 +68,41 @@ static const struct pass *find_pass(const struct direct_op *direct, uint32_t *ch
 	return &direct->passes[1];
 }
 
-static int queue_sends(const struct direct_op *direct, uint32_t chunk, struct gpu_stream *stream)
+static int queue_sends(const struct direct_op *direct, uint32_t number, struct gpu_stream *stream)
 {
 	const struct rank_device *device = direct->base.op.device;
 	const struct berth_comm *comm = direct->base.op.comm;
-	size_t slot = slot_offset(device, chunk);
+	uint32_t chunk = number;
 	const struct pass *pass = find_pass(direct, &chunk);
 	int rank = comm->rank, ranks = comm->ranks, ret = 0;
 
 	for (int i = 1; !ret && i < ranks; i++) {
 		int peer = (rank + i) % ranks;
 		const struct part *part = &pass->sends[peer];
-		size_t bytes = chunk_length(device, part->bytes, chunk);
+		const struct slots *slots = &direct->slots[peer];
+		size_t bytes = piece_bytes(part->bytes, slots->chunk_bytes, chunk);
 
 		if (bytes)
-			ret = device->gpu->ops->copy(link_to(comm, peer)->fifo->out + slot,
+			ret = device->gpu->ops->copy(slots->out + slot_offset(slots, number),
 						     pass->send + part->offset +
-							     chunk * device->chunk_bytes,
+							     chunk * slots->chunk_bytes,
 						     bytes, stream);
 	}
 	return ret;
 }
 
+/* In a reduction, all pairs have the same chunk size. */
 static int queue_reduction(const struct direct_op *direct, uint32_t chunk,
 			   struct gpu_stream *stream)
 {
-	const struct rank_device *device = direct->base.op.device;
 	const struct berth_comm *comm = direct->base.op.comm;
 	const struct pass *pass = &direct->passes[0];
-	size_t at = chunk * device->chunk_bytes;
+	const struct slots *slots = direct->slots;
 	int rank = comm->rank;
+	size_t chunk_bytes = slots[!rank].chunk_bytes, at = chunk * chunk_bytes;
 	struct gpu_reduction reduction = {
 		.target = direct->call.recv + pass->recvs[rank].offset + at,
-		.bytes = chunk_length(device, pass->recvs[rank].bytes, chunk),
+		.bytes = piece_bytes(pass->recvs[rank].bytes, chunk_bytes, chunk),
 		.type = direct->call.type,
 		.op = direct->call.op,
 		.source_count = comm->ranks,
@@ -97,16 +110,17 @@ static int queue_reduction(const struct direct_op *direct, uint32_t chunk,
 
 	for (int peer = 0; peer < comm->ranks; peer++)
 		reduction.sources[peer] = peer == rank ? pass->send + pass->sends[rank].offset + at
-						       : link_to(comm, peer)->fifo->in_for_kernels +
-								 slot_offset(device, chunk);
-	return berth_gpu_reduce(device->gpu, &reduction, stream);
+						       : slots[peer].in_for_kernels +
+								 slot_offset(&slots[peer], chunk);
+	return berth_gpu_reduce(direct->base.op.device->gpu, &reduction, stream);
 }
 
-static int queue_receives(const struct direct_op *direct, uint32_t chunk, struct gpu_stream *stream)
+static int queue_receives(const struct direct_op *direct, uint32_t number,
+			  struct gpu_stream *stream)
 {
 	const struct rank_device *device = direct->base.op.device;
 	const struct berth_comm *comm = direct->base.op.comm;
-	size_t slot = slot_offset(device, chunk);
+	uint32_t chunk = number;
 	const struct pass *pass = find_pass(direct, &chunk);
 	int ret = 0;
 
@@ -114,12 +128,15 @@ static int queue_receives(const struct direct_op *direct, uint32_t chunk, struct
 		return queue_reduction(direct, chunk, stream);
 	for (int peer = 0; !ret && peer < comm->ranks; peer++) {
 		const struct part *part = &pass->recvs[peer];
-		size_t bytes = chunk_length(device, part->bytes, chunk);
+		const struct slots *slots = &direct->slots[peer];
+		size_t bytes = peer == comm->rank
+				       ? 0
+				       : piece_bytes(part->bytes, slots->chunk_bytes, chunk);
 
-		if (bytes && peer != comm->rank)
+		if (bytes)
 			ret = device->gpu->ops->copy(
-				direct->call.recv + part->offset + chunk * device->chunk_bytes,
-				link_to(comm, peer)->fifo->in + slot, bytes, stream);
+				direct->call.recv + part->offset + chunk * slots->chunk_bytes,
+				slots->in + slot_offset(slots, number), bytes, stream);
 	}
 	return ret;
 }
@@ -310,11 +327,10 @@ static const struct op_type direct_type = {
 
 static void lay_out_move(struct direct_op *direct, const struct call *call)
 {
-	const struct rank_device *device = direct->base.op.device;
 	const struct berth_comm *comm = direct->base.op.comm;
 	struct pass *pass = &direct->passes[0];
 	int own = comm->rank;
-	size_t received = 0, longest = 0;
+	size_t received = 0;
 
 	for (int rank = 0; rank < comm->ranks; rank++) {
 		struct part *send = &pass->sends[rank], *recv = &pass->recvs[rank];
@@ -334,16 +350,12 @@ static void lay_out_move(struct direct_op *direct, const struct call *call)
 
 		received += recv->bytes;
 		direct->own.balance += balance_with(own, rank, send->bytes, recv->bytes);
-		if (rank != own)
-			longest = max_size(longest, max_size(send->bytes, recv->bytes));
 	}
-	pass->chunks = count_chunks(device, longest);
 }
 
 /* A reduce-scatter, or an all-reduce in which every rank reduces all of the data. */
 static void lay_out_reduction(struct direct_op *direct)
 {
-	const struct rank_device *device = direct->base.op.device;
 	const struct berth_comm *comm = direct->base.op.comm;
 	size_t bytes = direct->call.recv_bytes;
 	size_t stride = direct->call.kind == CALL_REDUCE_SCATTER ? bytes : 0;
@@ -354,12 +366,10 @@ static void lay_out_reduction(struct direct_op *direct)
 		pass->recvs[rank] = (struct part){ 0, bytes };
 	}
 	pass->reduces = true;
-	pass->chunks = count_chunks(device, bytes);
 }
 
 static void lay_out_sliced(struct direct_op *direct)
 {
-	const struct rank_device *device = direct->base.op.device;
 	const struct berth_comm *comm = direct->base.op.comm;
 	struct pass *scatter = &direct->passes[0], *gather = &direct->passes[1];
 	int ranks = comm->ranks;
@@ -373,7 +383,73 @@ static void lay_out_sliced(struct direct_op *direct)
 	for (int rank = 0; rank < ranks; rank++)
 		scatter->recvs[rank] = gather->sends[rank] = scatter->sends[comm->rank];
 	scatter->reduces = true;
-	scatter->chunks = gather->chunks = count_chunks(device, slice);
+}
+
+/*
+ * Both ends of a pair choose the same size. Each chunk takes a wait, a mark, the copies to the
+ * peers, and either the copies from them or the reduction.
+ */
+static void choose_chunks(struct direct_op *direct, bool is_sliced)
+{
+	const struct berth_comm *comm = direct->base.op.comm;
+	struct pass *pass = &direct->passes[0];
+	size_t per_chunk = (pass->reduces ? comm->ranks + 2 : 0) +
+			   (!pass->reduces || is_sliced ? 2 * comm->ranks : 0);
+	size_t most_chunks = max_size(MAX_CHUNK_ENTRIES / per_chunk, 1);
+
+	for (int peer = 0; peer < comm->ranks; peer++) {
+		size_t bytes = pass->reduces
+				       ? pass->sends[0].bytes
+				       : max_size(pass->sends[peer].bytes, pass->recvs[peer].bytes);
+		size_t chunk_bytes = direct->base.op.device->chunk_bytes;
+
+		if (peer == comm->rank)
+			continue;
+		while (div_round_up(bytes, chunk_bytes) > most_chunks)
+			chunk_bytes *= 2;
+		direct->slots[peer].chunk_bytes = chunk_bytes;
+		pass->chunks = max_size(pass->chunks, div_round_up(bytes, chunk_bytes));
+	}
+	direct->passes[1].chunks = is_sliced ? pass->chunks : 0;
+	direct->own.chunks = pass->chunks + direct->passes[1].chunks;
+	direct->base.op.steps = direct->own.chunks + 1;
+	direct->base.op.entries = pass->chunks * per_chunk + OTHER_ENTRIES;
+}
+
+static int poll_slots(void *arg)
+{
+	struct direct_op *direct = arg;
+	struct berth_comm *comm = direct->base.op.comm;
+	int result = 0;
+
+	for (int i = 1; i < comm->ranks; i++) {
+		int peer = (comm->rank + i) % comm->ranks;
+		struct slots *slots = &direct->slots[peer];
+		int ret =
+			berth_fifo_get_slots(link_to(comm, peer)->fifo, slots->chunk_bytes, slots);
+
+		if (ret && comm->members[peer].error)
+			return berth_comm_explain_gone(comm, peer);
+		if (ret < 0)
+			return ret;
+		result = result ?: ret;
+	}
+	return result;
+}
+
+static int get_slots(struct direct_op *direct, int64_t timeout_ns)
+{
+	const struct op *op = &direct->base.op;
+	int ret;
+
+	if (op->request)
+		timeout_ns = BERTH_FOREVER;
+	else if (timeout_ns >= 0 && timeout_ns < ALLOCATION_NS)
+		timeout_ns = ALLOCATION_NS;
+	do
+		ret = comm_wait(op->comm, EVENT_SPACE, timeout_ns, poll_slots, direct);
+	while (ret == -EINTR && op->request);
+	return berth_wait_explain(ret, "a peer to allocate memory for a long collective");
 }
 
 static void list_targets(struct direct_op *direct)
@@ -411,12 +487,14 @@ struct collective_op *berth_direct_op_create(struct berth_comm *comm, const stru
 					     bool has_request, int64_t timeout_ns, int *ret)
 {
 	size_t ranks = comm->ranks;
-	size_t room =
-		ranks * (4 * sizeof(struct part) + sizeof(struct summary) + sizeof(struct fifo *));
+	size_t room = ranks * (4 * sizeof(struct part) + sizeof(struct summary) +
+			       sizeof(struct slots) + sizeof(struct fifo *));
+	bool is_sliced = call->kind == CALL_ALLREDUCE && slicing_pays(comm, call);
 	struct op_spec spec = { .type = &direct_type,
 				.size = sizeof(struct direct_op) + room,
 				.has_request = has_request,
 				.sees_puts = berth_comm_has_device_part(comm) };
+	int64_t deadline = berth_deadline(timeout_ns);
 	struct direct_op *direct = berth_op_create(comm, spec, timeout_ns, ret);
 	struct part *parts;
 
@@ -431,23 +509,24 @@ struct collective_op *berth_direct_op_create(struct berth_comm *comm, const stru
 					   .sends = parts + 2 * ranks,
 					   .recvs = parts + 3 * ranks };
 	direct->summaries = (struct summary *)(parts + 4 * ranks);
-	direct->targets = (struct fifo **)(direct->summaries + ranks);
+	direct->slots = (struct slots *)(direct->summaries + ranks);
+	direct->targets = (struct fifo **)(direct->slots + ranks);
 
-	if (call->kind == CALL_ALLREDUCE && slicing_pays(comm, call))
+	if (is_sliced)
 		lay_out_sliced(direct);
 	else if (is_reduction(call))
 		lay_out_reduction(direct);
 	else
 		lay_out_move(direct, call);
 	list_targets(direct);
+	choose_chunks(direct, is_sliced);
 
 	direct->own.hash =
 		mix_bits(call->kind | call->root << 8 | call->type << 16 | call->op << 24);
 	direct->own.count = call->count;
-	direct->own.chunks = direct->passes[0].chunks + direct->passes[1].chunks;
-	direct->base.op.steps = direct->own.chunks + 1;
 	direct->on_host = (struct call){
 		.kind = CALL_ALLGATHER,
+		.type = BERTH_U8, /* so that no all-gather of the program's matches it */
 		.count = sizeof(struct summary),
 		.longest = sizeof(struct summary),
 		.send = (const char *)&direct->own,
@@ -456,5 +535,10 @@ struct collective_op *berth_direct_op_create(struct berth_comm *comm, const stru
 		.recv_bytes = ranks * sizeof(struct summary),
 	};
 	direct->base.queued.call = &direct->on_host;
-	return &direct->base;
+	*ret = has_request ? 0 : berth_op_await_room(&direct->base.op, berth_time_left(deadline));
+	*ret = *ret ?: get_slots(direct, berth_time_left(deadline));
+	if (!*ret)
+		return &direct->base;
+	berth_op_discard(&direct->base.op);
+	return NULL;
 }

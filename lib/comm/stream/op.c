@@ -4,8 +4,8 @@
 
 #include "stream.h"
 
-/* A call blocks while the driver's queue of about 1,000 entries is full. Most ops take 4. */
-#define MAX_QUEUED 240
+/* What most ops take in the driver's queue. */
+#define USUAL_ENTRIES 4
 /* Beyond this size, staging memory grows only if waiting for other ops would not free any. */
 #define STAGING_BUDGET (256 * MIB)
 /* A peer's stream thread answers within milliseconds, unless its process is stopped. */
@@ -36,16 +36,6 @@ static bool will_free_staging(const struct streams *streams)
 	return false;
 }
 
-static int count_blocking(const struct streams *streams)
-{
-	const struct op *op;
-	int count = 0;
-
-	TAILQ_FOREACH(op, &streams->ops, in_streams)
-		count += !op->captured && !op->request;
-	return count;
-}
-
 static int poll_for_room(void *arg)
 {
 	const struct room *room = arg;
@@ -57,12 +47,25 @@ static int poll_for_room(void *arg)
 
 	if (device->fatal)
 		return check_device(device);
-	if (room->may_wait && streams->queued >= MAX_QUEUED &&
-	    count_blocking(streams) >= MAX_QUEUED)
+	if (room->may_wait && streams->entries &&
+	    streams->entries + room->op->entries > MAX_ENTRIES)
 		return POLL_AGAIN;
 	if (room->staging_bytes)
 		ret = berth_staging_take(device, room->staging_bytes, may_grow, &room->op->staging);
 	return ret == -ENOSPC && !may_grow ? POLL_AGAIN : ret;
+}
+
+static int await_room(struct room *room, int64_t timeout_ns)
+{
+	int ret = comm_wait(room->op->comm, 0, timeout_ns, poll_for_room, room);
+
+	return berth_wait_explain(ret, "some of the %d operations on streams to end",
+				  room->op->streams->queued);
+}
+
+int berth_op_await_room(struct op *op, int64_t timeout_ns)
+{
+	return await_room(&(struct room){ .op = op, .may_wait = true }, timeout_ns);
 }
 
 static int explain_request(const struct berth_request *request, int ret)
@@ -102,13 +105,13 @@ void *berth_op_create(struct berth_comm *comm, struct op_spec spec, int64_t time
 		.streams = streams,
 		.device = device,
 		.comm = comm,
+		.entries = room.may_wait ? USUAL_ENTRIES : 0,
 		.captured = spec.captured,
 		.has_waits = !spec.has_request,
 		.sees_puts = spec.sees_puts,
 		.delivers_puts = spec.sees_puts && !spec.has_request && device->has_kernels,
 	};
-	*ret = comm_wait(comm, 0, timeout_ns, poll_for_room, &room);
-	berth_wait_explain(*ret, "some of the %d operations on streams to end", streams->queued);
+	*ret = await_room(&room, timeout_ns);
 	if (!*ret)
 		*ret = without_lock(&device->job->lock,
 				    berth_semaphore_take(device->gpu, &room.op->semaphore));
@@ -259,6 +262,7 @@ static void end(struct op *op, int result, bool report)
 		store_relaxed(&op->semaphore->reached, 0);
 		op->allowed = 0;
 		op->puts_due = 0;
+		op->held_since = 0;
 	} else {
 		op->ended = true;
 	}
@@ -304,6 +308,7 @@ int berth_op_launch(struct op *op, struct gpu_stream *stream, struct berth_reque
 	store_relaxed(&op->semaphore->last, op->captured ? 0 : op->queued + 1);
 	TAILQ_INSERT_TAIL(&streams->ops, op, in_streams);
 	streams->queued += !op->captured;
+	streams->entries += op->entries;
 	op->comm->stream_ops += !op->captured;
 	if (op_is_unqueued(op))
 		fetch_add(&streams->unqueued, 1);
@@ -355,6 +360,7 @@ static void retire(struct op *op)
 		op->type->destroy(op, is_past);
 	TAILQ_REMOVE(&streams->ops, op, in_streams);
 	streams->queued -= !op->captured;
+	streams->entries -= op->entries;
 	if (op->comm)
 		op->comm->stream_ops -= !op->captured;
 	if (op->request)
@@ -372,6 +378,27 @@ static void retire(struct op *op)
 	free(op);
 }
 
+/*
+ * The driver may have put the work of another rank of this process behind the op's wait. berth
+ * cannot see that, so it takes a long wait for a deadlock. @ret is the op's last poll result.
+ */
+static int check_hold(struct op *op, int ret)
+{
+	int64_t limit_ns = op->device->max_hold_ns;
+
+	if (ret != POLL_AGAIN || !op->has_waits || !op_has_arrived(op)) {
+		op->held_since = 0;
+		return ret;
+	}
+	op->held_since = op->held_since ?: berth_now_ns();
+	if (berth_now_ns() - op->held_since < limit_ns)
+		return ret;
+	return fail(
+		-EDEADLK,
+		"a stream has waited for %lld ms, and may be holding up another rank of this process on GPU %d; give each rank a GPU or a process of its own",
+		(long long)(limit_ns / BERTH_MSEC), op->device->gpu->ordinal);
+}
+
 bool berth_op_advance(struct op *op)
 {
 	struct rank_device *device = op->device;
@@ -386,6 +413,8 @@ bool berth_op_advance(struct op *op)
 			ret = fail(-ECANCELED, "stopped while an operation was on a stream");
 		else
 			ret = op->type->advance(op);
+		if (device->max_hold_ns)
+			ret = check_hold(op, ret);
 		if (ret <= 0)
 			end(op, ret, true);
 	}

@@ -24,6 +24,9 @@
 #include "../coll/coll.h"
 #include "../transport/p2p/device.h"
 
+/* A driver's queue has room for about 1,000 entries, and a call blocks while it is full. */
+#define MAX_ENTRIES 960
+
 struct op;
 
 struct op_type {
@@ -72,6 +75,7 @@ struct op {
 	 */
 	struct copy first_copy;
 	uint32_t steps;
+	uint32_t entries; /* that it may take in the driver's queue; 0 if it is not counted */
 	uint32_t allowed; /* steps that may run */
 	uint32_t queued; /* steps that are on a stream, or that a thread is putting there */
 	bool has_waits; /* all of its steps are queued, and wait for the semaphore */
@@ -79,6 +83,7 @@ struct op {
 	bool sees_puts; /* as in struct op_spec */
 	bool delivers_puts; /* its last step ends with a delivery */
 	uint64_t puts_due; /* for berth_put_queue_catch_up() */
+	int64_t held_since; /* or 0; kept only if the device has a max_hold_ns */
 	bool captured, queuing, ended, needs_clean_up;
 	int64_t clean_up_by; /* or 0 if the clean-up has not waited for a peer yet */
 	TAILQ_ENTRY(op) in_streams;
@@ -92,6 +97,7 @@ struct streams {
 	bool serving, halted;
 	TAILQ_HEAD(, op) ops;
 	int queued; /* the number of ops that are not captured in a graph */
+	uint32_t entries; /* the sum over the ops */
 	uint64_t direct_ops; /* how many have begun */
 	int64_t spin_ns;
 	int64_t watched_at, checked_at;
@@ -155,6 +161,8 @@ struct op_spec {
 
 /* Waits for room, and makes a zeroed op. Returns NULL, with the error in *@ret, on failure. */
 void *berth_op_create(struct berth_comm *comm, struct op_spec spec, int64_t timeout_ns, int *ret);
+/* Waits again, for an op without a request that turns out to have more entries than most. */
+int berth_op_await_room(struct op *op, int64_t timeout_ns);
 /* Frees an op that was never launched. */
 void berth_op_discard(struct op *op);
 /*

@@ -51,6 +51,7 @@ static int allocate(struct berth_window *window, size_t bytes)
 	if (!device_of(comm))
 		return fail_without_gpu();
 	berth_blocks_sweep(0);
+	berth_blocks_limit();
 	ret = berth_block_allocate(device_of(comm)->gpu, max_size(bytes, 1), true, block);
 	if (!ret)
 		window->outside->own = (*block)->data;
@@ -203,6 +204,15 @@ static int attach_device(struct berth_window *window, int rank)
 			       berth_last_error());
 }
 
+static bool all_peers_have_p2p(const struct berth_comm *comm)
+{
+	for (int rank = 0; rank < comm->ranks; rank++)
+		if (rank != comm->rank &&
+		    !(link_to(comm, rank)->fifo && link_to(comm, rank)->fifo->is_p2p))
+			return false;
+	return true;
+}
+
 static int attach_all(struct berth_window *window)
 {
 	struct berth_comm *comm = window->comm;
@@ -212,6 +222,12 @@ static int attach_all(struct berth_window *window)
 	/* An old mapping of an address that its owner has reused can prevent the new mapping. */
 	if (device_of(comm) && window->traits & PART_IS_ON_DEVICE)
 		berth_blocks_sweep(0);
+	if (device_of(comm))
+		berth_blocks_limit();
+	if (!ret && window_is_on_device(window) && !all_peers_have_p2p(comm)) {
+		outside->queued_part_bytes = window->parts[comm->rank].bytes;
+		berth_put_queue_add_part(device_of(comm), outside->queued_part_bytes);
+	}
 	for (int rank = 0; !ret && rank < comm->ranks; rank++) {
 		const struct window_part *part = &window->parts[rank];
 
@@ -262,6 +278,7 @@ void berth_parts_close(struct berth_window *window, bool inherited)
 	for (int rank = 0; !inherited && rank < window->comm->ranks; rank++)
 		berth_block_retire(outside->ranks[rank].block);
 	if (device && !inherited) {
+		berth_put_queue_remove_part(&device->puts, outside->queued_part_bytes);
 		berth_block_retire(outside->registered);
 		berth_blocks_sweep(0);
 	}

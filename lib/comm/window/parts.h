@@ -44,6 +44,7 @@ struct outside {
 	struct berth_region *region;
 	struct fd_server fd_server;
 	bool is_attached;
+	size_t queued_part_bytes; /* what berth_put_queue_add_part() was given */
 	struct block *registered; /* the job's memory for the window, mapped for the GPU */
 
 	/*

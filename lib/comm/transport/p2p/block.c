@@ -6,6 +6,10 @@
 #define ZEROING_NS (60 * BERTH_SEC)
 /* How long a close waits for the streams. They may be waiting for the caller's next call. */
 #define UNMAPPING_NS (2 * BERTH_SEC)
+/* This much retired memory is worth the risk of waiting for a graph that has just been launched. */
+#define MAX_RETIRED_BYTES (256 * MIB)
+/* Allocations are rounded up to this size. */
+#define ALLOCATION_ALIGN (2 * MIB)
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct block *retired;
@@ -44,7 +48,7 @@ int berth_block_allocate(struct gpu *gpu, size_t bytes, bool zeroed, struct bloc
 	if (!block)
 		return fail_no_memory();
 	/* A smaller allocation would share pages with the caller's, which would be exported too. */
-	ret = gpu_call(gpu, alloc, align_up(bytes, 2 * MIB), &block->allocated);
+	ret = gpu_call(gpu, alloc, align_up(bytes, ALLOCATION_ALIGN), &block->allocated);
 	block->gpu = gpu;
 	block->address = block->data = block->allocated;
 	block->bytes = bytes;
@@ -154,7 +158,8 @@ static bool is_mapped_by_a_peer(const struct block *block)
 	return false;
 }
 
-static void release(struct block *block)
+/* These calls may wait for the GPU's streams. */
+static void release_from_driver(const struct block *block)
 {
 	if (block->registered)
 		berth_gpu_warn(gpu_call(block->gpu, host_unregister, block->registered),
@@ -162,6 +167,10 @@ static void release(struct block *block)
 	if (block->allocated)
 		berth_gpu_warn(gpu_call(block->gpu, free, block->allocated), "free device memory");
 	berth_mapping_close(block->mapping);
+}
+
+static void release_rest(struct block *block)
+{
 	if (block->is_callers)
 		fetch_add(&callers_blocks, -1);
 	if (block->refcounts.data && !block->allocated)
@@ -181,7 +190,7 @@ void berth_block_retire(struct block *block)
 		return;
 	/* No stream can access this block, and the process may have no driver. */
 	if (!block->gpu) {
-		release(block);
+		release_rest(block);
 		return;
 	}
 	pthread_mutex_lock(&lock);
@@ -208,20 +217,40 @@ bool berth_device_maps(uint64_t offset)
 	return block;
 }
 
+static struct block *find_unused(bool only_callers)
+{
+	struct block *block;
+
+	pthread_mutex_lock(&lock);
+	for (block = retired; block; block = block->next)
+		if (only_callers ? block->is_callers : !is_mapped_by_a_peer(block))
+			break;
+	pthread_mutex_unlock(&lock);
+	return block;
+}
+
+/*
+ * Only one thread at a time runs this. The lock is not held while the driver may wait, and the
+ * block stays in the list meanwhile, for berth_device_maps().
+ */
+static void release_unused(bool only_callers)
+{
+	for (struct block *block; (block = find_unused(only_callers));) {
+		struct block **at = &retired;
+
+		release_from_driver(block);
+		pthread_mutex_lock(&lock);
+		while (*at != block)
+			at = &(*at)->next;
+		*at = block->next;
+		release_rest(block);
+		pthread_mutex_unlock(&lock);
+	}
+}
+
 static void release_retired(void)
 {
-	pthread_mutex_lock(&lock);
-	/* Releasing a block may drop the last reference to another, so the scan then restarts. */
-	for (struct block **at = &retired, *block; (block = *at);) {
-		if (is_mapped_by_a_peer(block)) {
-			at = &block->next;
-		} else {
-			*at = block->next;
-			release(block);
-			at = &retired;
-		}
-	}
-	pthread_mutex_unlock(&lock);
+	release_unused(false);
 }
 
 void berth_blocks_sweep(int64_t timeout_ns)
@@ -234,23 +263,21 @@ void berth_blocks_sweep(int64_t timeout_ns)
 		continue;
 }
 
-static struct block *take_callers_block(void)
+void berth_blocks_limit(void)
 {
-	struct block **at = &retired, *block;
+	size_t bytes = 0;
 
 	pthread_mutex_lock(&lock);
-	while ((block = *at) && !block->is_callers)
-		at = &block->next;
-	if (block)
-		*at = block->next;
+	for (const struct block *block = retired; block; block = block->next)
+		bytes += align_up(block->bytes, ALLOCATION_ALIGN);
 	pthread_mutex_unlock(&lock);
-	return block;
+	if (bytes >= MAX_RETIRED_BYTES)
+		berth_semaphores_when_quiet(release_retired);
 }
 
 static void release_callers_blocks(void)
 {
-	for (struct block *block; (block = take_callers_block());)
-		release(block);
+	release_unused(true);
 }
 
 void berth_blocks_unmap_callers(void)

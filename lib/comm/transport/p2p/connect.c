@@ -18,6 +18,9 @@
 
 #define KERNEL_FAILURE_BYTES 256
 
+/* The max_hold_ns of ranks that share both a process and a GPU. */
+#define SHARED_HOLD_NS (30 * BERTH_SEC)
+
 enum phase {
 	PHASE_OFFERED = GPU_RANK_JOINED + 1,
 	PHASE_SENT,
@@ -219,6 +222,33 @@ static int read_gpu_infos(struct connection *connection)
 	return 0;
 }
 
+/*
+ * Ranks that share a process and a GPU share its hardware queues. One rank's wait then holds up
+ * whatever the other has queued behind it, which may be the work that it is waiting for.
+ */
+static int check_shared_queues(struct connection *connection)
+{
+	const struct descriptor *own = &connection->gpu_info->device_area;
+	struct rank_device *device = connection->device;
+	const char *variable = berth_gpu_one_queue_variable(device->gpu);
+
+	for (struct fifo **fifo = connection->order; *fifo; fifo++) {
+		const struct descriptor *other = &gpu_info_of(*fifo)->device_area;
+
+		if (other->process != own->process ||
+		    memcmp(&other->gpu, &own->gpu, sizeof(own->gpu)) != 0)
+			continue;
+		if (variable)
+			return fail(
+				-EOPNOTSUPP,
+				"ranks %d and %d share a process and GPU %d, for which %s allows only one hardware queue; give each rank a GPU or a process of its own",
+				connection->job->rank, (*fifo)->link->peer, device->gpu->ordinal,
+				variable);
+		device->max_hold_ns = SHARED_HOLD_NS;
+	}
+	return 0;
+}
+
 /* All ranks read the same gpu_info structs, so they all reduce on their GPUs or all fall back. */
 static int choose_where_to_reduce(struct connection *connection)
 {
@@ -361,6 +391,7 @@ static int connect_members(struct connection *connection, int64_t deadline)
 
 	_Static_assert(PHASE_SENT + ARRAY_SIZE(phases) == PHASE_READY + 1, "one for each phase");
 	ret = ret ?: read_gpu_infos(connection);
+	ret = ret ?: check_shared_queues(connection);
 	ret = ret ?: choose_where_to_reduce(connection);
 	for (size_t i = 0; !ret && i < ARRAY_SIZE(phases); i++) {
 		for (struct fifo **fifo = connection->order; !ret && *fifo; fifo++)

@@ -93,6 +93,8 @@ static void release_memory(struct rank_device *device)
 		berth_block_retire(fifo->gpu_info);
 		berth_block_retire(fifo->in_block);
 		berth_block_retire(fifo->out_block);
+		for (int i = 0; i < CHUNK_SIZES; i++)
+			berth_block_retire(fifo->large_slots[i]);
 		berth_peer_pool_close(&fifo->peer_pool);
 	}
 	berth_block_retire(device->host_area);

@@ -32,6 +32,7 @@ struct rank_device {
 	bool has_kernels; /* they have passed their check */
 	int64_t stall_ns; /* how long the puts in @puts may take before they count as stuck */
 	int64_t grace_ns; /* a long message waits at least this long before it is staged */
+	int64_t max_hold_ns; /* how long an op may hold a stream without progress; 0 is for ever */
 
 	LIST_HEAD(, slab) slabs;
 	size_t slab_bytes;
@@ -39,7 +40,7 @@ struct rank_device {
 	struct put_queue puts;
 
 	struct block *host_area, *device_area; /* the memory of this rank's incoming FIFOs */
-	size_t chunk_bytes;
+	size_t chunk_bytes; /* of the slots in those */
 	int members; /* ranks on this host that have a GPU */
 	bool reduces_on_gpu; /* the reduction kernel works on every member */
 	struct fifo *fifos[]; /* indexed by rank in the job; NULL except for the other members */
@@ -50,11 +51,6 @@ static inline void wake_device(const struct job *job, int rank)
 {
 	full_barrier();
 	bell_ring(&job->rank_slots[rank].doorbell.thread, EVENT_DEVICE);
-}
-
-static inline uint32_t count_chunks(const struct rank_device *device, size_t bytes)
-{
-	return div_round_up(bytes, device->chunk_bytes);
 }
 
 static inline int check_device(const struct rank_device *device)

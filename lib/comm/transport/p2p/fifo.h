@@ -5,7 +5,7 @@
  * Collectives go through a FIFO, which has two slots of one chunk each. With P2P they are in the
  * receiver's GPU, and otherwise in host memory on that GPU's node. Their addresses never change, so
  * each end can queue its copies before the other has made its call, and the caller's buffers need
- * not be exported.
+ * not be exported. Long collectives use larger slots, which slots.c adds when they are needed.
  *
  * A long message from device memory is first offered in the ring, which keeps it in order with the
  * other messages. If a receive into device memory matches it, the receiver grants a place that the
@@ -19,6 +19,8 @@
 #include "device.h"
 
 #define FIFO_SLOTS 2
+/* The size of a chunk is a power of two. */
+#define CHUNK_SIZES 64
 
 enum offer_state {
 	OFFER_OPEN,
@@ -42,6 +44,11 @@ struct fifo_state {
 	struct grant grant;
 	uint64_t collective_read; /* the sender's number for the last one that the receiver ended */
 	uint32_t overwritten; /* the sender has given up a collective and overwritten its slots */
+	/*
+	 * Only in the state of the pair's lower rank. By the logarithm of the chunk size, the
+	 * offset in the arena of a struct shared_slab; or 0.
+	 */
+	uint64_t large_slots[CHUNK_SIZES];
 } __cacheline_aligned;
 
 struct fifo {
@@ -56,6 +63,8 @@ struct fifo {
 	char *in, *out;
 	char *in_for_kernels; /* the device address of @in */
 	uint64_t collective_sent; /* our number for the last one that succeeded */
+	struct block *large_slots[CHUNK_SIZES]; /* indexed as in the state */
+	bool is_opening_slots; /* a thread is creating or mapping some of those */
 
 	uint64_t offers_made;
 	bool is_offering; /* this rank has yet to end the last of those */
@@ -75,16 +84,26 @@ static inline size_t fifo_bytes(const struct rank_device *device)
 	return device->chunk_bytes * FIFO_SLOTS;
 }
 
-static inline size_t slot_offset(const struct rank_device *device, size_t chunk)
+/* slots.c */
+
+/* FIFO_SLOTS slots for each direction of a pair. */
+struct slots {
+	char *in, *out;
+	char *in_for_kernels; /* the device address of @in */
+	size_t chunk_bytes;
+};
+
+static inline size_t slot_offset(const struct slots *slots, size_t chunk)
 {
-	return chunk % FIFO_SLOTS * device->chunk_bytes;
+	return chunk % FIFO_SLOTS * slots->chunk_bytes;
 }
 
-/* Returns the length of chunk number @chunk in a buffer of @bytes, or 0 past its end. */
-static inline size_t chunk_length(const struct rank_device *device, size_t bytes, size_t chunk)
-{
-	return piece_bytes(bytes, device->chunk_bytes, chunk);
-}
+/*
+ * Gets the slots for chunks of @chunk_bytes, which is the device's chunk size times a power of two.
+ * Needs the job's lock, and may release it meanwhile. Returns POLL_AGAIN while the peer or another
+ * thread is allocating them, and EVENT_SPACE follows.
+ */
+int berth_fifo_get_slots(struct fifo *fifo, size_t chunk_bytes, struct slots *slots);
 
 /* p2p.c */
 

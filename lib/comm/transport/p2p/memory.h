@@ -115,6 +115,11 @@ void berth_block_retire(struct block *block);
  */
 void berth_blocks_sweep(int64_t timeout_ns);
 /*
+ * A sweep releases nothing while a graph or a request exists. If much has been retired, this
+ * releases it provided that no stream has work for those. Hold no lock.
+ */
+void berth_blocks_limit(void);
+/*
  * The owner of a window's memory may free it once its peers have closed the window, but the driver
  * forbids that while it is mapped. This releases such mappings. It waits a limited time for the
  * process's streams, and logs a warning if that is not enough. Hold no lock.

@@ -4,7 +4,11 @@
 
 #include "device.h"
 
-#define QUEUE_BYTES (32 * MIB)
+#define FIRST_BUFFER_BYTES (32 * MIB)
+/* Beyond this size a ring is added only when it is needed, and only for parts that are larger. */
+#define LARGE_BUFFER_BYTES (1024 * MIB)
+/* The queue grows when it has been full for this long. */
+#define GROW_NS (100 * BERTH_MSEC)
 /* This limits the number of pieces, and so the time that a delivery takes. */
 #define PIECE_ALIGN KIB
 #define POLL_PAUSE_NS 50000
@@ -12,7 +16,7 @@
 #define QUEUING_NS BERTH_MSEC
 /* How long a stream waits for the thread's delivery before it takes the puts back. */
 #define REVOKE_NS (20 * BERTH_MSEC)
-/* A kernel that has started to deliver takes a few percent of this at most. */
+/* A kernel that has started takes a few percent of this for each FIRST_BUFFER_BYTES. */
 #define DELIVERY_NS BERTH_SEC
 
 void berth_put_queue_init(struct put_queue *queue)
@@ -24,15 +28,34 @@ void berth_put_queue_init(struct put_queue *queue)
 static const struct gpu_copy *address_of(const struct put_queue *queue,
 					 const struct gpu_copy *piece)
 {
-	return (struct gpu_copy *)(queue->buffer->address + ((char *)piece - queue->buffer->data));
+	struct block *const *buffer = queue->buffers;
+
+	while ((uintptr_t)piece - (uintptr_t)(*buffer)->data >= (*buffer)->bytes)
+		buffer++;
+	return (struct gpu_copy *)((*buffer)->address + ((char *)piece - (*buffer)->data));
 }
 
 static struct gpu_copy *next_piece(const struct put_queue *queue, const struct gpu_copy *piece)
 {
+	struct block *const *buffer = queue->buffers;
+
 	if (!piece->next)
 		return NULL;
-	return (struct gpu_copy *)(queue->buffer->data +
-				   ((char *)piece->next - queue->buffer->address));
+	while ((uintptr_t)piece->next - (uintptr_t)(*buffer)->address >= (*buffer)->bytes)
+		buffer++;
+	return (struct gpu_copy *)((*buffer)->data + ((char *)piece->next - (*buffer)->address));
+}
+
+static size_t capacity(const struct put_queue *queue)
+{
+	return queue->buffer_count ? queue->buffers[queue->buffer_count - 1]->bytes : 0;
+}
+
+/* The time within which a kernel that has started has delivered the claimed pieces. */
+static int64_t delivery_ns(const struct put_queue *queue)
+{
+	return DELIVERY_NS *
+	       (int64_t)div_round_up(queue->claimed - queue->delivered, FIRST_BUFFER_BYTES);
 }
 
 /* Gives the pending pieces to the delivery of @semaphore. */
@@ -80,7 +103,7 @@ static bool end_delivery(struct put_queue *queue)
 	if (!queue->claimer)
 		return false;
 	if (!load_acquire(&queue->claimer->delivered) &&
-	    !(queue->revoked_at && berth_now_ns() - queue->revoked_at > DELIVERY_NS))
+	    !(queue->revoked_at && berth_now_ns() - queue->revoked_at > delivery_ns(queue)))
 		return false;
 	queue->claimer->copy.next = NULL;
 	queue->claimer = NULL;
@@ -217,6 +240,56 @@ static int queue_own_delivery(struct rank_device *device, struct semaphore *own)
 	return ret;
 }
 
+/* Keeps the first error, with this thread's error message. */
+static void set_error(struct put_queue *queue, int error)
+{
+	if (!error || queue->error)
+		return;
+	queue->error = error;
+	snprintf(queue->error_text, sizeof(queue->error_text), "%s", berth_last_error());
+}
+
+static void *serve(void *arg);
+
+/* Makes sure that the last ring has at least @bytes. Hold no lock. */
+static int grow(struct rank_device *device, size_t bytes)
+{
+	struct put_queue *queue = &device->puts;
+	struct block *buffer;
+	bool is_needed;
+	int ret;
+
+	pthread_mutex_lock(&queue->lock);
+	is_needed = capacity(queue) < bytes;
+	pthread_mutex_unlock(&queue->lock);
+	if (!is_needed)
+		return 0;
+	ret = berth_block_pin(device, round_down_to_power(2 * bytes - 1), &buffer);
+	if (ret)
+		return ret;
+	pthread_mutex_lock(&queue->lock);
+	if (!queue->buffer_count)
+		ret = berth_thread_start(&queue->thread, "berth-puts", serve, device);
+	is_needed = !ret && capacity(queue) < bytes;
+	if (is_needed) {
+		queue->buffers[queue->buffer_count++] = buffer;
+		queue->buffer_start = queue->added;
+		queue->full_since = 0;
+	}
+	pthread_mutex_unlock(&queue->lock);
+	if (!is_needed)
+		berth_block_retire(buffer);
+	return ret;
+}
+
+/* Puts still get through the old ring, unless they are stuck behind a wait. */
+static void try_to_grow(struct rank_device *device, size_t bytes)
+{
+	if (grow(device, bytes))
+		berth_log(BERTH_LOG_WARNING, "cannot hold %zu bytes of puts to the GPU: %s", bytes,
+			  berth_last_error());
+}
+
 static void *serve(void *arg)
 {
 	struct rank_device *device = arg;
@@ -228,6 +301,15 @@ static void *serve(void *arg)
 		uint64_t waits;
 		int ret;
 
+		if (queue->must_grow) {
+			size_t bytes = 2 * capacity(queue);
+
+			queue->must_grow = false;
+			pthread_mutex_unlock(&queue->lock);
+			try_to_grow(device, bytes);
+			pthread_mutex_lock(&queue->lock);
+			continue;
+		}
 		if (!queue->first || queue->own || queue->claimer) {
 			pthread_cond_wait(&queue->changed, &queue->lock);
 			continue;
@@ -240,10 +322,7 @@ static void *serve(void *arg)
 		pthread_mutex_lock(&queue->lock);
 		queue->is_interleaved = load_acquire(&device->gpu->waits_begun) != waits;
 		queue->is_queuing = false;
-		queue->error = ret;
-		if (ret)
-			snprintf(queue->error_text, sizeof(queue->error_text), "%s",
-				 berth_last_error());
+		set_error(queue, ret);
 	}
 	pthread_mutex_unlock(&queue->lock);
 	return NULL;
@@ -251,33 +330,42 @@ static void *serve(void *arg)
 
 int berth_put_queue_open(struct rank_device *device)
 {
-	struct put_queue *queue = &device->puts;
-	struct block *buffer;
-	int ret;
+	return grow(device, FIRST_BUFFER_BYTES);
+}
 
-	if (load_acquire(&queue->buffer))
-		return 0;
-	ret = berth_block_pin(device, QUEUE_BYTES, &buffer);
-	if (ret)
-		return ret;
+/* A piece takes more room than its data. */
+static size_t room_for_parts(const struct put_queue *queue)
+{
+	return queue->part_bytes + queue->part_bytes / 16;
+}
+
+void berth_put_queue_add_part(struct rank_device *device, size_t bytes)
+{
+	struct put_queue *queue = &device->puts;
+
 	pthread_mutex_lock(&queue->lock);
-	if (!queue->buffer)
-		ret = berth_thread_start(&queue->thread, "berth-puts", serve, device);
-	if (ret || queue->buffer)
-		berth_block_retire(buffer);
-	else
-		store_release(&queue->buffer, buffer);
+	queue->part_bytes += bytes;
+	bytes = min_size(room_for_parts(queue), LARGE_BUFFER_BYTES);
 	pthread_mutex_unlock(&queue->lock);
-	return ret;
+	try_to_grow(device, bytes);
+}
+
+void berth_put_queue_remove_part(struct put_queue *queue, size_t bytes)
+{
+	pthread_mutex_lock(&queue->lock);
+	queue->part_bytes -= bytes;
+	pthread_mutex_unlock(&queue->lock);
 }
 
 void berth_put_queue_close(struct rank_device *device)
 {
 	struct put_queue *queue = &device->puts;
 
-	if (!queue->buffer)
-		return;
 	pthread_mutex_lock(&queue->lock);
+	if (!queue->buffer_count) {
+		pthread_mutex_unlock(&queue->lock);
+		return;
+	}
 	queue->is_closing = true;
 	pthread_cond_signal(&queue->changed);
 	/* The thread may be blocked in the driver until its delivery is released. */
@@ -294,7 +382,8 @@ void berth_put_queue_close(struct rank_device *device)
 	pthread_join(queue->thread, NULL);
 	if (queue->own)
 		berth_semaphore_orphan(queue->own);
-	berth_block_retire(queue->buffer);
+	for (int i = 0; i < queue->buffer_count; i++)
+		berth_block_retire(queue->buffers[i]);
 }
 
 int berth_put_queue_explain_stall(const struct rank_device *device)
@@ -305,27 +394,45 @@ int berth_put_queue_explain_stall(const struct rank_device *device)
 		(long long)(device->stall_ns / BERTH_MSEC));
 }
 
+/* Asks for a larger ring once each time that the queue is stuck. Returns a poll result. */
+static int wait_for_room(struct rank_device *device)
+{
+	struct put_queue *queue = &device->puts;
+	int64_t now = berth_now_ns();
+
+	if (!queue->full_since) {
+		queue->full_since = now;
+		queue->may_grow =
+			capacity(queue) < max_size(room_for_parts(queue), LARGE_BUFFER_BYTES);
+	}
+	if (queue->may_grow && now - queue->full_since > GROW_NS) {
+		queue->may_grow = false;
+		queue->must_grow = true;
+		pthread_cond_signal(&queue->changed);
+	}
+	return now - queue->full_since > device->stall_ns ? berth_put_queue_explain_stall(device)
+							  : POLL_AGAIN;
+}
+
 /* The data is aligned as its target is, which lets the kernel move whole packs. */
 static int add(struct rank_device *device, char *target, const char *data, size_t bytes)
 {
 	struct put_queue *queue = &device->puts;
 	size_t lead = sizeof(struct gpu_copy) + (uintptr_t)target % GPU_PACK_BYTES;
 	size_t size = align_up(lead + bytes, PIECE_ALIGN);
-	uint64_t start = queue->added;
+	const struct block *buffer = queue->buffers[queue->buffer_count - 1];
+	uint64_t start = queue->added - queue->buffer_start;
+	uint64_t delivered = max_size(queue->delivered, queue->buffer_start) - queue->buffer_start;
 	struct gpu_copy *piece;
 
-	if (start % QUEUE_BYTES + size > QUEUE_BYTES)
-		start = align_up(start, QUEUE_BYTES);
-	if (start + size - queue->delivered > QUEUE_BYTES) {
-		queue->full_since = queue->full_since ?: berth_now_ns();
-		return berth_now_ns() - queue->full_since > device->stall_ns
-			       ? berth_put_queue_explain_stall(device)
-			       : POLL_AGAIN;
-	}
-	piece = (struct gpu_copy *)(queue->buffer->data + start % QUEUE_BYTES);
+	if (start % buffer->bytes + size > buffer->bytes)
+		start = align_up(start, buffer->bytes);
+	if (start + size - delivered > buffer->bytes)
+		return wait_for_room(device);
+	piece = (struct gpu_copy *)(buffer->data + start % buffer->bytes);
 	*piece = (struct gpu_copy){ target, (char *)address_of(queue, piece) + lead, bytes, NULL };
 	memcpy((char *)piece + lead, data, bytes);
-	store_release(&queue->added, start + size);
+	store_release(&queue->added, queue->buffer_start + start + size);
 	if (queue->last) {
 		queue->last->next = address_of(queue, piece);
 	} else {
@@ -346,7 +453,7 @@ int berth_put_queue_add(struct rank_device *device, char *target, const char *da
 	advance(device);
 	if (queue->error)
 		ret = fail(queue->error, "%s", queue->error_text);
-	else if (queue->buffer)
+	else if (queue->buffer_count)
 		ret = add(device, target, data, bytes);
 	else
 		ret = fail(-EPROTO, "a put has arrived for a window that could not be created");
@@ -381,6 +488,15 @@ void berth_put_queue_drop(struct put_queue *queue, const char *start, size_t byt
 	pthread_mutex_unlock(&queue->lock);
 }
 
+/* Without the kernel, a wait cannot take over the copies that are queued behind it. */
+static void fail_if_stuck(struct rank_device *device)
+{
+	struct put_queue *queue = &device->puts;
+
+	if (queue->claimer && berth_now_ns() - queue->claimed_at > device->stall_ns)
+		set_error(queue, berth_put_queue_explain_stall(device));
+}
+
 bool berth_put_queue_catch_up(struct rank_device *device, uint64_t *due,
 			      struct semaphore *semaphore)
 {
@@ -392,7 +508,9 @@ bool berth_put_queue_catch_up(struct rank_device *device, uint64_t *due,
 		advance(device);
 		*due = *due ?: queue->added;
 		is_done = queue->delivered >= *due;
-		if (!is_done && semaphore && queue->claimer) {
+		if (!is_done && !device->has_kernels) {
+			fail_if_stuck(device);
+		} else if (!is_done && semaphore && queue->claimer) {
 			revoke_if_stuck(queue);
 		} else if (!is_done && semaphore) {
 			claim(queue, semaphore);
@@ -415,8 +533,8 @@ void berth_put_queue_forget(struct rank_device *device, const struct semaphore *
 		pthread_mutex_lock(&queue->lock);
 		advance(device);
 		holds_puts = queue->claimer == semaphore;
+		deadline = deadline ?: berth_deadline(delivery_ns(queue));
 		pthread_mutex_unlock(&queue->lock);
-		deadline = deadline ?: berth_deadline(DELIVERY_NS);
 		if (holds_puts && berth_pause(POLL_PAUSE_NS, deadline) == -ETIMEDOUT)
 			return;
 	}

@@ -11,6 +11,9 @@
  * Another thread's wait may get between the entries of such a delivery in a shared hardware
  * queue. If that wait needs the puts, they are taken back from the delivery.
  *
+ * Nothing is delivered while a stream waits in a shared hardware queue, and that wait may end only
+ * after any number of puts. So the queue grows when it stays full.
+ *
  * The queue has its own lock, because puts from the network arrive without the job's.
  */
 #ifndef BERTH_COMM_PUT_QUEUE_H
@@ -19,18 +22,25 @@
 #include "memory.h"
 
 #define MAX_PUT_PIECE_BYTES (128 * KIB)
+/* Each is at least twice as large as the one before. */
+#define MAX_PUT_BUFFERS 32
 
 struct put_queue {
 	pthread_mutex_t lock;
 	pthread_cond_t changed;
 	pthread_t thread;
 	bool is_closing;
-	int error; /* of the thread's driver calls */
+	int error; /* of the thread's driver calls, or of a delivery that is stuck */
 	char error_text[256];
 
-	/* A ring of pieces, each a struct gpu_copy and its data. These are positions in it. */
-	struct block *buffer;
-	uint64_t added, claimed, delivered;
+	/* Rings of pieces, each a struct gpu_copy and its data. New pieces go to the last ring. */
+	struct block *buffers[MAX_PUT_BUFFERS];
+	int buffer_count;
+	size_t part_bytes; /* the sum of the rank's device parts that some peer cannot write */
+	bool may_grow; /* it has not been asked to since the queue became full */
+	bool must_grow; /* the thread is to add a ring */
+	/* Positions, which go on counting from one ring to the next. */
+	uint64_t buffer_start, added, claimed, delivered;
 	struct gpu_copy *first, *last; /* of the pieces that no delivery has claimed */
 	int64_t full_since; /* or 0 */
 
@@ -54,11 +64,17 @@ static inline bool put_queue_is_busy(const struct put_queue *queue)
 void berth_put_queue_init(struct put_queue *queue);
 /* Makes the queue usable, unless it is already. It calls the driver, so hold no lock. */
 int berth_put_queue_open(struct rank_device *device);
+/*
+ * Prepares the open queue for puts that fill a part of @bytes, since the driver may be blocked by
+ * the time that they arrive. Hold no lock for the first.
+ */
+void berth_put_queue_add_part(struct rank_device *device, size_t bytes);
+void berth_put_queue_remove_part(struct put_queue *queue, size_t bytes);
 void berth_put_queue_close(struct rank_device *device);
 
 /*
  * Adds a piece of up to MAX_PUT_PIECE_BYTES, and returns a poll result. It gives -EDEADLK if the
- * queue has been full for too long.
+ * queue has been full for too long, and could not grow.
  */
 int berth_put_queue_add(struct rank_device *device, char *target, const char *data, size_t bytes);
 /* Adds any number of bytes, and waits for room. */

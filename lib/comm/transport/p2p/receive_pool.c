@@ -32,6 +32,19 @@ static int create_on_host(struct rank_device *device, size_t bytes, struct share
 	return ret ?: berth_block_register(*block, device->gpu);
 }
 
+int berth_slab_create(struct rank_device *device, bool on_device, size_t bytes,
+		      struct shared_slab *shared, struct block **out)
+{
+	struct block *block = NULL;
+	int ret = (on_device ? create_on_device : create_on_host)(device, bytes, shared, &block);
+
+	if (ret)
+		berth_block_retire(block);
+	else
+		*out = block;
+	return ret;
+}
+
 static int add_slab(struct rank_device *device, bool on_device, size_t bytes)
 {
 	struct receive_pool *pool = &device->receive_pool;
@@ -46,11 +59,9 @@ static int add_slab(struct rank_device *device, bool on_device, size_t bytes)
 	if (!heap)
 		return fail_no_memory();
 	pool->count++;
-	ret = without_lock(&device->job->lock,
-			   (on_device ? create_on_device : create_on_host)(
-				   device, bytes, &pool->shared[index], &block));
+	ret = without_lock(&device->job->lock, berth_slab_create(device, on_device, bytes,
+								 &pool->shared[index], &block));
 	if (ret) {
-		berth_block_retire(block);
 		berth_heap_close(heap);
 		return ret;
 	}
@@ -116,24 +127,29 @@ void berth_receive_pool_close(struct receive_pool *pool)
 	}
 }
 
-int berth_peer_pool_map(struct rank_device *device, int peer, unsigned int index,
-			struct block **block)
+int berth_slab_map(struct rank_device *device, int peer, const struct shared_slab *shared,
+		   size_t bytes, struct block **block)
 {
-	const struct fifo *fifo = device->fifos[peer];
-	const struct shared_slab *shared = &fifo->peer_pool.shared[index];
-	size_t bytes = load_relaxed(&shared->bytes);
+	uint64_t arena_offset = load_relaxed(&shared->arena_offset);
 	int ret;
 
-	if (fifo->is_p2p)
+	if (!arena_offset)
 		return berth_share_open(device->job, peer, &shared->descriptor, true, bytes, block);
-	ret = berth_block_map(&device->job->endpoint.arena, load_relaxed(&shared->arena_offset),
-			      bytes, block);
+	ret = berth_block_map(&device->job->endpoint.arena, arena_offset, bytes, block);
 	if (ret)
 		return ret;
 	ret = berth_block_register(*block, device->gpu);
 	if (ret)
 		berth_block_retire(*block);
 	return ret;
+}
+
+int berth_peer_pool_map(struct rank_device *device, int peer, unsigned int index,
+			struct block **block)
+{
+	const struct shared_slab *shared = &device->fifos[peer]->peer_pool.shared[index];
+
+	return berth_slab_map(device, peer, shared, load_relaxed(&shared->bytes), block);
 }
 
 void berth_peer_pool_close(struct peer_pool *pool)

@@ -17,9 +17,15 @@
 /* Tells the peers how to map a slab. It lies in shared memory. */
 struct shared_slab {
 	uint64_t bytes;
-	uint64_t arena_offset; /* of one in host memory */
+	uint64_t arena_offset; /* of one in host memory; or 0 */
 	struct descriptor descriptor; /* of one on the GPU */
 };
+
+/* These two call the driver, so hold no lock. The first leaves @shared->bytes to its caller. */
+int berth_slab_create(struct rank_device *device, bool on_device, size_t bytes,
+		      struct shared_slab *shared, struct block **block);
+int berth_slab_map(struct rank_device *device, int peer, const struct shared_slab *shared,
+		   size_t bytes, struct block **block);
 
 struct receive_slab {
 	struct block *block;

@@ -146,7 +146,7 @@ bool berth_semaphores_when_idle(void (*fn)(void), bool *soon)
 	for (semaphore = orphans; semaphore; semaphore = semaphore->next)
 		others--;
 	*soon = !others;
-	idle = LIST_EMPTY(&in_use);
+	idle = LIST_EMPTY(&in_use) && !is_held_quiet;
 	if (idle)
 		fn();
 	pthread_mutex_unlock(&lock);
