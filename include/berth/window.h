@@ -45,7 +45,8 @@ struct berth_window_opts {
 	/*
 	 * The caller's own memory for this rank's part. With @region it lies in that region, by
 	 * default at its start. Otherwise it lies in an allocation on the rank's GPU. Peers map the
-	 * whole region or allocation, so free device memory only after they have closed the window.
+	 * whole region or allocation. So free device memory only after all ranks have closed the
+	 * window and then passed a berth_barrier() on the host.
 	 */
 	void *memory;
 	struct berth_region *region;
@@ -72,8 +73,8 @@ BERTH_API int berth_window_create(struct berth_comm *comm, size_t bytes,
  * them, call berth_comm_synchronize() first.
  *
  * The driver can unmap device memory that a peer's caller supplied only when this process has no
- * operation running on a stream. The call waits up to 2 s for that. Otherwise it logs a warning,
- * and the peer must not free the memory until those operations have ended.
+ * operation running on a stream. The call waits up to 2 s for that. If that is not enough, it logs
+ * a warning, and the process's next berth_barrier() on the host waits for it within its timeout.
  */
 BERTH_API void berth_window_close(struct berth_window *window);
 

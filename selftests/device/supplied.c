@@ -150,8 +150,13 @@ static void close_with_operations_pending(RANK)
 	OK(berth_window_wait(other, rank, 0, 1, NULL, &on_stream, PATIENCE));
 	berth_window_close(window);
 	ASSERT_EQ(mappings + 1, get_knob(IPC_MAPPINGS));
+	/* No rank passes a barrier, after which it might free the memory, until then. */
+	FAILS(ETIMEDOUT, "to unmap", berth_barrier(comm, NULL, BRIEFLY));
 	OK(berth_window_put_signal(other, rank, 0, NULL, 0, 0, BERTH_SIGNAL_SET, 1, NULL, 0));
-	EVENTUALLY(get_knob(IPC_MAPPINGS) == mappings);
+	if (rank)
+		EVENTUALLY(get_knob(IPC_MAPPINGS) == mappings);
+	BARRIER();
+	ASSERT_EQ(mappings, get_knob(IPC_MAPPINGS));
 
 	SEND(!rank, 8, 1);
 	OK(berth_request_wait(&request, NULL, PATIENCE));

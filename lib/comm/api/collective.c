@@ -52,6 +52,7 @@ static __hot_inline int check_reduction(enum berth_type type, enum berth_reduce_
 static __hot_inline int dispatch(struct berth_comm *comm, const struct call *call, int refusal,
 				 const struct form *form)
 {
+	int64_t timeout_ns = form->timeout_ns;
 	struct op_options options = { 0 };
 	int ret;
 
@@ -69,15 +70,21 @@ static __hot_inline int dispatch(struct berth_comm *comm, const struct call *cal
 	 */
 	if (unlikely(refusal) && options.captured)
 		return refusal;
+	/* After a barrier, a peer may free the memory of a window that this rank has closed. */
+	if (call->kind == CALL_BARRIER && form->is_blocking && !refusal &&
+	    !is_on_stream(&options)) {
+		ret = berth_parts_await_unmapping(comm, &timeout_ns);
+		if (unlikely(ret))
+			return ret;
+	}
 
 	worker_lock(comm->worker);
 	if (unlikely(refusal))
 		ret = berth_collective_refuse(comm, refusal);
 	else if (is_on_stream(&options))
-		ret = berth_stream_collective(comm, call, &options, form->timeout_ns,
-					      form->request);
+		ret = berth_stream_collective(comm, call, &options, timeout_ns, form->request);
 	else if (form->is_blocking)
-		ret = berth_collective_run(comm, call, 0, form->timeout_ns);
+		ret = berth_collective_run(comm, call, 0, timeout_ns);
 	else
 		ret = berth_collective_start(comm, call, form->request);
 	return worker_leave(comm->worker, ret);

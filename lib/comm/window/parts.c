@@ -285,3 +285,23 @@ void berth_parts_close(struct berth_window *window, bool inherited)
 	free(outside);
 	window->outside = NULL;
 }
+
+static __cold int await_unmapping(const struct berth_comm *comm, int64_t timeout_ns)
+{
+	int64_t deadline = berth_deadline(timeout_ns), pause_ns = 0;
+	int ret = 0;
+
+	while (!ret && !berth_blocks_try_unmap_callers())
+		ret = load_relaxed(&comm->stopped) ? -ECANCELED
+						   : berth_rendezvous_pause(deadline, &pause_ns);
+	return berth_wait_explain(
+		ret,
+		"the operations on streams to end, in order to unmap a closed window's memory");
+}
+
+int berth_parts_await_unmapping(const struct berth_comm *comm, int64_t *timeout_ns)
+{
+	if (likely(berth_blocks_try_unmap_callers()))
+		return 0;
+	return wait_within(timeout_ns, await_unmapping(comm, *timeout_ns));
+}

@@ -170,6 +170,11 @@ int berth_parts_attach(struct berth_window *window);
 /* Stops passing this rank's fd, once all ranks have attached. */
 void berth_parts_end_offer(struct berth_window *window);
 void berth_parts_close(struct berth_window *window, bool inherited);
+/*
+ * Waits until this process maps no memory that a peer supplied for a window that is now closed, and
+ * takes the time off *@timeout_ns. It may be called at any time, but without the lock.
+ */
+int berth_parts_await_unmapping(const struct berth_comm *comm, int64_t *timeout_ns);
 
 /* staged_put.c */
 

@@ -280,22 +280,26 @@ static void release_callers_blocks(void)
 	release_unused(true);
 }
 
+bool berth_blocks_try_unmap_callers(void)
+{
+	return !load_acquire(&callers_blocks) || !berth_gpu_is_loaded() ||
+	       berth_semaphores_when_quiet(release_callers_blocks);
+}
+
 void berth_blocks_unmap_callers(void)
 {
 	int64_t deadline, pause_ns = 0;
 
-	if (!load_acquire(&callers_blocks) || load_relaxed(&has_timed_out) ||
-	    !berth_gpu_is_loaded())
+	if (!load_acquire(&callers_blocks) || load_relaxed(&has_timed_out))
 		return;
 	deadline = berth_deadline(UNMAPPING_NS);
-	while (load_acquire(&callers_blocks) &&
-	       !berth_semaphores_when_quiet(release_callers_blocks)) {
+	while (!berth_blocks_try_unmap_callers()) {
 		if (berth_rendezvous_pause(deadline, &pause_ns) != -ETIMEDOUT)
 			continue;
 		store_relaxed(&has_timed_out, true);
 		berth_log(
 			BERTH_LOG_WARNING,
-			"a closed window's memory stays mapped until this process's operations on streams have ended, and its owner must not free it before that");
+			"a closed window's memory stays mapped until this process's operations on streams have ended, and a barrier waits for that");
 		return;
 	}
 }
@@ -308,5 +312,5 @@ bool berth_blocks_are_overdue(void)
 void berth_blocks_unmap_overdue(void)
 {
 	if (berth_blocks_are_overdue())
-		berth_semaphores_when_quiet(release_callers_blocks);
+		berth_blocks_try_unmap_callers();
 }

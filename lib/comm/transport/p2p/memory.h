@@ -125,7 +125,9 @@ void berth_blocks_limit(void);
  * process's streams, and logs a warning if that is not enough. Hold no lock.
  */
 void berth_blocks_unmap_callers(void);
-/* Whether that has left mappings behind. */
+/* The same, without waiting or warning. Returns whether no such mapping is left. */
+bool berth_blocks_try_unmap_callers(void);
+/* Whether a close has left mappings behind. */
 bool berth_blocks_are_overdue(void);
 /* Tries to release those, without waiting for the streams. Hold no lock. */
 void berth_blocks_unmap_overdue(void);
