@@ -71,6 +71,6 @@ for source in "${sources[@]}"; do
 done
 
 while read -r count folder; do
-	((count <= most_files)) || complain "$folder has $count files; the most is $most_files"
-done < <(find lib tools kmod -name __pycache__ -prune -o -type f -printf '%h\n' | sort | uniq -c)
+	((count <= most_files)) || complain "$folder has $count source files; the most is $most_files"
+done < <(find lib tools kmod -name __pycache__ -prune -o -type f ! -name '.*' ! -name py.typed -printf '%h\n' | sort | uniq -c)
 exit $status
