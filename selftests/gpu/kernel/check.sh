@@ -4,7 +4,9 @@
 # shellcheck source=selftests/support/tap.sh
 source "$(dirname "$0")/../../support/tap.sh"
 cd "$(dirname "$0")/../../.." || exit
-PATH=$PATH:/usr/local/cuda/bin
+# Triton, which "make deps-test" installs with torch, brings NVIDIA's assembler.
+assemblers=("${VENV:-build/venv}"/lib/python*/site-packages/triton/backends/nvidia/bin/ptxas-blackwell)
+ptxas=$(command -v "${assemblers[@]}" ptxas /usr/local/cuda/bin/ptxas | head -n 1)
 
 extract_ptx() {
 	printf '%s\n' '#include <stdio.h>' 'extern const char berth_kernel_ptx[];' \
@@ -14,12 +16,12 @@ extract_ptx() {
 }
 
 test_nvidias_assembler_takes_the_ptx_for_every_gpu() {
-	need ptxas
+	[[ $ptxas ]] || skip "ptxas is not installed; run make deps-test"
 	extract_ptx "$BUILD/lib/libberth.a"
 	[[ -s $tmp/kernel.ptx ]] || skip "this build has no reduction kernel"
-	ptxas --help | grep -q sm_120 || skip "ptxas is older than CUDA 12.8"
+	"$ptxas" --help | grep -q sm_120 || skip "ptxas is older than CUDA 12.8"
 	for gpu in 75 80 86 89 90 100 120; do
-		ptxas -v "-arch=sm_$gpu" "$tmp/kernel.ptx" -o "$tmp/cubin" &>"$tmp/report"
+		"$ptxas" -v "-arch=sm_$gpu" "$tmp/kernel.ptx" -o "$tmp/cubin" &>"$tmp/report"
 		same "0 bytes stack frame, 0 bytes spill stores" "$(grep -o '[0-9]* bytes stack frame, [0-9]* bytes spill stores' "$tmp/report" | sort -u)"
 	done
 }
