@@ -2,7 +2,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include "lib/comm/bootstrap/bootstrap.h"
+#include "lib/comm/bootstrap/recovery/origin.h"
 #include "lib/comm/coll/round.h"
 #include "lib/comm/internal.h"
 #include "lib/comm/transport/net/engine.h"
@@ -26,6 +26,9 @@ void rank_start(struct rank *rank, int number, const uint64_t *hosts, const stru
 	struct worker *worker = new_worker(number);
 	struct job *job = &worker->job;
 
+	worker->origin =
+		berth_origin_create(&(struct berth_comm_opts){ 0 }, &(struct identity){ 0 });
+	CHECK(worker->origin);
 	berth_hosts_arrange(&job->hosts, number, RANKS, hosts);
 	if (first)
 		job->endpoint.arena.access.memfd =

@@ -307,6 +307,36 @@ TEST_WITH_VICTIMS(a_stopped_rank_that_looked_for_newcomers_does_not_hold_up_the_
 	berth_comm_close(comm);
 }
 
+/* Rank 1 has given up on rank 0's list, which the newcomer then finds again. */
+TEST_WITH_VICTIMS(a_rank_that_was_stopped_for_a_while_does_not_hide_a_newcomer, 3, 0)
+{
+	struct berth_comm *comm;
+
+	if (index == 2)
+		AWAIT(READY);
+	comm = index == 2 ? join_running(2) : join_all(index, 2);
+	if (index == 0) {
+		ASSERT_EQ(0, berth_comm_newcomers(comm, NULL));
+		freeze();
+	}
+	if (index == 1) {
+		await_frozen(_metadata, 0);
+		ASSERT_EQ(0, berth_comm_newcomers(comm, NULL));
+		thaw(0);
+		announce(READY);
+		EVENTUALLY(test_hosts() > 1 || berth_comm_newcomers(comm, NULL) == 1);
+	}
+	if (index < 2)
+		grow(_metadata, &comm, 1);
+	HAS_MEMBERS(comm, FIRST(3));
+	berth_comm_close(comm);
+}
+
+TEST_WITH_VICTIMS(a_stopped_rank_that_holds_the_waiting_list_is_replaced, 4, BIT(0))
+{
+	replace_the_listener(_metadata, index, job_opts(index % 3, 3), STOPS);
+}
+
 TEST_JOB(a_shrink_may_follow_a_grow_that_has_timed_out, 3)
 {
 	struct berth_comm *result = NULL;

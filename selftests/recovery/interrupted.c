@@ -19,6 +19,7 @@ enum {
 
 static int victim, fatal_step, fatal_signal;
 static int steps_left = -1; /* of this process */
+static bool join_fails; /* as it does when another process has died in it */
 
 static void take_step(void)
 {
@@ -48,6 +49,8 @@ WRAP(berth_origin_join, const struct origin *origin, const struct invitation *in
 {
 	int ret;
 
+	if (join_fails)
+		return fail(-ECONNRESET, "a rank died while the job was forming");
 	take_step();
 	ret = real_berth_origin_join(origin, invitation, listener, watch, comm);
 	take_step();
@@ -311,6 +314,35 @@ TEST(a_newcomer_that_stops_holds_up_a_grow_for_a_limited_time_and_joins_later)
 		memset(shared, 0, sizeof(*shared));
 		run_processes(_metadata, 4, grow_through_a_stop);
 	}
+}
+
+/*
+ * Rank 0 has the newcomer on its list, and its join fails while the newcomer is still there. No
+ * member has died, and the network timeout is too long to end the other ranks' joins.
+ */
+TEST_WITH_VICTIMS(a_join_that_fails_before_the_newcomer_is_missed_ends_on_all_ranks, 4, BIT(3))
+{
+	struct berth_comm *comm, *grown;
+
+	setenv("BERTH_NET_TIMEOUT_MS", "3600000", 1);
+	if (index == 3) {
+		AWAIT(READY);
+		join_running(3);
+	}
+	comm = join_all(index, 3);
+	if (!index) {
+		ASSERT_EQ(0, berth_comm_newcomers(comm, NULL));
+		announce(READY);
+		EVENTUALLY(berth_comm_newcomers(comm, NULL) == 1);
+		stop_rank(_metadata, 3);
+		join_fails = true;
+	}
+	BARRIER();
+	FAILS(EAGAIN, NULL, berth_comm_grow(comm, NULL, PATIENCE, &grown));
+	HAS_MEMBERS(comm, FIRST(3));
+	if (!index)
+		kill(shared->pids[3], SIGKILL);
+	berth_comm_close(comm);
 }
 
 TEST_HARNESS_MAIN

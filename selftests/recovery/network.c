@@ -283,6 +283,108 @@ TEST(a_newcomer_finds_the_job_at_another_host_when_the_first_is_lost)
 	run_replacement(_metadata);
 }
 
+static enum listener_fault listener_fault;
+
+static void replace_listener_on_host(TESTER, int index)
+{
+	replace_the_listener(_metadata, index, enter(_metadata, index, index % 3, 3),
+			     listener_fault);
+}
+
+/* Runs four processes, of which only the first is killed. */
+static void run_with_listener(TESTER, child_fn fn, enum listener_fault fault)
+{
+	struct processes processes = { 0 };
+
+	address = "host0:4000";
+	listener_fault = fault;
+	start(_metadata, &processes, fn, 0, 4);
+	ASSERT_EQ(BIT(0), finish(_metadata, &processes));
+}
+
+TEST(a_newcomer_leaves_a_listener_that_stops_and_replaces_it)
+{
+	USE_HOSTS(2, "0011");
+	run_with_listener(_metadata, replace_listener_on_host, STOPS_WITH_NEWCOMER);
+}
+
+TEST(a_newcomer_leaves_a_listener_that_hangs_and_replaces_it)
+{
+	USE_HOSTS(2, "0011");
+	run_with_listener(_metadata, replace_listener_on_host, HANGS_WITH_NEWCOMER);
+}
+
+/* An exchange leaves a rank out only once it has seen a newcomer. */
+static void look_beside_a_stopped_listener(TESTER, int index)
+{
+	struct berth_comm_opts opts = enter(_metadata, index, index % 3, 3);
+	struct berth_comm *comm, *grown = NULL;
+
+	if (index == 3) {
+		await_frozen(_metadata, 0);
+		grown = join_running_with(_metadata, opts);
+		kill(shared->pids[0], SIGKILL);
+	} else {
+		comm = join_all_with(_metadata, opts);
+		if (!index)
+			fail_as_listener(_metadata, comm, listener_fault);
+		await_frozen(_metadata, 0);
+		EVENTUALLY(index == 2 || berth_comm_newcomers(comm, NULL) == 1);
+		OK(berth_comm_grow(comm,
+				   GROW_OPTS(.leave_out = (int[]){ 0 }, .leave_out_count = 1,
+					     .wait_ns = PATIENCE),
+				   PATIENCE, &grown));
+		berth_comm_close(comm);
+	}
+	HAS_MEMBERS(grown, FIRST(3));
+	berth_comm_close(grown);
+}
+
+TEST(a_rank_sees_newcomers_although_its_hosts_listener_is_stopped)
+{
+	USE_HOSTS(2, "0011");
+	run_with_listener(_metadata, look_beside_a_stopped_listener, STOPS);
+}
+
+/* Rank 0 is alone on the host that the newcomer names at first. */
+static void find_only_a_stuck_listener(TESTER, int index)
+{
+	struct berth_comm_opts opts = enter(_metadata, index, index % 3, 3);
+	struct berth_comm *comm;
+
+	if (index == 3) {
+		AWAIT(LISTENING);
+		setenv("BERTH_NET_TIMEOUT_MS", "1000", 1);
+		FAILS(EHOSTUNREACH, "is stopped or left out",
+		      berth_comm_join_running(&opts, PATIENCE, &comm));
+		CHECK_TEXT(berth_last_error(), ":4000 (");
+		unsetenv("BERTH_NET_TIMEOUT_MS");
+		opts.address = "host0,host1:4000";
+		comm = join_running_with(_metadata, opts);
+		kill(shared->pids[0], SIGKILL);
+	} else {
+		comm = join_all_with(_metadata, opts);
+		if (!index)
+			fail_as_listener(_metadata, comm, listener_fault);
+		leave_out_listener(_metadata, &comm);
+		grow(_metadata, &comm, 1);
+	}
+	HAS_MEMBERS(comm, FIRST(3));
+	berth_comm_close(comm);
+}
+
+TEST(a_newcomer_is_told_that_the_only_listener_at_its_address_is_stopped)
+{
+	USE_HOSTS(2, "0110");
+	run_with_listener(_metadata, find_only_a_stuck_listener, STOPS_WITH_NEWCOMER);
+}
+
+TEST(a_newcomer_is_told_that_the_only_listener_at_its_address_is_left_out)
+{
+	USE_HOSTS(2, "0110");
+	run_with_listener(_metadata, find_only_a_stuck_listener, HANGS_WITH_NEWCOMER);
+}
+
 /* A store with room for two values, in memory that the processes share. */
 static struct {
 	pthread_mutex_t lock;

@@ -104,6 +104,62 @@ static inline void await_death(TESTER, struct berth_comm *comm, int rank)
 	FAILS(ECONNRESET, NULL, berth_recv(comm, rank, NULL, 0, NULL, WITH_TAG(99), PATIENCE));
 }
 
+#define LISTENING 13
+
+enum listener_fault {
+	STOPS,
+	STOPS_WITH_NEWCOMER, /* that is on its list already */
+	HANGS_WITH_NEWCOMER, /* the same, but its other threads go on */
+};
+
+/* Rank 0 is the only one to look for newcomers, and then fails for good. */
+static inline void fail_as_listener(TESTER, struct berth_comm *comm, enum listener_fault fault)
+{
+	ASSERT_EQ(0, berth_comm_newcomers(comm, NULL));
+	announce(LISTENING);
+	if (fault != STOPS)
+		EVENTUALLY(berth_comm_newcomers(comm, NULL) == 1);
+	announce(LISTENING);
+	if (fault != HANGS_WITH_NEWCOMER)
+		freeze();
+	for (;;)
+		pause();
+}
+
+static inline void leave_out_listener(TESTER, struct berth_comm **comm)
+{
+	struct berth_comm *survivors = NULL;
+
+	EVENTUALLY(announced(LISTENING) == 2);
+	OK(berth_comm_shrink(*comm, (int[]){ 0 }, 1, PATIENCE, &survivors));
+	berth_comm_close(*comm);
+	*comm = survivors;
+}
+
+/* Process 3 replaces rank 0 of three, which is killed only afterwards. */
+static inline void replace_the_listener(TESTER, int index, struct berth_comm_opts opts,
+					enum listener_fault fault)
+{
+	struct berth_comm *comm;
+
+	if (index == 3) {
+		AWAIT(LISTENING);
+		if (fault == STOPS)
+			await_frozen(_metadata, 0);
+		comm = join_running_with(_metadata, opts);
+	} else {
+		comm = join_all_with(_metadata, opts);
+		if (!index)
+			fail_as_listener(_metadata, comm, fault);
+		leave_out_listener(_metadata, &comm);
+		grow(_metadata, &comm, 1);
+	}
+	HAS_MEMBERS(comm, FIRST(3));
+	if (index == 3)
+		kill(shared->pids[0], SIGKILL);
+	berth_comm_close(comm);
+}
+
 struct processes {
 	int count;
 	pid_t pids[64];

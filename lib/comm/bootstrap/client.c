@@ -11,6 +11,7 @@ struct search {
 	struct peer_table *peer_table;
 	char tried[768];
 	int refusal; /* the error if the right job refused this rank, so that retrying is useless */
+	bool has_found_stuck; /* the last attempt met a process that is stopped or left out */
 	struct notice absence; /* the last notice of missing ranks, if rank 0 has given up */
 };
 
@@ -48,6 +49,7 @@ static int try_address(struct search *search, const struct address *address, boo
 	struct peer_table *peer_table = search->peer_table;
 	struct handshake handshake = { 0 };
 	char text[ADDRESS_TEXT_BYTES];
+	bool is_left_out;
 	int ret = berth_sock_connect(&handshake.sock, address)
 			  ?: run_handshake(peer_table, &handshake);
 
@@ -60,6 +62,8 @@ static int try_address(struct search *search, const struct address *address, boo
 	}
 	*unreachable = ret != -ECONNREFUSED && !handshake.have && !handshake.greeted &&
 		       !berth_sock_address(&handshake.sock, true, &(struct address){ 0 });
+	is_left_out = ret == -ESHUTDOWN && handshake.verdict.answer == ANSWER_LEFT_OUT;
+	search->has_found_stuck |= is_left_out || (ret == -ETIMEDOUT && !*unreachable);
 	berth_sock_close(&handshake.sock);
 	berth_address_format(address, text);
 	if (ret == -EACCES)
@@ -72,7 +76,7 @@ static int try_address(struct search *search, const struct address *address, boo
 			"%s at %s speaks version %u of the wire protocol and this library version %u; use compatible builds of berth",
 			peer_table->title, text, handshake.theirs.version, WIRE_VERSION);
 	berth_list_append(search->tried, sizeof(search->tried), "%s (%s)", text,
-			  berth_handshake_error(ret));
+			  is_left_out ? "left out" : berth_handshake_error(ret));
 	return ret;
 }
 
@@ -86,6 +90,7 @@ static int try_all(struct search *search)
 	int count;
 
 	*search->tried = '\0';
+	search->has_found_stuck = false;
 	if (search->peer_table->opts->store) {
 		int ret = berth_store_read(search->peer_table);
 
@@ -173,16 +178,37 @@ int berth_peer_table_connect(struct peer_table *peer_table)
 	return berth_wait_explain(ret, "rank 0 of %s; tried %s", peer_table->title, search.tried);
 }
 
-int berth_peer_table_find_server(struct peer_table *peer_table)
+/* The other ranks of the stuck rank's host get a step's time to listen at another port. */
+static int check_stuck_listener(const struct search *search, int64_t *give_up_at)
+{
+	if (!search->has_found_stuck)
+		*give_up_at = 0;
+	else if (!*give_up_at)
+		*give_up_at = berth_deadline(search->peer_table->step_ns);
+	else if (berth_now_ns() >= *give_up_at)
+		return fail(
+			-EHOSTUNREACH,
+			"the rank that listens for newcomers to %s is stopped or left out, and no other rank answers; give the address of another host of the job; tried %s",
+			search->peer_table->title, search->tried);
+	return 0;
+}
+
+int berth_peer_table_find_server(struct peer_table *peer_table, const struct sock *silent)
 {
 	struct search search = { .peer_table = peer_table };
-	int64_t pause_ns = 0;
+	int64_t pause_ns = 0, give_up_at = 0;
 	int ret;
 
 	do {
 		ret = try_all(&search);
+		if ((!ret || ret == -EAGAIN) && silent && !berth_await_readable(silent->fd, 0)) {
+			berth_sock_close(&peer_table->socks[0]);
+			return -EALREADY;
+		}
 		if (ret != -EAGAIN && ret != -EINTR)
 			return ret;
+		if (ret == -EAGAIN && check_stuck_listener(&search, &give_up_at))
+			return -EHOSTUNREACH;
 		if (ret == -EAGAIN)
 			ret = berth_rendezvous_pause(berth_join_deadline(peer_table->deadline),
 						     &pause_ns);

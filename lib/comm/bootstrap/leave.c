@@ -13,6 +13,7 @@ static uint32_t close_parts(struct berth_comm *comm, bool is_last)
 		berth_ops_cancel(comm, NULL, "the communicator was closed");
 	berth_groups_give_up(comm);
 	free(comm->split);
+	berth_newcomers_note_close(comm);
 	berth_recovery_destroy(comm);
 	rounds = berth_collectives_destroy(comm);
 	while ((window = LIST_FIRST(&comm->windows)))

@@ -13,6 +13,10 @@
 #include "../transport/socket/socket.h"
 #include "bootstrap.h"
 
+/* How a rank that listens for newcomers turns one away. */
+#define ANSWER_LIST_FULL ANSWER_RANK_GAVE_UP
+#define ANSWER_LEFT_OUT ANSWER_HOST_GAVE_UP
+
 struct peer_table {
 	int rank, ranks;
 	struct berth_comm_opts *opts;
@@ -84,7 +88,10 @@ int berth_peer_table_gather(struct peer_table *peer_table);
 int berth_peer_table_publish(struct peer_table *peer_table);
 int berth_peer_table_connect(struct peer_table *peer_table);
 int berth_peer_table_fetch(struct peer_table *peer_table);
-/* For a newcomer: only connects, to whichever rank listens at the address. */
-int berth_peer_table_find_server(struct peer_table *peer_table);
+/*
+ * For a newcomer: only connects, to whichever rank listens at the address. If @silent is not NULL,
+ * it gives -EALREADY, without an error message, once that socket is readable.
+ */
+int berth_peer_table_find_server(struct peer_table *peer_table, const struct sock *silent);
 
 #endif

@@ -66,7 +66,7 @@ struct control_block {
 	uint32_t reported_exit;
 	/* For a rank on another host: it may only seem gone because it has given this host up. */
 	uint32_t exit_is_in_doubt;
-	uint32_t newcomers; /* that wait at the rank's listener, plus one; 0 if it has none */
+	uint32_t newcomers; /* the state of the rank's listener for them; 0 if it has none */
 	uint32_t has_route; /* whether @route is set, for the leader of another host */
 	unsigned char route[16]; /* the address by which this host's leader reached it */
 	/* A bit for each rank of this host, by its place, whose queue to this one exists. */

@@ -151,7 +151,19 @@ static void tell_late_ranks(struct berth_comm *comm, struct berth_comm *grown)
 	worker_unlock(comm->worker);
 }
 
-/* A failure that is this rank's own would otherwise keep the others waiting. */
+static bool holds_newcomer(const struct berth_comm *comm)
+{
+	admission_for_each(admission, comm)
+		if (admission->original_rank >= 0 && admission->holder == comm->rank)
+			return true;
+	return false;
+}
+
+/*
+ * A rank that comes late to a join that has failed finds nobody there, and must be told. It sees a
+ * member die by itself. But it does not see this rank's own failure, nor the loss of a newcomer,
+ * which may end the join before it shows on this rank's waiting list.
+ */
 static int explain_failed_join(struct berth_comm *comm, int error)
 {
 	char cause[512];
@@ -161,7 +173,7 @@ static int explain_failed_join(struct berth_comm *comm, int error)
 		return berth_wait_explain(-ECANCELED, "the newcomers to join");
 	if (is_hopeless(comm))
 		return fail(-EAGAIN, "a process was lost while the job was growing");
-	if (!is_others_fault(error)) {
+	if (!is_others_fault(error) || holds_newcomer(comm)) {
 		worker_lock(comm->worker);
 		berth_grow_cancel(comm);
 		worker_unlock(comm->worker);

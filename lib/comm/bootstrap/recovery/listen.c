@@ -8,16 +8,17 @@ static void close_list(struct origin *origin)
 	origin->waiting_list = NULL;
 }
 
-/*
- * Returns the newcomers at the listeners of this host's members. *@has_listener says whether there
- * is any.
- */
-static int count_on_host(const struct berth_comm *comm, bool *has_listener)
+/* The listeners among this host's members. */
+struct listeners {
+	int count, newcomers;
+	uint32_t heartbeats;
+};
+
+static struct listeners find_listeners(const struct berth_comm *comm)
 {
 	const struct job *job = &comm->worker->job;
-	int count = 0;
+	struct listeners listeners = { 0 };
 
-	*has_listener = false;
 	host_for_each(rank, &comm->hosts, comm->hosts.own) {
 		int peer = job_rank(comm, rank);
 		uint32_t word = load_relaxed(&job->control_blocks[peer].newcomers);
@@ -25,10 +26,80 @@ static int count_on_host(const struct berth_comm *comm, bool *has_listener)
 		if (!word || rank_is_gone(&job->rank_slots[peer]) ||
 		    load_acquire(&comm->members[rank].error))
 			continue;
-		*has_listener = true;
-		count += (int)min_size(word - 1, BERTH_NEWCOMERS_MAX);
+		listeners.count++;
+		listeners.newcomers += (int)min_size((word - 1) % (1U << LISTENER_COUNT_BITS),
+						     BERTH_NEWCOMERS_MAX);
+		listeners.heartbeats += word >> LISTENER_COUNT_BITS;
 	}
-	return count;
+	return listeners;
+}
+
+static bool host_has_running_listener(const struct berth_comm *comm, struct origin *origin)
+{
+	struct listeners listeners = find_listeners(comm);
+
+	if (!listeners.count || !origin->heartbeat_seen_at ||
+	    listeners.heartbeats != origin->heartbeats)
+		origin->heartbeat_seen_at = berth_now_ns();
+	origin->heartbeats = listeners.heartbeats;
+	return listeners.count && berth_now_ns() - origin->heartbeat_seen_at < SILENCE_NS;
+}
+
+/* It needs no lock, and does not depend on the rank's having made a call since. */
+static bool is_left_out(const struct berth_comm *comm)
+{
+	uint32_t entry;
+
+	for (int i = 0;
+	     i < BERTH_HOST_RANKS_MAX && (entry = load_acquire(&comm->header->left_out[i])); i++)
+		if ((int)(entry & UINT16_MAX) == comm->rank)
+			return true;
+	return load_acquire(&comm->notices[NOTICE_LEFT_OUT]);
+}
+
+bool berth_listener_is_left_out(struct origin *origin)
+{
+	bool result = false;
+
+	pthread_mutex_lock(&origin->watch_lock);
+	for (size_t i = 0; i < ARRAY_SIZE(origin->watched); i++)
+		result |= origin->watched[i] && is_left_out(origin->watched[i]);
+	pthread_mutex_unlock(&origin->watch_lock);
+	return result;
+}
+
+static void watch_only(const struct berth_comm *comm, struct origin *origin)
+{
+	pthread_mutex_lock(&origin->watch_lock);
+	origin->watched[0] = comm;
+	origin->watched[1] = NULL;
+	pthread_mutex_unlock(&origin->watch_lock);
+}
+
+/* A shrink may only make a copy, so the old communicator is watched for as long as it is open. */
+void berth_newcomers_note_shrink(const struct berth_comm *comm, const struct berth_comm *shrunk)
+{
+	struct origin *origin = comm->worker->origin;
+
+	pthread_mutex_lock(&origin->watch_lock);
+	if (origin->watched[0] == comm || origin->watched[1] == comm) {
+		origin->watched[0] = comm;
+		origin->watched[1] = shrunk;
+	}
+	pthread_mutex_unlock(&origin->watch_lock);
+}
+
+void berth_newcomers_note_close(const struct berth_comm *comm)
+{
+	struct origin *origin = comm->worker->origin;
+
+	if (is_inherited(comm))
+		return;
+	pthread_mutex_lock(&origin->watch_lock);
+	for (size_t i = 0; i < ARRAY_SIZE(origin->watched); i++)
+		if (origin->watched[i] == comm)
+			origin->watched[i] = NULL;
+	pthread_mutex_unlock(&origin->watch_lock);
 }
 
 static int listen_by_name(struct origin *origin)
@@ -36,18 +107,17 @@ static int listen_by_name(struct origin *origin)
 	if (origin->waiting_list && berth_now_ns() < origin->listen_due_at)
 		return 0;
 	origin->listen_due_at = berth_deadline(WATCH_TICK_NS);
-	if (origin->waiting_list && berth_waiting_shm_has_lost_name(origin->waiting_list))
+	if (origin->waiting_list && berth_waiting_shm_is_outdated(origin, origin->waiting_list))
 		close_list(origin);
 	return origin->waiting_list ? 0 : berth_waiting_shm_open(origin, &origin->waiting_list);
 }
 
 static int listen_at_address(struct berth_comm *comm, struct origin *origin)
 {
-	bool has_listener;
 	int ret;
 
-	count_on_host(comm, &has_listener);
-	if (origin->waiting_list || has_listener || berth_now_ns() < origin->listen_due_at)
+	if (origin->waiting_list || host_has_running_listener(comm, origin) ||
+	    berth_now_ns() < origin->listen_due_at)
 		return 0;
 	ret = berth_waiting_tcp_open(&comm->worker->job, origin, NULL, &origin->waiting_list);
 	if (ret != -EADDRINUSE)
@@ -92,6 +162,10 @@ int berth_newcomers_listen(struct berth_comm *comm, const struct berth_store *st
 	if (origin->uses_store != !!store)
 		return fail(-EINVAL, "the job was %sjoined through a store, so %s here",
 			    store ? "not " : "", store ? "give none" : "give that");
+	/* It must not take a port, or the store's entry, from the ranks that go on. */
+	if (is_left_out(comm))
+		return 0;
+	watch_only(comm, origin);
 	pthread_mutex_lock(&origin->lock);
 	if (joins_by_name(origin))
 		ret = listen_by_name(origin);
@@ -118,10 +192,9 @@ int berth_newcomers_read(struct origin *origin, struct newcomer *newcomers)
 int berth_newcomers_count(struct berth_comm *comm)
 {
 	struct origin *origin = comm->worker->origin;
-	bool has_listener;
 
 	return joins_by_name(origin) ? berth_newcomers_read(origin, NULL)
-				     : count_on_host(comm, &has_listener);
+				     : find_listeners(comm).newcomers;
 }
 
 void berth_newcomers_answer(struct origin *origin, uint64_t ticket,

@@ -23,9 +23,9 @@ struct origin *berth_origin_create(const struct berth_comm_opts *opts,
 	*origin = (struct origin){ .opts = *opts,
 				   .uses_store = opts->store,
 				   .listens_everywhere = identity->listens_everywhere,
-				   .shm_disabled = identity->shm_disabled,
-				   .probe = -1 };
+				   .shm_disabled = identity->shm_disabled };
 	pthread_mutex_init(&origin->lock, NULL);
+	pthread_mutex_init(&origin->watch_lock, NULL);
 	origin->opts.store = NULL;
 	origin->opts.address = identity->job_address;
 	is_whole = copy_text(&origin->opts.job);
@@ -52,8 +52,8 @@ void berth_origin_destroy(struct origin *origin, bool inherited)
 		return;
 	if (origin->waiting_list)
 		origin->waiting_list->ops->close(origin->waiting_list, inherited);
-	if (!inherited)
-		berth_private_fd_close(origin->probe);
+	for (int i = 0; !inherited && i < origin->skipped_lists; i++)
+		berth_private_fd_close(origin->probes[i]);
 	free((char *)origin->opts.job);
 	free((char *)origin->opts.group);
 	free((char *)origin->opts.key);

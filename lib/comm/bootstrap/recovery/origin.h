@@ -6,6 +6,9 @@
 #include "../../transport/socket/socket.h"
 #include "../bootstrap.h"
 
+/* How many waiting lists a job that was joined by name can have. */
+#define MAX_NAMED_LISTS 8
+
 struct origin {
 	struct berth_comm_opts opts; /* complete, with its own strings and without a store */
 	bool uses_store, listens_everywhere, shm_disabled;
@@ -13,9 +16,18 @@ struct origin {
 
 	pthread_mutex_t lock; /* for the rest, and for the key while there is none */
 	struct waiting_list *waiting_list; /* NULL until this rank looks for newcomers */
-	int probe; /* a connection that the stopped holders of the list have not answered; or -1 */
+	int skipped_lists; /* the first named lists, whose holders are stopped */
+	int probes[MAX_NAMED_LISTS]; /* for each of them an unanswered connection, or -1 */
 	int64_t listen_due_at; /* when to check the list's name, or to try again for a port */
 	uint32_t published_at; /* the count of changes when its port was last put in the store */
+	uint32_t heartbeats; /* the sum of those of this host's listeners */
+	int64_t heartbeat_seen_at; /* when that sum was seen to change */
+
+	/* The listener's thread takes this lock, and nothing else is locked while it is held. */
+	pthread_mutex_t watch_lock;
+	/* The communicator for which this rank listens, and the last one shrunk from it; or NULL.
+	 */
+	const struct berth_comm *watched[2];
 };
 
 /* What a process needs to take part in the join of a grow. */

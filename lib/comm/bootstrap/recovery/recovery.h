@@ -64,6 +64,9 @@ struct invitation berth_growth_invite(const struct berth_comm *comm, const struc
 
 /* Opens this rank's waiting list, if it should have one. */
 int berth_newcomers_listen(struct berth_comm *comm, const struct berth_store *store, bool is_grow);
+/* These two tell the listener's thread from which communicators this rank can be left out. */
+void berth_newcomers_note_shrink(const struct berth_comm *comm, const struct berth_comm *shrunk);
+void berth_newcomers_note_close(const struct berth_comm *comm);
 /* Returns how many wait on all the lists of this host. */
 int berth_newcomers_count(struct berth_comm *comm);
 /* These four run the operations of this rank's list, if it has one. */

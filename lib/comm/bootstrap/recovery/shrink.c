@@ -118,6 +118,7 @@ static struct berth_comm *take_shrunk(struct berth_comm *comm)
 			(void)berth_consensus_leave_out(recovery->consensus, previous, shrunk,
 							rank);
 	}
+	berth_newcomers_note_shrink(comm, shrunk);
 	recovery->shrunk = NULL;
 	recovery->shrinks++;
 	comm->worker->open_comms++;

@@ -6,6 +6,9 @@
  * A newcomer has a random ticket while it waits. It is answered with an invitation, stays on the
  * list while it joins, and is then removed. If the grow has failed, it comes back with a new
  * ticket.
+ *
+ * A stopped or stuck process keeps its name or its port. So a job has several of each, and both
+ * the ranks and the newcomers pass over those whose holders do not answer.
  */
 #ifndef BERTH_COMM_WAITING_LIST_H
 #define BERTH_COMM_WAITING_LIST_H
@@ -13,6 +16,16 @@
 #include <berth/recovery.h>
 
 #include "origin.h"
+
+/* How often a listener shows that it is running, and after what silence it counts as stopped. */
+#define HEARTBEAT_NS (250 * BERTH_MSEC)
+#define SILENCE_NS BERTH_SEC
+
+/*
+ * The word in a listener's control block has the number of its newcomers plus one in the low bits,
+ * and counts its heartbeats in the rest.
+ */
+#define LISTENER_COUNT_BITS 8
 
 struct newcomer {
 	uint64_t ticket;
@@ -48,6 +61,12 @@ static inline bool is_valid_newcomer(const struct newcomer *newcomer)
 	       is_valid_address(&newcomer->address);
 }
 
+/* A listener sends an empty invitation as its heartbeat. */
+static inline bool is_heartbeat(const struct invitation *invitation)
+{
+	return !invitation->ranks;
+}
+
 /* A newcomer's call to join. */
 struct arrival {
 	struct berth_comm_opts opts;
@@ -59,21 +78,28 @@ struct arrival {
 };
 
 /*
- * waiting_shm.c and waiting_tcp.c each have a function that opens a list for a running rank, and
- * one that makes a newcomer's attempt. That gives -EAGAIN if the newcomer should try again.
+ * Each kind of list has a function that opens it for a running rank, and one that makes a
+ * newcomer's attempt. That gives -EAGAIN if the newcomer should try again.
  */
 
-/* Succeeds without a list while all the processes that hold it are stopped. */
+/* waiting_shm.c */
+
+/* Succeeds without a list while stopped processes hold all the names. */
 int berth_waiting_shm_open(struct origin *origin, struct waiting_list **list);
-/* In an older module a name ends with its creator, and the admin may remove one from any. */
-bool berth_waiting_shm_has_lost_name(const struct waiting_list *list);
+/* Whether other processes would now find another list, so that this one must be opened again. */
+bool berth_waiting_shm_is_outdated(struct origin *origin, const struct waiting_list *list);
 int berth_waiting_shm_attempt(struct arrival *arrival);
 
-/* Gives -EADDRINUSE, without an error message, if the port is in use. */
+/* waiting_tcp.c, and newcomer_tcp.c for the last */
+
+/* Gives -EADDRINUSE, without an error message, if all the ports are in use. */
 int berth_waiting_tcp_open(struct job *job, struct origin *origin, const struct berth_store *store,
 			   struct waiting_list **list);
 int berth_waiting_tcp_publish(struct waiting_list *list, const struct berth_store *store);
 int berth_waiting_tcp_attempt(struct arrival *arrival);
+
+/* listen.c. Whether this rank is left out of the communicator for which it listens. */
+bool berth_listener_is_left_out(struct origin *origin);
 
 /* newcomer.c */
 

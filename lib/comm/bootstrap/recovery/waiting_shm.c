@@ -3,6 +3,9 @@
  * The waiting list of a job that was joined by name. Whichever process needs it first creates it,
  * and its name lasts while any process holds it, so no rank is special. A newcomer holds a rank
  * slot there, by which the ranks see that it is alive.
+ *
+ * Without the module, only a running holder can give the list out. So the lists are numbered, and
+ * every process uses the first that it can get. It goes back to an earlier one when that answers.
  */
 #include <stdio.h>
 
@@ -133,13 +136,6 @@ static bool has_name_in_module(const struct shm_list *own)
 	       region.state & BERTH_STATE_NAMED;
 }
 
-bool berth_waiting_shm_has_lost_name(const struct waiting_list *list)
-{
-	const struct shm_list *own = container_of(list, struct shm_list, list);
-
-	return own->is_named_in_module && !has_name_in_module(own);
-}
-
 static size_t list_bytes(void)
 {
 	return align_up(sizeof(struct shared_list), berth_page_bytes());
@@ -168,19 +164,20 @@ static int attach_list(struct endpoint *endpoint, const char *title)
 	return ret ?: endpoint->server ? berth_server_resume(endpoint->server, access->memfd) : 0;
 }
 
-static int name_list(struct rendezvous *rendezvous, const struct berth_comm_opts *opts)
+static int name_list(struct rendezvous *rendezvous, const struct berth_comm_opts *opts, int number)
 {
 	char group[BERTH_NAME_MAX + 1];
 	int ret;
 
-	snprintf(group, sizeof(group), "%.*s+newcomers", BERTH_NAME_MAX - 10, opts->group ?: "");
+	snprintf(group, sizeof(group), "%.*s+newcomers%.0d", BERTH_NAME_MAX - 11, opts->group ?: "",
+		 number % 10);
 	ret = berth_rendezvous_init(rendezvous, RENDEZVOUS_JOB, opts->job, group, opts->key,
 				    opts->socket_dir);
 	rendezvous->shares_name = true;
 	return ret;
 }
 
-static int open_list(const struct berth_comm_opts *opts, int64_t deadline, struct shm_list **out)
+static int open_list(const struct berth_comm_opts *opts, int number, struct shm_list **out)
 {
 	struct shm_list *own = calloc(1, sizeof(*own));
 	struct endpoint *endpoint;
@@ -191,10 +188,10 @@ static int open_list(const struct berth_comm_opts *opts, int64_t deadline, struc
 	own->list.ops = &shm_ops;
 	endpoint = &own->endpoint;
 	ret = berth_endpoint_init(endpoint, false, &(int64_t){ 0 })
-		      ?: name_list(&own->rendezvous, opts);
+		      ?: name_list(&own->rendezvous, opts, number);
 	ret = ret
-		      ?: berth_rendezvous_join(&own->rendezvous, deadline, &endpoint->server,
-					       &endpoint->arena.access);
+		      ?: berth_rendezvous_join(&own->rendezvous, berth_deadline(ANSWER_NS),
+					       &endpoint->server, &endpoint->arena.access);
 	if (!ret)
 		ret = endpoint->server ? create_list(endpoint)
 				       : attach_list(endpoint, own->rendezvous.title);
@@ -209,36 +206,87 @@ static int open_list(const struct berth_comm_opts *opts, int64_t deadline, struc
 	return 0;
 }
 
-static int start_probe(struct origin *origin)
+static int skip_list(struct origin *origin)
 {
 	struct rendezvous rendezvous;
-	int ret = name_list(&rendezvous, &origin->opts);
+	int ret = name_list(&rendezvous, &origin->opts, origin->skipped_lists);
 
 	if (!ret)
-		origin->probe = berth_rendezvous_probe(&rendezvous);
+		origin->probes[origin->skipped_lists++] = berth_rendezvous_probe(&rendezvous);
 	return ret;
 }
 
-/* Only the first attempt waits for holders that are stopped. The next is made once one answers. */
+/* There is no probe if the list's creator was stopped before it had published the list. */
+static bool is_still_silent(const struct origin *origin, int number)
+{
+	struct rendezvous rendezvous;
+	struct access access;
+	int ret;
+
+	if (origin->probes[number] >= 0)
+		return berth_await_readable(origin->probes[number], 0);
+	if (name_list(&rendezvous, &origin->opts, number))
+		return true;
+	ret = berth_rendezvous_connect(&rendezvous, 0, &access);
+	berth_access_close(&access);
+	return ret == -ENOENT || ret == -EAGAIN;
+}
+
+/* Stops skipping the lists from the first that has answered. Returns whether there is one. */
+static bool unskip_lists(struct origin *origin)
+{
+	int silent = 0;
+
+	while (silent < origin->skipped_lists && is_still_silent(origin, silent))
+		silent++;
+	if (silent == origin->skipped_lists)
+		return false;
+	while (origin->skipped_lists > silent)
+		berth_private_fd_close(origin->probes[--origin->skipped_lists]);
+	return true;
+}
+
+/* In an older module a name ends with its creator, and the admin may remove one from any. */
+bool berth_waiting_shm_is_outdated(struct origin *origin, const struct waiting_list *list)
+{
+	const struct shm_list *own = container_of(list, struct shm_list, list);
+
+	return unskip_lists(origin) || (own->is_named_in_module && !has_name_in_module(own));
+}
+
+/* It waits only once for each list whose holders are stopped. *@own stays NULL if all are. */
+static int open_first_list(struct origin *origin, int64_t deadline, struct shm_list **own)
+{
+	*own = NULL;
+	unskip_lists(origin);
+	while (origin->skipped_lists < MAX_NAMED_LISTS) {
+		int ret = open_list(&origin->opts, origin->skipped_lists, own);
+
+		if (ret != -ETIMEDOUT || !berth_time_left(deadline))
+			return ret;
+		ret = skip_list(origin);
+		if (ret)
+			return ret;
+	}
+	return 0;
+}
+
 int berth_waiting_shm_open(struct origin *origin, struct waiting_list **list)
 {
 	struct shm_list *own;
 	int ret;
 
-	if (origin->probe >= 0 && berth_await_readable(origin->probe, 0))
-		return 0;
-	berth_private_fd_close(origin->probe);
-	origin->probe = -1;
 	do
-		ret = open_list(&origin->opts, berth_deadline(ANSWER_NS), &own);
+		ret = open_first_list(origin, berth_deadline(BERTH_FOREVER), &own);
 	while (ret == -EINTR);
-	if (!ret)
+	if (own)
 		*list = &own->list;
-	return ret == -ETIMEDOUT ? start_probe(origin) : ret;
+	return ret;
 }
 
 /* A newcomer's place on the list. */
 struct place {
+	struct origin *origin;
 	const struct shm_list *own;
 	struct entry *entry;
 	uint64_t ticket;
@@ -264,7 +312,7 @@ static void check_name(void *arg)
 {
 	const struct place *place = arg;
 
-	if (berth_waiting_shm_has_lost_name(&place->own->list))
+	if (berth_waiting_shm_is_outdated(place->origin, &place->own->list))
 		change_state(place->entry, place->ticket, ENTRY_WAITING, 0);
 }
 
@@ -283,6 +331,7 @@ static int take_place(struct shm_list *own, const struct arrival *arrival, struc
 					 BERTH_NEWCOMERS_MAX);
 	if (ret)
 		return ret;
+	place->origin = arrival->origin;
 	place->own = own;
 	place->ticket &= ~STATE_MASK;
 	place->entry = &shared->entries[own->endpoint.service.rank_slot - shared->rank_slots];
@@ -315,10 +364,14 @@ int berth_waiting_shm_attempt(struct arrival *arrival)
 	struct place place;
 	struct join_watch watch = { is_removed, &place };
 	struct shm_list *own;
-	int ret = open_list(&arrival->opts, arrival->deadline, &own);
+	int ret = open_first_list(arrival->origin, arrival->deadline, &own);
 
 	if (ret)
 		return ret;
+	if (!own)
+		return fail(-EHOSTUNREACH,
+			    "stopped processes hold all %d waiting lists of job \"%s\"; kill them",
+			    MAX_NAMED_LISTS, arrival->opts.job);
 	ret = take_place(own, arrival, &place) ?: await_answer(own, arrival, &place);
 	if (!ret) {
 		struct invitation invitation = place.entry->invitation;

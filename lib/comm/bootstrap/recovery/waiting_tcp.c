@@ -1,16 +1,15 @@
 // SPDX-License-Identifier: MIT
 /*
  * The waiting list of a rank that listens for newcomers. A thread accepts them, whatever the rank
- * is doing. After the handshake a newcomer sends its struct newcomer, and is later sent its
- * invitation. Either end takes it off the list by closing the connection.
+ * is doing. After the handshake a newcomer sends its struct newcomer. It is then sent heartbeats,
+ * and at last its invitation. Either end takes it off the list by closing the connection.
+ *
+ * If the rank is left out, it may be stuck, so the thread sends the newcomers away by itself.
  */
 #include <sys/eventfd.h>
 
 #include "../peer_table.h"
 #include "waiting_list.h"
-
-/* How often a newcomer that waits checks whether another rank has put its port in the store. */
-#define STORE_CHECK_NS BERTH_SEC
 
 struct client {
 	struct sock sock;
@@ -21,6 +20,7 @@ struct client {
 
 struct tcp_list {
 	struct waiting_list list;
+	struct origin *origin;
 	struct berth_comm_opts opts;
 	struct identity identity;
 	struct peer_table peer_table;
@@ -30,7 +30,10 @@ struct tcp_list {
 	int stop; /* an eventfd */
 	bool is_serving;
 	pthread_t thread;
-	pthread_mutex_t lock; /* for the clients. Only the thread closes their sockets. */
+	pthread_mutex_t lock; /* for the rest. Only the thread closes the clients' sockets. */
+	bool is_left_out;
+	uint32_t heartbeats;
+	int64_t heartbeat_due_at;
 	struct client clients[BERTH_NEWCOMERS_MAX];
 };
 
@@ -67,7 +70,8 @@ static struct tcp_list *lock_list(struct waiting_list *list)
 
 static void unlock_list(struct tcp_list *own)
 {
-	store_relaxed(own->shared_count, read_clients(own, NULL) + 1);
+	store_relaxed(own->shared_count,
+		      own->heartbeats << LISTENER_COUNT_BITS | (read_clients(own, NULL) + 1));
 	pthread_mutex_unlock(&own->lock);
 }
 
@@ -88,7 +92,13 @@ static int tcp_read(struct waiting_list *list, struct newcomer *newcomers)
 	return count;
 }
 
-/* The socket is empty, so the write does not wait. */
+/* The socket is full only if the newcomer has been stopped for a long time. */
+static void send_invitation(const struct client *client, const struct invitation *invitation)
+{
+	if (berth_sock_write(&client->sock, invitation, sizeof(*invitation), 0))
+		shutdown(client->sock.fd, SHUT_RDWR);
+}
+
 static void tcp_answer(struct waiting_list *list, uint64_t ticket,
 		       const struct invitation *invitation)
 {
@@ -97,7 +107,7 @@ static void tcp_answer(struct waiting_list *list, uint64_t ticket,
 
 	if (client) {
 		client->is_answered = true;
-		berth_sock_write(&client->sock, invitation, sizeof(*invitation), 0);
+		send_invitation(client, invitation);
 	}
 	unlock_list(own);
 }
@@ -148,13 +158,14 @@ static const struct waiting_list_ops tcp_ops = { tcp_read, tcp_answer, tcp_has, 
 static void add_client(struct tcp_list *own, struct pending *pending)
 {
 	struct client *free = NULL;
+	enum answer answer;
 	struct sock sock;
 
 	client_for_each(client, own)
 		if (!free && client->sock.fd < 0)
 			free = client;
-	sock = berth_acceptor_answer(&own->acceptor, pending,
-				     free ? ANSWER_WELCOME : ANSWER_RANK_GAVE_UP);
+	answer = own->is_left_out ? ANSWER_LEFT_OUT : free ? ANSWER_WELCOME : ANSWER_LIST_FULL;
+	sock = berth_acceptor_answer(&own->acceptor, pending, answer);
 	if (!free || sock.fd < 0)
 		return;
 	berth_sock_keep_alive(&sock, own->peer_table.step_ns);
@@ -170,6 +181,17 @@ static void read_client(struct client *client)
 
 	if (ret < 0 || (!ret && !is_valid_newcomer(&client->newcomer)))
 		berth_sock_close(&client->sock);
+}
+
+static void send_heartbeats(struct tcp_list *own)
+{
+	if (berth_now_ns() < own->heartbeat_due_at)
+		return;
+	own->heartbeat_due_at = berth_deadline(HEARTBEAT_NS);
+	own->heartbeats++;
+	client_for_each(client, own)
+		if (is_listed(client) && !client->is_answered)
+			send_invitation(client, &(struct invitation){ 0 });
 }
 
 /* poll() refuses more entries than the fd limit, even if they are unused. */
@@ -205,12 +227,17 @@ static bool serve_once(struct tcp_list *own)
 		watch_fd(&polled, pending_connections[i].sock.fd);
 	client_for_each(client, own)
 		watch_fd(&polled, client->sock.fd);
-	poll(polled.fds, polled.count, is_open ? 1000 : 10);
+	poll(polled.fds, polled.count, is_open ? HEARTBEAT_NS / BERTH_MSEC : 10);
 
 	lock_list(&own->list);
-	client_for_each(client, own)
-		if (has_fired(&polled, client->sock.fd))
+	own->is_left_out = berth_listener_is_left_out(own->origin);
+	client_for_each(client, own) {
+		if (own->is_left_out)
+			berth_sock_close(&client->sock);
+		else if (has_fired(&polled, client->sock.fd))
 			read_client(client);
+	}
+	send_heartbeats(own);
 	for (int i = 0; i < ACCEPTOR_PENDING_CONNECTIONS; i++)
 		if (has_fired(&polled, pending_connections[i].sock.fd) &&
 		    berth_acceptor_read_hello(&own->acceptor, &pending_connections[i]))
@@ -258,6 +285,7 @@ int berth_waiting_tcp_open(struct job *job, struct origin *origin, const struct 
 	if (!own)
 		return fail_no_memory();
 	own->list.ops = &tcp_ops;
+	own->origin = origin;
 	own->shared_count = &job->control_blocks[job->rank].newcomers;
 	own->stop = -1;
 	pthread_mutex_init(&own->lock, NULL);
@@ -275,84 +303,5 @@ int berth_waiting_tcp_open(struct job *job, struct origin *origin, const struct 
 		tcp_close(&own->list, false);
 	else
 		*list = &own->list;
-	return ret;
-}
-
-static bool is_removed(void *arg)
-{
-	return berth_sock_try_read(arg, &(char){ 0 }, 1, &(size_t){ 0 }) != POLL_AGAIN;
-}
-
-static int send_description(struct arrival *arrival, struct peer_table *peer_table)
-{
-	struct newcomer newcomer = { .rank = arrival->opts.rank };
-	int ret = berth_random_bytes(&newcomer.ticket, sizeof(newcomer.ticket))
-			  ?: berth_origin_listen(arrival->origin, &peer_table->route,
-						 &arrival->listener, &newcomer.address);
-
-	memcpy(newcomer.route, &peer_table->server_address.ip, sizeof(newcomer.route));
-	if (!ret && berth_sock_write(peer_table->socks, &newcomer, sizeof(newcomer), 0))
-		return -EAGAIN;
-	return ret;
-}
-
-/* Gives -EAGAIN if the store now names another rank. */
-static int check_store(struct peer_table *peer_table)
-{
-	char before[sizeof(peer_table->identity->address)];
-	int ret;
-
-	memcpy(before, peer_table->identity->address, sizeof(before));
-	ret = berth_store_read(peer_table);
-	if (ret)
-		return ret == -ENOENT ? 0 : ret;
-	return strcmp(before, peer_table->identity->address) ? -EAGAIN : 0;
-}
-
-static int await_answer(const struct arrival *arrival, struct peer_table *peer_table,
-			struct invitation *invitation)
-{
-	const struct sock *sock = peer_table->socks;
-	int ret;
-
-	while ((ret = berth_await_readable(
-			sock->fd,
-			(int64_t)min_size(arrival->deadline, berth_deadline(STORE_CHECK_NS))))) {
-		if (ret != -ETIMEDOUT || !berth_time_left(arrival->deadline))
-			return berth_wait_explain(ret, "the ranks of %s to grow",
-						  peer_table->title);
-		ret = arrival->opts.store ? check_store(peer_table) : 0;
-		if (ret)
-			return ret;
-	}
-	return berth_sock_read(sock, invitation, sizeof(*invitation),
-			       berth_deadline(peer_table->step_ns))
-		       ? -EAGAIN
-		       : 0;
-}
-
-int berth_waiting_tcp_attempt(struct arrival *arrival)
-{
-	struct join_deadline deadline = { .timeout_at = arrival->deadline };
-	struct berth_comm_opts opts = arrival->opts;
-	struct identity identity = arrival->identity;
-	struct sock sock = NO_SOCK;
-	struct peer_table peer_table = {
-		.opts = &opts, .identity = &identity, .deadline = &deadline, .socks = &sock
-	};
-	struct join_watch watch = { is_removed, &sock };
-	struct invitation invitation;
-	int ret;
-
-	identity.is_for_newcomers = true;
-	ret = berth_peer_table_init(&peer_table) ?: berth_peer_table_find_server(&peer_table);
-	ret = ret ?: send_description(arrival, &peer_table);
-	ret = ret ?: await_answer(arrival, &peer_table, &invitation);
-	if (!ret) {
-		memcpy(arrival->origin->generated_key, identity.key, sizeof(identity.key));
-		ret = berth_arrival_accept(arrival, &invitation, &watch);
-	}
-	berth_sock_close(&arrival->listener);
-	berth_sock_close(&sock);
 	return ret;
 }
