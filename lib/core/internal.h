@@ -232,6 +232,13 @@ uint64_t berth_text_number(const char *text, const char *key);
  */
 const char *berth_cpuinfo_field(const char *cpuinfo, const char *key, size_t *length);
 
+/* ip.c */
+
+#define IP_TEXT_BYTES 46
+
+/* Formats the 16 bytes of an IPv6 address, or of an IPv4 one that is mapped. Returns @text. */
+const char *berth_ip_format(const void *address, char text[IP_TEXT_BYTES]);
+
 /*
  * bus_id.c. A bus id is stored as one number made of its hex digits: the domain, two digits of
  * bus, two of device and one of function.
@@ -649,6 +656,12 @@ static __hot_inline int wait_for(struct waiter *waiter, uint32_t events, int64_t
 static inline bool wait_was_cut(int ret)
 {
 	return ret == -ETIMEDOUT || ret == -EINTR || ret == -ECANCELED;
+}
+
+/* Whether an error says that a peer has closed, has died or cannot be reached. */
+static inline bool means_gone(int error)
+{
+	return error == -EPIPE || error == -ECONNRESET || error == -EHOSTUNREACH;
 }
 
 /* If the wait was cut, sets the error message from what was waited for. Returns @ret. */

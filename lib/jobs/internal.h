@@ -99,6 +99,13 @@ struct operation_record {
 	int16_t first_member;
 };
 
+static inline bool is_same_joint_operation(const struct operation_record *a,
+					   const struct operation_record *b)
+{
+	return a->kind == b->kind && a->sequence == b->sequence && a->group == b->group &&
+	       a->first_member == b->first_member;
+}
+
 /* A channel has a writer and as many readers as a job has ranks. */
 #define MAX_RECORD_RANKS (BERTH_RANKS_MAX + 1)
 

@@ -1,7 +1,5 @@
 // SPDX-License-Identifier: MIT
 /* The state of each rank and whom it waits for, from its own record and from those of its peers. */
-#include <arpa/inet.h>
-
 #include "snapshot.h"
 
 #define rank_for_each(rank, job)                                                               \
@@ -184,17 +182,6 @@ static void find_neighbour_state(struct berth_jobs *jobs, struct listed_rank *ra
 		(process ? process->pid_namespace : !is_nested || report->namespace_is_visible);
 }
 
-static void format_host(const unsigned char *address, char *text)
-{
-	struct in6_addr ip;
-
-	memcpy(&ip, address, sizeof(ip));
-	if (IN6_IS_ADDR_V4MAPPED(&ip))
-		inet_ntop(AF_INET, ip.s6_addr + 12, text, INET6_ADDRSTRLEN);
-	else
-		inet_ntop(AF_INET6, &ip, text, INET6_ADDRSTRLEN);
-}
-
 static void apply_report(struct berth_jobs *jobs, struct listed_rank *rank,
 			 const struct report *report, uint32_t own_namespace)
 {
@@ -210,7 +197,7 @@ static void apply_report(struct berth_jobs *jobs, struct listed_rank *rank,
 	}
 	rank->own_pid = report->peer->pid;
 	if (report->peer->is_remote) {
-		format_host(report->peer->address, rank->host);
+		berth_ip_format(report->peer->address, rank->host);
 		rank->state = report->gone ?: BERTH_RANK_REMOTE;
 	} else {
 		find_neighbour_state(jobs, rank, report, own_namespace);
@@ -243,11 +230,8 @@ static const struct current_operation *find_collective(const struct listed_rank 
 {
 	for (int i = 0; i < rank->current_count; i++) {
 		const struct current_operation *current = &rank->current[i];
-		const struct operation_record *other = &current->operation;
 
-		if (other->kind == operation->kind && other->sequence == operation->sequence &&
-		    other->group == operation->group &&
-		    other->first_member == operation->first_member)
+		if (is_same_joint_operation(&current->operation, operation))
 			return current;
 	}
 	return NULL;

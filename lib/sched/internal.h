@@ -331,11 +331,6 @@ static inline bool is_switching(const struct berth_sched *sched)
 	return load_acquire(&sched->admission_state);
 }
 
-static inline bool means_gone(int error)
-{
-	return error == -EPIPE || error == -ECONNRESET || error == -EHOSTUNREACH;
-}
-
 static inline bool is_creator(const struct berth_sched *sched)
 {
 	return !sched->attached && sched->generation == berth_fork_generation;
@@ -494,6 +489,23 @@ void berth_peers_connect(struct berth_sched *sched);
 void berth_peers_leave(struct berth_sched *sched);
 
 /* params.c. If one rank finds a fault in these checks, all do. */
+
+/* Decides after a slice whether to repeat the call, and otherwise sets its result. */
+bool berth_params_must_repeat(const struct berth_sched *sched, bool was_last, int *ret);
+
+/* Repeats a @call whose timeout is *@slice_ns, so that a stop or a close of the context ends it. */
+#define repeat_in_slices(sched, deadline, slice_ns, call)                \
+	({                                                               \
+		int64_t deadline_ = (deadline);                          \
+		bool last_;                                              \
+		int ret_;                                                \
+                                                                         \
+		do {                                                     \
+			last_ = next_slice(deadline_, slice_ns);         \
+			ret_ = (call);                                   \
+		} while (berth_params_must_repeat(sched, last_, &ret_)); \
+		ret_;                                                    \
+	})
 
 /* These two are collectives, which a stop or a close of the context ends. */
 int berth_params_gather(const struct berth_sched *sched, const struct generation *generation,

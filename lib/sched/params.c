@@ -2,8 +2,7 @@
 /* The parameters that the ranks of a context tell each other: exchanging and checking them. */
 #include "internal.h"
 
-/* Decides after a collective's slice whether to repeat it, and otherwise sets its result. */
-static bool must_repeat(const struct berth_sched *sched, bool was_last, int *ret)
+bool berth_params_must_repeat(const struct berth_sched *sched, bool was_last, int *ret)
 {
 	if (*ret != -ETIMEDOUT)
 		return false;
@@ -18,32 +17,23 @@ static bool must_repeat(const struct berth_sched *sched, bool was_last, int *ret
 int berth_params_gather(const struct berth_sched *sched, const struct generation *generation,
 			int64_t timeout_ns)
 {
-	int64_t deadline = berth_deadline(timeout_ns), slice_ns;
-	bool last;
-	int ret;
+	int64_t slice_ns;
 
-	do {
-		last = next_slice(deadline, &slice_ns);
-		ret = berth_allgather(generation->comm, &generation->params[generation->ranks],
-				      generation->params, sizeof(struct rank_params), NULL,
-				      slice_ns);
-	} while (must_repeat(sched, last, &ret));
-	return ret;
+	return repeat_in_slices(
+		sched, berth_deadline(timeout_ns), &slice_ns,
+		berth_allgather(generation->comm, &generation->params[generation->ranks],
+				generation->params, sizeof(struct rank_params), NULL, slice_ns));
 }
 
 int berth_params_share_modes(const struct berth_sched *sched, const struct generation *generation,
 			     struct rank_modes *modes, int64_t timeout_ns)
 {
-	int64_t deadline = berth_deadline(timeout_ns), slice_ns;
-	bool last;
-	int ret;
+	int64_t slice_ns;
 
-	do {
-		last = next_slice(deadline, &slice_ns);
-		ret = berth_broadcast(generation->comm, modes, sizeof(*modes),
-				      berth_params_find_running(generation), NULL, slice_ns);
-	} while (must_repeat(sched, last, &ret));
-	return ret;
+	return repeat_in_slices(sched, berth_deadline(timeout_ns), &slice_ns,
+				berth_broadcast(generation->comm, modes, sizeof(*modes),
+						berth_params_find_running(generation), NULL,
+						slice_ns));
 }
 
 int berth_params_check(const struct berth_sched *sched, const struct generation *generation)

@@ -179,7 +179,7 @@ int step_stream(struct job *job)
 	int peer = (job->rank + (place % 2 ? job->ranks - 1 : 1)) % job->ranks;
 	bool many = below(&job->random, 2);
 	int count = 1 + below(&job->random, many ? 600 : 12), ret = 0;
-	size_t limit = many ? 8 * KIB : LONGEST;
+	size_t limit = many ? SHORT_MESSAGE_BYTES : LONGEST;
 
 	if ((place ^ 1) >= job->ranks)
 		return 0;

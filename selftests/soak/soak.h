@@ -117,6 +117,8 @@ extern const struct step {
 	step_fn *run;
 } steps[STEP_KINDS];
 
+/* The limit when a step sends many messages. The longer ones have several fragments. */
+#define SHORT_MESSAGE_BYTES (64 * KIB)
 #define BUFFER_BYTES (8 * MIB)
 extern char outgoing[BUFFER_BYTES], incoming[BUFFER_BYTES];
 extern struct worker *self;

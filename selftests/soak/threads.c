@@ -107,7 +107,7 @@ static struct thread plan_thread(const struct job *job, const struct job *group,
 	thread.job.buffer_bytes = SLICE;
 	thread.shift = below(&random, job->ranks);
 	thread.count = 1 + below(&random, many ? 200 : 12);
-	thread.limit = many ? 8 * KIB : SLICE;
+	thread.limit = many ? SHORT_MESSAGE_BYTES : SLICE;
 	return thread;
 }
 

@@ -79,9 +79,7 @@ int berth_comm_explain_peer(const struct berth_comm *comm, int peer)
 
 bool berth_comm_grow_has_begun(const struct berth_comm *comm)
 {
-	uint32_t ended = comm->recovery ? comm->recovery->agreements : 0;
-
-	return load_relaxed(&comm->header->begun_grow) == ended + 1;
+	return load_relaxed(&comm->header->begun_grow) == agreement_number(comm);
 }
 
 const char *berth_window_signals(const struct berth_window *window)

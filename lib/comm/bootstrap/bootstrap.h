@@ -9,11 +9,6 @@
 struct peer_table;
 struct sock;
 
-static inline bool says_gone(int error)
-{
-	return error == -EPIPE || error == -ECONNRESET || error == -EHOSTUNREACH;
-}
-
 /* identity.c */
 
 /* Storage for the strings that the options point to, and what is known about the job's address. */

@@ -311,7 +311,7 @@ static bool has_lost_member(const struct formation *formation, const struct chil
 		return false;
 	for (size_t i = 0; i < subtree_bytes(formation->count, child->member) / sizeof(*records);
 	     i++)
-		if (says_gone(records[i].error))
+		if (means_gone(records[i].error))
 			return true;
 	return child->request->result;
 }
@@ -499,7 +499,7 @@ static int check_table(const struct formation *formation)
 	for (int i = 0; i < formation->count; i++) {
 		int error = formation->table[i].error, rank = formation->ranks[i];
 
-		if (says_gone(error))
+		if (means_gone(error))
 			return fail(error, "rank %d is gone, so its group cannot be made", rank);
 		if (error)
 			return fail(-ENOMEM, "rank %d could not make its part of the group", rank);

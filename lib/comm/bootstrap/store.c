@@ -7,7 +7,6 @@
  * The key is left out if the user gave one. A join that is repeated listens on another port and
  * replaces the value, so the other ranks read it again before each attempt.
  */
-#include <arpa/inet.h>
 #include <sodium.h>
 #include <stdio.h>
 
@@ -31,19 +30,12 @@ static bool user_has_key(const struct peer_table *table)
 
 size_t berth_format_addresses(const struct peer_address *addresses, char *text, size_t capacity)
 {
+	char one[IP_TEXT_BYTES];
 	size_t length = 0;
 
-	for (int i = 0; i < addresses->address_count; i++) {
-		struct in6_addr ip;
-		char one[INET6_ADDRSTRLEN];
-
-		memcpy(&ip, addresses->addresses[i], sizeof(ip));
-		if (IN6_IS_ADDR_V4MAPPED(&ip))
-			inet_ntop(AF_INET, ip.s6_addr + 12, one, sizeof(one));
-		else
-			inet_ntop(AF_INET6, &ip, one, sizeof(one));
-		length += snprintf(text + length, capacity - length, "%c%s", i ? ',' : '[', one);
-	}
+	for (int i = 0; i < addresses->address_count; i++)
+		length += snprintf(text + length, capacity - length, "%c%s", i ? ',' : '[',
+				   berth_ip_format(addresses->addresses[i], one));
 	return length + snprintf(text + length, capacity - length, "]");
 }
 

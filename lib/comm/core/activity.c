@@ -305,14 +305,9 @@ static void add_call(struct draft *draft, struct tracked_call *call)
 
 static bool is_listed(const struct draft *draft, const struct operation_record *operation)
 {
-	for (uint32_t i = 0; i < draft->table->count; i++) {
-		const struct operation_record *other = &draft->table->waits[i].operation;
-
-		if (other->kind == operation->kind && other->sequence == operation->sequence &&
-		    other->group == operation->group &&
-		    other->first_member == operation->first_member)
+	for (uint32_t i = 0; i < draft->table->count; i++)
+		if (is_same_joint_operation(&draft->table->waits[i].operation, operation))
 			return is_collective_operation(operation->kind);
-	}
 	return false;
 }
 

@@ -127,26 +127,12 @@ static void place_new_sessions(const struct berth_sched *sched, struct generatio
 	}
 }
 
-static int shrink(const struct berth_sched *sched, struct berth_comm *comm, int64_t deadline,
-		  struct berth_comm **survivors)
-{
-	for (;;) {
-		int64_t slice_ns;
-		bool last = next_slice(deadline, &slice_ns);
-		int ret = berth_comm_shrink(comm, NULL, 0, slice_ns, survivors);
-
-		if (ret != -ETIMEDOUT || last)
-			return ret;
-		if (must_end(sched))
-			return fail(-ECANCELED, "the context has been stopped");
-	}
-}
-
 /* Resumes after a timeout. On success, the control communicator has the generation's ranks. */
 static int confirm(struct berth_sched *sched, struct generation *generation, int64_t deadline)
 {
 	struct admission *admission = admission_of(sched);
 	struct berth_comm *survivors = NULL;
+	int64_t slice_ns;
 	int ret;
 
 	if (!admission->has_gathered) {
@@ -157,7 +143,8 @@ static int confirm(struct berth_sched *sched, struct generation *generation, int
 		admission->has_gathered = true;
 		admission->has_lost_rank = ret;
 	}
-	ret = shrink(sched, generation->comm, deadline, &survivors);
+	ret = repeat_in_slices(sched, deadline, &slice_ns,
+			       berth_comm_shrink(generation->comm, NULL, 0, slice_ns, &survivors));
 	if (ret)
 		return ret;
 	if (admission->has_lost_rank || berth_comm_ranks(survivors) != generation->ranks)

@@ -67,7 +67,7 @@ static int agree(struct berth_comm *comm, const struct berth_grow_opts *opts, in
 
 void berth_grow_cancel(struct berth_comm *comm)
 {
-	uint32_t number = comm->recovery->agreements + 1;
+	uint32_t number = agreement_number(comm);
 
 	store_release(&comm->header->cancelled_grow, number);
 	for (int rank = 0; rank < comm->ranks; rank++)
@@ -77,7 +77,7 @@ void berth_grow_cancel(struct berth_comm *comm)
 
 static bool is_cancelled(const struct berth_comm *comm)
 {
-	uint32_t number = comm->recovery->agreements + 1;
+	uint32_t number = agreement_number(comm);
 
 	return load_acquire(&comm->header->cancelled_grow) == number ||
 	       load_acquire(&comm->notices[NOTICE_CANCELLED_GROW]) == number;
@@ -245,7 +245,7 @@ static int grow(struct berth_comm *comm, const struct berth_grow_opts *opts, int
 	worker_unlock(comm->worker);
 	if (ret)
 		return ret;
-	store_relaxed(&comm->header->begun_grow, comm->recovery->agreements + 1);
+	store_relaxed(&comm->header->begun_grow, agreement_number(comm));
 	ret = agree(comm, opts, timeout_ns);
 	is_decided = !ret;
 	if (is_decided) {

@@ -17,10 +17,16 @@ struct recovery {
 	struct sock listener; /* for the join of a grow that this rank has proposed */
 };
 
+/* The number of the agreement that is under way or comes next. The first has 1. */
+static inline uint32_t agreement_number(const struct berth_comm *comm)
+{
+	return (comm->recovery ? comm->recovery->agreements : 0) + 1;
+}
+
 /* Whether the error of a join is one that some other process has caused. */
 static inline bool is_others_fault(int error)
 {
-	return says_gone(error) || error == -ENETUNREACH || error == -ECONNABORTED ||
+	return means_gone(error) || error == -ENETUNREACH || error == -ECONNABORTED ||
 	       wait_was_cut(error);
 }
 

@@ -55,7 +55,7 @@ static bool is_valid(const struct consensus *consensus, const struct vote *vote,
 /* If it is this rank that is left out, the agreement checks that next. */
 static bool has_left(int error)
 {
-	return says_gone(error) || error == -ECONNABORTED;
+	return means_gone(error) || error == -ECONNABORTED;
 }
 
 int berth_vote_receive(struct consensus *consensus, int rank)

@@ -66,14 +66,10 @@ bool berth_address_is_loopback(const struct address *address)
 
 const char *berth_address_format(const struct address *address, char *text)
 {
-	char ip[INET6_ADDRSTRLEN] = "?";
+	char ip[IP_TEXT_BYTES];
 
-	if (is_ipv4(address))
-		inet_ntop(AF_INET, address->ip.s6_addr + 12, ip, sizeof(ip));
-	else
-		inet_ntop(AF_INET6, &address->ip, ip, sizeof(ip));
-	snprintf(text, ADDRESS_TEXT_BYTES, is_ipv4(address) ? "%s:%u" : "[%s]:%u", ip,
-		 address->port);
+	snprintf(text, ADDRESS_TEXT_BYTES, is_ipv4(address) ? "%s:%u" : "[%s]:%u",
+		 berth_ip_format(&address->ip, ip), address->port);
 	return text;
 }
 
