@@ -11,6 +11,9 @@
  *   NAMES   A rank names another, which is running.
  *   STOPS   A rank stops for good. Once all the others are waiting, one of them names it.
  *
+ * With WORKING, the ranks begin in a collective that does not end. A rank makes the call only when
+ * that fails, or when it names a rank. Without it, all have called at the start.
+ *
  * A rank that has returned reads no more messages, and its peers may see it close, or never.
  *
  * All ranks that return a communicator and are alive must have the same members, and no rank may
@@ -56,6 +59,8 @@ byte has_left[RANKS], surely_gone[RANKS]; /* the others whose receives have fail
 byte on_host[RANKS], cut_from[RANKS];
 byte listed; /* the ranks that their hosts' shared memory lists as left out */
 byte told; /* those that have had a notice from another host */
+byte working; /* those that are still in the collective */
+byte alerted; /* those of them that have had an exclusion notice */
 bit closes; /* whether the ranks that have returned close the communicator */
 byte faults;
 bit disagreement, survivor_lost;
@@ -186,12 +191,28 @@ inline coordinate()
 #define is_relaying (step[self] == RELAYING)
 #endif
 
+/* The excluded ranks that other hosts may not see gone by themselves. */
+#define unseen_exclusions (on_host[self] == ALL -> 0 : \
+			   (excluded[self] & (listed & on_host[self] | ~surely_gone[self] & ~on_host[self])))
+
+inline send_exclusion()
+{
+#if defined(NO_EXCLUSION_NOTICE)
+	skip
+#elif defined(EXCLUSION_NOT_FORWARDED)
+	alerted = alerted | (unseen_exclusions && coordinator != self -> (working & bit_of(i)) : 0)
+#else
+	alerted = alerted | (unseen_exclusions -> (working & bit_of(i)) : 0)
+#endif
+}
+
 inline send_votes()
 {
 	each(i) {
 		if
 		:: has(others, i) && life[i] == RUNNING && !has(cut_from[self], i) &&
 		   (coordinator == self || is_relaying || (i == coordinator && step[self] != RELEASED)) ->
+			send_exclusion();
 			if
 			:: first[pair(self, i)] -> second[pair(self, i)] = vote_of(self)
 			:: else -> first[pair(self, i)] = vote_of(self)
@@ -201,10 +222,17 @@ inline send_votes()
 	}
 }
 
+inline stop_working()
+{
+	working = working & ~bit_of(self);
+	alerted = alerted & ~bit_of(self)
+}
+
 /* Clears what no longer matters, so that there are fewer states. */
 inline end_as(how)
 {
 	life[self] = how;
+	stop_working();
 	each(i) { first[pair(i, self)] = 0; second[pair(i, self)] = 0 }
 	plan[self] = (how == RETURNED -> plan[self] : 0);
 	step[self] = 0; excluded[self] = 0; gone[self] = 0; proposer[self] = 0;
@@ -272,7 +300,8 @@ inline poll_agreement()
 
 #define is_running (life[self] == RUNNING)
 #define at(peer) ((peer) % RANKS)
-#define is_other(peer) (is_running && peer < RANKS && peer != self)
+#define is_working has(working, self)
+#define is_other(peer) (is_running && !is_working && peer < RANKS && peer != self)
 #define is_cut(peer) has(cut_from[self], peer)
 #define may_notice(peer) (is_other(peer) && !has(has_left[self], peer))
 
@@ -291,6 +320,14 @@ inline poll_agreement()
 #define may_name(peer) false
 #endif
 
+/* The collective fails by itself only for a loss that this rank sees. */
+#define sees_loss(peer) (is_working && peer < RANKS && \
+			 (is_cut(peer) || life[at(peer)] == DEAD || life[at(peer)] == FAILED))
+/* It is enough that one rank gives up on a stopped one. */
+#define may_give_up (!is_working || !(running_ranks & ALL & ~working))
+#define running_ranks ((life[0] == RUNNING) | (life[1] == RUNNING) << 1 | \
+		       (life[at(2)] == RUNNING) << 2 | (life[at(3)] == RUNNING) << 3)
+
 mtype = { message, departure, outage, naming, wake_up, link_cut, death, stop };
 
 #define EVENTS_FROM(peer) \
@@ -298,14 +335,15 @@ mtype = { message, departure, outage, naming, wake_up, link_cut, death, stop };
 	:: may_notice(peer) && !is_cut(peer) && (life[at(peer)] == DEAD || has_closed(peer)) -> \
 		event = departure; from = peer \
 	:: may_notice(peer) && is_cut(peer) -> event = outage; from = peer \
+	:: sees_loss(peer) -> event = wake_up \
 	:: may_cut(peer) -> faults++; event = link_cut; from = peer \
 	:: may_name(peer) -> faults++; event = naming; from = peer \
-	:: timeout && is_running && has(others, peer) && life[at(peer)] == STOPPED -> \
+	:: timeout && is_running && may_give_up && has(others, peer) && life[at(peer)] == STOPPED -> \
 		event = naming; from = peer
 
 inline take_event()
 {
-	start = vote_of(self);
+	start = (is_working -> 0 : vote_of(self));
 	if
 	:: event == message ->
 		vote = first[pair(from, self)];
@@ -330,7 +368,7 @@ inline take_event()
 	:: else
 	fi;
 	if
-	:: is_running && event != link_cut -> poll_agreement()
+	:: is_running && event != link_cut -> stop_working(); poll_agreement()
 	:: else
 	fi;
 	event = 0;
@@ -348,7 +386,7 @@ end:	atomic {
 		EVENTS_FROM(1)
 		EVENTS_FROM(2)
 		EVENTS_FROM(3)
-		:: is_running && (has(told, self) || (listed & on_host[self] & ~excluded[self])) ->
+		:: is_running && (has(told | alerted, self) || (listed & on_host[self] & ~excluded[self])) ->
 			event = wake_up
 #ifdef DEATHS
 		:: faults < FAULTS && life[self] <= RETURNED -> faults++; event = death
@@ -378,12 +416,16 @@ init
 				each(i) { on_host[self] = on_host[self] | (digit(self) == digit(i)) << i }
 				step[self] = OFFERED
 			}
+#ifdef WORKING
+			working = ALL;
+#else
 			each(self) { send_votes() }
+#endif
 			skip
 		}
 		each(self) { run rank(self) }
 		self = 0
 	}
 	/* This is not a valid end state while any rank is still in its call. */
-	life[0] != RUNNING && life[1] != RUNNING && life[at(2)] != RUNNING && life[at(3)] != RUNNING
+	timeout && !(running_ranks & ALL & ~working)
 }

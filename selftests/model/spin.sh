@@ -148,6 +148,11 @@ test_ranks_that_are_named_or_stuck_are_left_out() {
 	done
 }
 
+test_ranks_that_have_seen_no_loss_are_brought_to_the_call() {
+	holds agreement RANKS=3 HOSTS=123 FAULTS=2 DEATHS CUTS NAMES STOPS WORKING
+	holds agreement RANKS=4 HOSTS=1123 FAULTS=1 CUTS NAMES STOPS WORKING
+}
+
 test_mutants_of_the_agreement_are_refuted() {
 	local one=(agreement RANKS=3 HOSTS=111) three=(agreement RANKS=3 HOSTS=123)
 	refuted disagreement "${three[@]}" FAULTS=2 CUTS NO_QUORUM
@@ -160,6 +165,8 @@ test_mutants_of_the_agreement_are_refuted() {
 	refuted survivor_lost "${one[@]}" FAULTS=1 DEATHS NO_RELEASE
 	refuted survivor_lost "${one[@]}" FAULTS=1 DEATHS NO_RELAY
 	refuted survivor_lost "${one[@]}" FAULTS=0 CLOSED_MEMBER_EXCLUDED
+	refuted stuck "${three[@]}" FAULTS=1 CUTS WORKING NO_EXCLUSION_NOTICE
+	refuted stuck "${three[@]}" FAULTS=1 NAMES WORKING EXCLUSION_NOT_FORWARDED
 }
 
 run_tests 3>&1
