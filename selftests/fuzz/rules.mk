@@ -12,7 +12,7 @@ COMMON_WRAPPED := berth_random_bytes berth_memory_check_room berth_memory_huge_b
 	berth_rendezvous_pause
 
 $(O)/fuzzers/topology: $(call fuzz_objects,mutators/xml)
-$(O)/fuzzers/wire: $(call fuzz_objects,wire_peer_table wire_frames rank wrappers mutators/nudge)
+$(O)/fuzzers/wire: $(call fuzz_objects,wire_peer_table wire_frames wire_votes rank wrappers mutators/nudge)
 $(O)/fuzzers/wire: WRAPPED := $(COMMON_WRAPPED) berth_sock_listen berth_sock_accept berth_sock_connect poll
 $(O)/fuzzers/shared $(O)/fuzzers/sched: $(call fuzz_objects,rendezvous rank wrappers mutators/nudge)
 $(O)/fuzzers/shared $(O)/fuzzers/sched: WRAPPED := $(COMMON_WRAPPED) connect

@@ -25,19 +25,6 @@ static void send_bytes(int peer, const void *data, size_t bytes)
 	send(fds[peer], data, bytes, MSG_NOSIGNAL);
 }
 
-/* Does the work of the network thread. */
-static void serve(void)
-{
-	struct net *net = rank.comm->worker->job.net;
-
-	net_lock(net);
-	while (berth_connections_read(net->active, net->active_count))
-		continue;
-	berth_connections_flush(net->active, net->active_count);
-	berth_net_check_departures(net);
-	net_unlock(net);
-}
-
 static void ignore_answers(void)
 {
 	static char answers[64 * KIB];
@@ -50,16 +37,10 @@ static void ignore_answers(void)
 /* Connects as a peer that has proved the key, and claims to be rank @number. */
 static void connect_as(uint32_t number)
 {
-	struct pending pending = { .hello.greeting.rank = number };
-	struct verdict verdict;
-	int fd = new_sock(&pending.sock);
+	int fd = connect_to(&rank, number);
 
-	berth_net_accept(rank.comm->worker->job.net, &pending);
-	CHECK(read(fd, &verdict, sizeof(verdict)) == sizeof(verdict));
-	if (verdict.answer != ANSWER_WELCOME) {
-		close(fd);
+	if (fd < 0)
 		return;
-	}
 	CHECK(number && number < RANKS && fds[number] < 0);
 	fds[number] = fd;
 }
@@ -153,7 +134,7 @@ static void send_frame(struct input *input, int peer, bool late)
 	if (late && bytes) {
 		send_bytes(peer, payload, 1);
 		bytes--;
-		serve();
+		serve_network(&rank);
 	}
 	send_bytes(peer, payload, bytes);
 }
@@ -188,7 +169,7 @@ static void step(struct input *input)
 		rank_call(&rank, take_choice(input));
 	}
 	if (!(what & STEP_UNREAD))
-		serve();
+		serve_network(&rank);
 	ignore_answers();
 }
 
@@ -221,11 +202,11 @@ void try_frames(struct input input)
 	for (int round = 0; rank_make_window(&rank, PART_BYTES); round++) {
 		CHECK(round < 3);
 		echo_agreement(&(struct input){ input.at, 0 }, rank.comm);
-		serve();
+		serve_network(&rank);
 	}
 	for (int i = 0; input.left && i < MOST_STEPS; i++)
 		step(&input);
-	serve();
+	serve_network(&rank);
 	check_untouched();
 	rank_close(&rank);
 	close(fds[1]);

@@ -1,14 +1,15 @@
 // SPDX-License-Identifier: MIT
 /*
- * The rendezvous at an address: handshakes, notices and peer addresses. Each peer writes all that
- * it has to send in advance, and hangs up.
+ * The rendezvous at an address: handshakes, notices and peer addresses, and for a running job the
+ * newcomers' descriptions and invitations. Each peer writes all that it has to send in advance.
  */
 #include <poll.h>
+#include <semaphore.h>
 #include <sodium.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#include "lib/comm/bootstrap/bootstrap.h"
+#include "lib/comm/bootstrap/recovery/waiting_list.h"
 
 #include "wire.h"
 
@@ -22,8 +23,10 @@ static struct peer {
 } peers[MOST_PEERS];
 
 static int peer_count, peers_taken;
-/* The greeting that rank 0 sends. */
-static struct greeting greeting;
+/* The greetings of rank 0, and of a rank that listens for newcomers. */
+static struct greeting greeting, listeners_greeting;
+/* While a listener's thread runs, it posts this whenever it has read all that there is. */
+static sem_t *listener_is_idle;
 static struct key key;
 
 typeof(berth_sock_listen) __wrap_berth_sock_listen;
@@ -67,6 +70,10 @@ int __wrap_poll(struct pollfd *fds, nfds_t count, int timeout_ms)
 {
 	int ready = __real_poll(fds, count, 0);
 
+	if (!ready && listener_is_idle) {
+		sem_post(listener_is_idle);
+		return __real_poll(fds, count, -1);
+	}
 	errno = EINTR;
 	return ready ?: -1;
 }
@@ -133,9 +140,13 @@ static void check_peer_table(const struct job *job)
 		      job->net->peer_addresses[rank].address_count <= MAX_ADDRESSES);
 }
 
+static const struct berth_comm_opts job_opts = {
+	.size = sizeof(job_opts), .job = "fuzz", .key = JOB_KEY, .address = "127.0.0.1:1"
+};
+
 static int join_as(int rank)
 {
-	struct berth_comm_opts opts = { .job = "fuzz", .key = JOB_KEY, .address = "127.0.0.1:1" };
+	struct berth_comm_opts opts = job_opts;
 	struct identity identity = { .shm_disabled = true };
 	struct worker *worker = new_worker(rank);
 	struct join_deadline deadline = { .timeout_at = INT64_MAX };
@@ -172,12 +183,44 @@ static int close_peers(size_t most)
 	return with_key;
 }
 
+/* Lists the peers as newcomers, and invites them. Returns how many there were. */
+static int listen_for_newcomers(void)
+{
+	static struct control_block control_block;
+	struct identity identity = { .job_address = job_opts.address };
+	struct origin *origin = berth_origin_create(&job_opts, &identity);
+	struct job job = { .control_blocks = &control_block };
+	struct newcomer newcomers[BERTH_NEWCOMERS_MAX];
+	struct waiting_list *list;
+	sem_t idle;
+	int count;
+
+	CHECK(origin && !sem_init(&idle, 0, 0));
+	listener_is_idle = &idle;
+	OK(berth_waiting_tcp_open(&job, origin, NULL, &list));
+	OK(TEMP_FAILURE_RETRY(sem_wait(&idle)));
+	count = list->ops->read(list, newcomers);
+	for (int i = 0; i < count; i++) {
+		CHECK(is_valid_newcomer(&newcomers[i]));
+		list->ops->answer(list, newcomers[i].ticket, &(struct invitation){ .ranks = 1 });
+		list->ops->remove(list, newcomers[i].ticket);
+	}
+	list->ops->close(list, false);
+	listener_is_idle = NULL;
+	berth_origin_destroy(origin, false);
+	return count;
+}
+
 void learn_greeting(void)
 {
 	OK(berth_key_read(&key, JOB_KEY, false));
 	shutdown(add_peer()->fd, SHUT_WR);
 	CHECK(join_as(0) == -EINTR);
 	CHECK(read(peers->fd, &greeting, sizeof(greeting)) == sizeof(greeting));
+	close_peers(0);
+	add_peer();
+	CHECK(!listen_for_newcomers());
+	CHECK(read(peers->fd, &listeners_greeting, sizeof(greeting)) == sizeof(greeting));
 	close_peers(0);
 }
 
@@ -218,4 +261,53 @@ void try_as_client(struct input input)
 	}
 	ret = join_as(1);
 	CHECK(close_peers(sizeof(struct hello)) || ret);
+}
+
+void try_as_listener(struct input input)
+{
+	int count;
+
+	while (input.left && peer_count < MOST_PEERS) {
+		struct peer *peer = add_peer();
+		struct hello hello = { .greeting = listeners_greeting };
+		struct newcomer newcomer = { .ticket = peer_count };
+		size_t bytes;
+
+		damage(&input, &hello.greeting, sizeof(hello.greeting));
+		prove(&input, peer, &listeners_greeting, &hello.greeting, 0, hello.proof);
+		send_bytes(peer, &hello, sizeof(hello));
+		damage(&input, &newcomer, sizeof(newcomer));
+		bytes = take(&input, 1);
+		/* A description may be cut short, or be followed by a part of another. */
+		send_bytes(peer, &newcomer,
+			   bytes % 2 ? bytes % sizeof(newcomer) : sizeof(newcomer));
+		send_bytes(peer, &newcomer, bytes % 2 ? 0 : bytes % sizeof(newcomer));
+	}
+	count = listen_for_newcomers();
+	CHECK(close_peers(sizeof(struct greeting) + sizeof(struct verdict)) >= count);
+}
+
+/* The listener hangs up after its invitations, which ends the join that follows. */
+void try_as_newcomer(struct input input)
+{
+	struct peer *peer = add_peer();
+	struct verdict verdict = { .answer = take_number(&input) };
+	struct greeting theirs = listeners_greeting;
+	struct berth_comm *comm;
+
+	damage(&input, &theirs, sizeof(theirs));
+	prove(&input, peer, &theirs, &listeners_greeting, verdict.answer, verdict.proof);
+	send_bytes(peer, &theirs, sizeof(theirs));
+	send_bytes(peer, &verdict, sizeof(verdict));
+	for (int i = 0; input.left && i < MOST_NOTICES; i++) {
+		struct invitation invitation = { .server = { .port = 1, .address_count = 1 } };
+
+		invitation.ranks = (int32_t)take_number(&input);
+		invitation.rank = (int32_t)(take_number(&input) - 1);
+		damage(&input, &invitation, sizeof(invitation));
+		send_bytes(peer, &invitation, sizeof(invitation));
+	}
+	shutdown(peer->fd, SHUT_WR);
+	CHECK(TRY(berth_comm_join_running(&job_opts, 0, &comm)));
+	close_peers(sizeof(struct hello));
 }

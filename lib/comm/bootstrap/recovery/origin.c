@@ -118,6 +118,8 @@ int berth_origin_join(const struct origin *origin, const struct invitation *invi
 
 	if (ret)
 		return ret;
+	if (!joins_by_name(origin) && !invitation->server.address_count)
+		return fail(-EPROTO, "the invitation to a grow has no address for its rank 0");
 	berth_origin_recall(origin, &opts, &identity);
 	copy = copy_origin(origin, &identity);
 	snprintf(group, sizeof(group), "%.80s+%016llx", opts.group ?: "",
