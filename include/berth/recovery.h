@@ -78,8 +78,8 @@ BERTH_API int berth_comm_grow(struct berth_comm *comm, const struct berth_grow_o
  *
  * If the job was joined by name, every rank sees every newcomer. With an address or a store, only
  * the ranks of the host that a newcomer has connected to see it. The first call has this rank
- * listen until a grow succeeds: at the address's port, unless another rank of its host does, or at
- * a port that it puts in the store. So either all ranks ask and take the maximum, or always the
+ * listen until a grow succeeds: at the address, unless a running rank of its host does, or at a
+ * port that it puts in the store. So either all ranks ask and take the maximum, or always the
  * same one does. With an address, that one must be on the host that the newcomers name.
  */
 BERTH_API int berth_comm_newcomers(struct berth_comm *comm, const struct berth_store *store);
@@ -95,6 +95,9 @@ BERTH_API int berth_comm_newcomers(struct berth_comm *comm, const struct berth_s
  * The rank in @opts, or else the launcher's, becomes the caller's original rank. Without either
  * it is BERTH_ANY_RANK. If a member that is not gone has that number when the job grows, this
  * gives -EEXIST. After a timeout the caller is no longer there, and may try again.
+ *
+ * It passes over a rank that is stopped or left out. If only such ranks listen at the address for
+ * BERTH_NET_TIMEOUT_MS, it gives -EHOSTUNREACH.
  */
 BERTH_API int berth_comm_join_running(const struct berth_comm_opts *opts, int64_t timeout_ns,
 				      struct berth_comm **comm);

@@ -354,7 +354,7 @@ static void find_only_a_stuck_listener(TESTER, int index)
 
 	if (index == 3) {
 		AWAIT(LISTENING);
-		setenv("BERTH_NET_TIMEOUT_MS", "1000", 1);
+		setenv("BERTH_NET_TIMEOUT_MS", "3000", 1);
 		FAILS(EHOSTUNREACH, "is stopped or left out",
 		      berth_comm_join_running(&opts, PATIENCE, &comm));
 		CHECK_TEXT(berth_last_error(), ":4000 (");
