@@ -9,8 +9,10 @@ import ctypes
 import functools
 import multiprocessing
 import os
+import time
 from pathlib import Path
 
+import forked_ranks
 import pytest
 import stand_in_torch
 import torch
@@ -22,8 +24,26 @@ STAND_IN = Path(os.environ.get("BUILD", "build"), "stand_in/cuda/libcuda.so.1").
 COUNTS = 6, 60_000
 ONE_QUEUE = {"CUDA_DEVICE_MAX_CONNECTIONS": "1", "GPU_MAX_HW_QUEUES": "1"}
 EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+REPORT_SECONDS = 5
+MIN_RANK_SECONDS = 6
 
 needs_real_gpu = pytest.mark.skipif(not IS_REAL, reason="it needs a real GPU")
+
+
+@pytest.fixture(autouse=True)
+def end_in_time(request, monkeypatch):
+    """The packed run stops pytest at BERTH_TEST_END, and pytest reports failures only at its end.
+
+    The last test may take all the time that is left.
+    """
+    if "BERTH_TEST_END" not in os.environ:
+        return
+    seconds = int(os.environ["BERTH_TEST_END"]) - time.time() - REPORT_SECONDS
+    if seconds < MIN_RANK_SECONDS:
+        pytest.fail("The run had no time left for this test.", pytrace=False)
+    if request.node is not request.session.items[-1]:
+        seconds = min(seconds, forked_ranks.DEADLINE)
+    monkeypatch.setattr(forked_ranks, "DEADLINE", seconds)
 
 
 def _use_given_gpus():
@@ -61,9 +81,13 @@ def prepare_rank():
         torch._C._accelerator_setAllocatorSettings(setting)
 
 
-def _load_kernels():
-    """A kernel's first launch waits for all streams, which some tests hold up on purpose."""
-    tensor = torch.zeros(4, device="cuda").fill_(1)
+def _warm_up():
+    """Some tests hold up a stream on purpose, and must then make no call that waits for it.
+
+    A kernel's first launch does so, and CUDA allows an allocation to. torch keeps the freed blocks.
+    """
+    blocks = [torch.empty(1 << 18, device="cuda") for _ in range(8)]
+    tensor = blocks[0][:4].zero_().fill_(1).clone()
     tensor[::2].copy_(tensor[::2].contiguous() * 2 + 1)
     tensor.add_(tensor * 2 + tensor)
     torch.cuda._sleep(1)
@@ -79,7 +103,7 @@ def on_gpu(size, *, backend="berth", bound=True, environment=None, **options):
             os.environ.update(environment or {})
             prepare_rank()
             if backend:
-                _load_kernels()
+                _warm_up()
                 init(backend, device_id=torch.device("cuda", 0) if bound else None)
             function(rank, size, **arguments)
 

@@ -5,7 +5,7 @@ The tensors are torch's own, on the device "cuda", and the host faults if it tou
 This replaces what is below them:
 
 - A few operators are queued on the current stream, where they run on the CPU. The first use of each
-  waits for all streams, as the loading of a kernel does.
+  with a given type and layout waits for all streams, as the loading of a kernel does.
 - The allocator gives freed memory to the next tensor of that size on the same stream, at once.
 - Streams, events and graphs are the stand-in's.
 - A future with devices records an event when it is set, and wait() makes the stream wait for it.
@@ -256,7 +256,7 @@ def _on_host(tensor):
 
 
 @functools.cache
-def _load_kernel(name):
+def _load_kernel(name, layouts):
     if not is_current_stream_capturing():
         synchronize()
 
@@ -267,7 +267,8 @@ def _run_operator(name, first, *others, **keywords):
     operator = getattr(getattr(torch.ops.aten, base), overload or "default")
     crosses = base == "copy_" and first.is_cpu != others[0].is_cpu
     if not crosses:
-        _load_kernel(name)
+        tensors = [each for each in (first, *others) if isinstance(each, torch.Tensor)]
+        _load_kernel(name, tuple((each.dtype, each.is_contiguous()) for each in tensors))
     result = first if base.endswith("_") else _empty(first.shape, first.dtype)
     operands = tree_map_only(torch.Tensor, _on_host, (first, *others))
     computed = operands[0] if result is first else _on_host(result)
@@ -300,5 +301,6 @@ def install(library):
     torch.cuda.device = contextlib.nullcontext
     torch.cuda.get_device_capability = lambda device: (9, 0)
     torch.cuda.device_count = torch.accelerator.device_count = lambda: GPUS
+    torch.cuda.is_available = torch.accelerator.is_available = lambda: True
     torch.futures.Future = Future
     torch._C.Future.wait = _wait_for_future

@@ -16,6 +16,7 @@ from gpu_ranks import (
     IS_REAL,
     ONE_QUEUE,
     delay_stream,
+    end_in_time,  # noqa: F401
     full,
     is_all,
     needs_real_gpu,
@@ -25,7 +26,7 @@ from gpu_ranks import (
 import berth.torch
 
 COUNT = COUNTS[1]
-needs_2_14 = pytest.mark.skipif(torch.__version__ < "2.14", reason="it needs torch 2.14")
+needs_2_14 = pytest.mark.skipif(berth.torch._versions.NEEDS_ADAPTER, reason="it needs torch 2.14.1")
 
 
 def all_collectives(device, rank, size, count, step, async_op):
@@ -49,6 +50,8 @@ def all_collectives(device, rank, size, count, step, async_op):
     run(dist.all_reduce, new(dtype=torch.int64), dist.ReduceOp.MAX)
     run(dist.all_reduce, new(), dist._make_nccl_premul_sum(0.5))
     run(dist.all_reduce, new(0))
+    run(dist.all_reduce, new(dtype=torch.bool))
+    run(dist.all_reduce, new(count + 2, torch.float16)[rank:][:count])
     run(dist.reduce, new(), 1, dist.ReduceOp.AVG)
     run(dist.broadcast, new(), 1)
     run(dist.all_gather, each(), new())
@@ -239,6 +242,14 @@ def test_the_gpu_may_be_chosen_after_the_groups_are_made(rank, size):
     assert is_all(tensor, 2 if rank == 1 else 8)
 
 
+@on_gpu(2)
+def test_functional_collectives_run_on_the_groups_of_a_mesh(rank, size):
+    functional = torch.ops._c10d_functional
+    for group in dist.init_device_mesh("cuda", (1, 2)).get_all_groups():
+        total = functional.all_reduce(full(COUNT, 1), "sum", group.group_name)
+        assert is_all(functional.wait_tensor(total), group.size())
+
+
 @on_gpu(2, backend=None)
 def test_jobs_of_one_rank_share_a_host(rank, size):
     dist.init_process_group("berth", store=dist.HashStore(), rank=0, world_size=1, timeout=LONG)
@@ -270,6 +281,16 @@ def test_a_group_can_be_split_and_shrunk(rank, size):
     if rank < 2:
         dist.all_reduce(tensor, group=dist.shrink_group([2]))
         assert is_all(tensor, 4)
+
+
+@on_gpu(2)
+def test_a_barrier_waits_for_a_collective_whose_successor_has_ended(rank, size, monkeypatch):
+    copy = berth.torch._calls._copy
+    monkeypatch.setattr(berth.torch._calls, "_copy", lambda *both: (delay_stream(), copy(*both)))
+    work = dist.all_reduce(full(2 * COUNT, 1)[::2], async_op=True)
+    dist.all_reduce(full(1, 0))
+    dist.barrier()
+    assert work.is_completed()
 
 
 @on_gpu(2)
@@ -307,9 +328,12 @@ def test_a_graph_has_collectives_on_window_tensors_and_refuses_the_rest(rank, si
         source.fill_(value + rank)
         graph.replay()
         assert is_all(gathered, 2 * value + 1) and is_all(scattered, 4 * value + 2)
-    dist.barrier()
+    source.fill_(4)
+    if rank == 1:
+        delay_stream()
+    graph.replay()
     dist.destroy_process_group()
-    assert is_all(tensor, 7)
+    assert is_all(tensor, 8) and is_all(scattered, 16)
 
 
 @contextlib.contextmanager
@@ -383,16 +407,6 @@ def test_connecting_fails_at_once_if_a_rank_is_gone(rank, size):
 
 
 @needs_real_gpu
-@on_gpu(2)
-def test_ddp_averages_gradients(rank, size):
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(300, 300).cuda())
-    for _ in range(3):
-        model.zero_grad()
-        model(full(300, 2 * rank + 1)).sum().backward()
-        assert is_all(model.module.weight.grad, 2) and is_all(model.module.bias.grad, 1)
-
-
-@needs_real_gpu
 @needs_2_14
 @on_gpu(1, backend="cpu:berth,cuda:nccl")
 def test_nccl_may_have_the_gpu_tensors(rank, size):
@@ -409,3 +423,14 @@ def test_cpu_tensors_start_no_gpu(rank, size):
     dist.barrier()
     threads = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
     assert not torch.cuda.is_initialized() and "berth-device\n" not in threads
+
+
+@needs_real_gpu
+@on_gpu(2)
+def test_ddp_averages_gradients(rank, size):
+    """It is the last test, because DDP imports torch's compiler, which can take long."""
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(300, 300).cuda())
+    for _ in range(3):
+        model.zero_grad()
+        model(full(300, 2 * rank + 1)).sum().backward()
+        assert is_all(model.module.weight.grad, 2) and is_all(model.module.bias.grad, 1)

@@ -143,8 +143,9 @@ class Streams:
         self.gpu = gpu
         self.comms = group.on_gpu(gpu)
         self._side_streams: dict[str, Stream] = {}
-        # The end of the last operation of each kind that the other ranks depend on.
-        self._last: dict[str, Event] = {}
+        # The end of the last operation of each kind on each stream.
+        self._last: dict[tuple[str, int], Event] = {}
+        self._has_captured = False
 
     def _refuse_capture(self, what: str) -> None:
         if _cuda.is_capturing(self.gpu):
@@ -198,8 +199,10 @@ class Streams:
             event = _cuda.record(stream)
             if stream is not origin:
                 _stash.keep(stream, event, owners)
-        if not is_captured:
-            self._last[name] = event
+        if is_captured:
+            self._has_captured = True
+        else:
+            self._last[name, stream.cuda_stream] = event
         return _Queued(event, origin, owners)
 
     def run_collectives(
@@ -296,13 +299,16 @@ class Streams:
     def wait_for_collectives(self, timeout: float) -> None:
         """Also wait for the current stream, as NCCL's barrier does."""
         self._refuse_capture("a barrier")
-        events = [event for name, event in self._last.copy().items() if name == "collectives"]
+        events = [event for (name, _), event in self._last.copy().items() if name == "collectives"]
         self.wait_for([*events, _cuda.record(_cuda.current_stream(self.gpu))], timeout)
 
     def flush(self) -> None:
         """Wait for all operations but single receives. A failure has been logged."""
         last = self._last.copy().items()
+        events = [event for (name, _), event in last if not name.startswith("receive")]
+        # The back end does not see replays, but torch queues them on the current stream.
+        if self._has_captured:
+            events.append(_cuda.record(_cuda.current_stream(self.gpu)))
         with contextlib.suppress(dist.DistBackendError):
-            events = [event for name, event in last if not name.startswith("receive")]
             self.wait_for(events, self.group.timeout)
             _stash.release_finished()
