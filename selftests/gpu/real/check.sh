@@ -52,6 +52,11 @@ test_the_packed_folder_has_pytest_and_the_package() {
 	export BERTH_TEST_PYTHON=${VENV:-build/venv}/bin/python PYTHONPATH=$tmp/packed/python
 	echo 'def test_it(): import berth; assert berth.launch_info() is None' >"$tmp/test_import.py"
 	gives 0 "1 passed" "$tmp/packed/venv/bin/python" -S -m pytest -p no:cacheprovider "$tmp/test_import.py"
+	# The test on two hosts needs the most files.
+	BERTH_TEST_PYTHON=$(realpath -s "$BERTH_TEST_PYTHON")
+	cd "$tmp/packed"
+	gives 0 " deselected" env "BUILD=$BUILD" venv/bin/python -m pytest -p no:cacheprovider -k 2_hosts \
+		selftests/python/backend/test_backend_gpu.py
 }
 
 run_tests

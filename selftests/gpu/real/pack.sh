@@ -33,11 +33,13 @@ pack_python() {
 	mkdir -p "$folder"/{python,venv/bin}
 	tar -ch --exclude __pycache__ -C "$(realpath "$build")/python" . \
 		-C "$packages" pytest _pytest py.py pluggy iniconfig packaging pygments | tar -x -C "$folder/python"
+	# These are most of Pygments, and pytest imports none of them.
+	find "$folder/python/pygments/lexers" -type f ! -name __init__.py ! -name _mapping.py ! -name diff.py ! -name python.py -delete
 	cp -r "$packages"/pluggy-*.dist-info "$folder/python"
 	strip --strip-debug "$folder"/python/berth/*.so
 	cp selftests/gpu/real/python.sh "$folder/venv/bin/python"
 	cp --parents selftests/python/pytest.sh selftests/support/pytest_to_tap.py selftests/gpu/real/time_all_reduce.py \
-		selftests/python/backend/{conftest,forked_ranks,gpu_ranks,stand_in_torch}.py "$folder"
+		selftests/python/backend/{conftest,forked_ranks,gpu_ranks,stand_in_torch}.py selftests/net/network.sh "$folder"
 	modules=("$build"/python/berth/*.so)
 }
 modules=()
@@ -47,7 +49,7 @@ modules=()
 for program in "${programs[@]}"; do
 	path=$folder/${program#"$build"/}
 	mkdir -p "${path%/*}"
-	strip --strip-debug -o "$path.elf" "$program"
+	strip -o "$path.elf" "$program"
 	cp selftests/gpu/real/launch.sh "$path"
 done
 

@@ -39,8 +39,11 @@ seconds_until() { echo $(($1 - SECONDS > 1 ? $1 - SECONDS : 1)); }
 # run_tests END TITLE TEST...
 run_tests() {
 	(($# > 2)) || return 0
+	local seconds
+	seconds=$(seconds_until "$1")
 	echo "== $2"
-	BERTH_TEST_SECONDS=$(seconds_until "$1") selftests/gpu/real/run.sh . "${@:3}" || status=1
+	BERTH_TEST_SECONDS=$seconds BERTH_TEST_END=$(($(date +%s) + seconds)) \
+		selftests/gpu/real/run.sh . "${@:3}" || status=1
 }
 
 # measure END TITLE COMMAND...
