@@ -196,7 +196,8 @@ BERTH_API void berth_comm_stop(struct berth_comm *comm);
 /*
  * Waits until the operations that were queued on streams have ended. It does not wait for
  * operations in graphs. It returns the first failure of either kind that has occurred since it last
- * returned one. A timeout changes nothing.
+ * returned one. A timeout changes nothing. Once @comm is stopped, it returns that failure without
+ * waiting.
  */
 BERTH_API int berth_comm_synchronize(struct berth_comm *comm, int64_t timeout_ns);
 
@@ -222,6 +223,7 @@ BERTH_API int berth_comm_arm(struct berth_comm *comm);
 #define BERTH_COMM_IS_NODE_ENFORCED (1U << 1)
 #define BERTH_COMM_IS_CROWDED (1U << 2) /* more ranks than CPUs or quota: waits do not spin */
 #define BERTH_COMM_IS_ADOPTED (1U << 3) /* the module pins it, so it cannot migrate */
+#define BERTH_COMM_HAS_STREAM_ERROR (1U << 4) /* berth_comm_synchronize() has one to return */
 
 struct berth_comm_info {
 	uint32_t size;
@@ -268,6 +270,11 @@ BERTH_API int berth_comm_peer(const struct berth_comm *comm, int peer,
 #define BERTH_OP_STREAM (1U << 2)
 /* A wait for a signal subtracts the value that it waited for, so that a graph can replay it. */
 #define BERTH_OP_CONSUME (1U << 3)
+/*
+ * For berth_recv() on a stream, which cannot report a length. If the message is shorter than the
+ * buffer, it is discarded and the operation fails with -EBADMSG.
+ */
+#define BERTH_OP_EXACT_LENGTH (1U << 4)
 
 /* The options of a single operation. */
 struct berth_op_opts {

@@ -52,6 +52,46 @@ TEST_BOTH_WAYS_ON(a_death_lets_every_waiting_stream_go, 3, VICTIM, ANY_DRIVER)
 	HOLDS(buffer, LONG_BYTES, 0);
 }
 
+static void fail_before_a_long_wait(RANK)
+{
+	char *buffer = BUFFER(LONG_BYTES, rank);
+	struct berth_op_opts exact = on_stream;
+	const size_t lengths[] = { SHORT_BYTES, MEDIUM_BYTES };
+
+	if (rank) {
+		for (size_t i = 0; i < 2 * ARRAY_SIZE(lengths); i++)
+			OK(berth_send(comm, 0, buffer, lengths[i / 2], &on_stream, PATIENCE));
+		OK(berth_send(comm, 0, buffer, 1, &on_stream, PATIENCE));
+		FINISH();
+		AWAIT(0);
+		return;
+	}
+	exact.flags |= BERTH_OP_EXACT_LENGTH;
+	for (size_t i = 0; i < ARRAY_SIZE(lengths); i++) {
+		OK(berth_recv(comm, 1, buffer, lengths[i] + 1, NULL, &exact, PATIENCE));
+		IS_LET_GO(EBADMSG, "is for exactly");
+		OK(berth_recv(comm, 1, buffer, lengths[i], NULL, &exact, PATIENCE));
+		FINISH();
+		HOLDS(buffer, lengths[i], 1);
+	}
+	FAILS(EINVAL, NULL, berth_send(comm, 1, buffer, 1, &exact, PATIENCE));
+	CHECK(!(comm_info(_metadata, comm).flags & BERTH_COMM_HAS_STREAM_ERROR));
+
+	OK(berth_recv(comm, 1, buffer, 2, NULL, &exact, PATIENCE));
+	OK(berth_recv(comm, 1, buffer, 2, NULL, &exact, PATIENCE));
+	EVENTUALLY(comm_info(_metadata, comm).flags & BERTH_COMM_HAS_STREAM_ERROR);
+	FAILS(ETIMEDOUT, NULL, berth_comm_synchronize(comm, 0));
+	berth_comm_stop(comm);
+	FAILS(EBADMSG, "rank 1 sent 1 bytes", berth_comm_synchronize(comm, 0));
+	OK(berth_gpu_stream_wait(gpu, stream, PATIENCE));
+	announce(0);
+}
+
+TEST_GPU(a_short_message_fails_an_exact_receive_and_that_is_seen_while_others_wait)
+{
+	run_gpu_job(_metadata, 2, fail_before_a_long_wait, -1);
+}
+
 static void die_in_a_ring(RANK)
 {
 	char *out = BUFFER(MEDIUM_BYTES, rank), *all = BUFFER(ranks * MEDIUM_BYTES, 0);

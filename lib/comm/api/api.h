@@ -15,6 +15,7 @@ enum op_accepts {
 	ACCEPTS_CONSUME = 1 << 2,
 	ACCEPTS_TAG = 1 << 3,
 	ACCEPTS_ANY_TAG = 1 << 4,
+	ACCEPTS_EXACT_LENGTH = 1 << 5,
 };
 
 /* comm.c. Each checks the caller's options, and has them point to a copy of any store. */

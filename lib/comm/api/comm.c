@@ -181,7 +181,8 @@ int berth_comm_get_info(const struct berth_comm *comm, struct berth_comm_info *i
 	result.flags = (endpoint->pinned ? BERTH_COMM_IS_PINNED : 0) |
 		       (endpoint->placement.enforced ? BERTH_COMM_IS_NODE_ENFORCED : 0) |
 		       (load_relaxed(&endpoint->waiter.crowding) ? BERTH_COMM_IS_CROWDED : 0) |
-		       (endpoint_is_adopted(endpoint) ? BERTH_COMM_IS_ADOPTED : 0);
+		       (endpoint_is_adopted(endpoint) ? BERTH_COMM_IS_ADOPTED : 0) |
+		       (comm->stream_error ? BERTH_COMM_HAS_STREAM_ERROR : 0);
 	result.shared_bytes = berth_arena_allocated(&endpoint->arena);
 	result.isa = endpoint->kernels->name;
 	result.fallbacks = endpoint->fallbacks.text;

@@ -83,7 +83,9 @@ static __hot_inline int receive(struct berth_request *request, struct berth_stat
 	if (unlikely(ret))
 		return ret;
 	ret = check_message(comm, request->peer, request->message.data, request->capacity, opts,
-			    copies ? RECV_ACCEPTS : ACCEPTS_TAG | ACCEPTS_ANY_TAG, &options);
+			    copies ? RECV_ACCEPTS | ACCEPTS_EXACT_LENGTH
+				   : ACCEPTS_TAG | ACCEPTS_ANY_TAG,
+			    &options);
 	if (likely(!ret)) {
 		request->wanted_tag = request->tag = options.tag;
 		worker_lock(comm->worker);

@@ -58,16 +58,19 @@ int berth_options_read(const struct berth_comm *comm, const struct berth_op_opts
 {
 	const struct rank_device *device = comm->worker->job.device;
 	struct berth_op_opts opts;
-	int ret =
-		berth_op_opts_read(&opts, given, accepts & ACCEPTS_CONSUME ? BERTH_OP_CONSUME : 0);
+	uint32_t more_flags = (accepts & ACCEPTS_CONSUME ? BERTH_OP_CONSUME : 0) |
+			      (accepts & ACCEPTS_EXACT_LENGTH ? BERTH_OP_EXACT_LENGTH : 0);
+	int ret = berth_op_opts_read(&opts, given, more_flags);
 
 	ret = ret ?: check_tag(opts.tag, accepts);
 	if (ret)
 		return ret;
 	*options =
 		(struct op_options){ .flags = opts.flags, .tag = opts.tag, .stream = opts.stream };
-	if (!(opts.flags & (BERTH_OP_DEVICE_MEMORY | BERTH_OP_STREAM)))
+	if (!(opts.flags & (BERTH_OP_DEVICE_MEMORY | BERTH_OP_STREAM | BERTH_OP_EXACT_LENGTH)))
 		return 0;
+	if (opts.flags & BERTH_OP_EXACT_LENGTH && !(opts.flags & BERTH_OP_STREAM))
+		return fail(-EINVAL, "BERTH_OP_EXACT_LENGTH takes BERTH_OP_STREAM");
 	if (!device)
 		return fail_without_gpu();
 	if (!(accepts & ACCEPTS_STREAM))

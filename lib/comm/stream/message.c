@@ -17,6 +17,9 @@ int berth_message_collect(struct message_op *message)
 		return POLL_AGAIN;
 	ret = berth_request_result(request);
 	message->total = request->message.bytes;
+	if (!ret && message->is_exact && message->total != message->bytes)
+		ret = fail(-EBADMSG, "rank %d sent %zu bytes, but the receive is for exactly %zu",
+			   request->peer, message->total, message->bytes);
 	if (user_request) {
 		user_request->peer = request->peer;
 		user_request->tag = request->tag;
@@ -186,6 +189,7 @@ int berth_stream_recv(struct berth_comm *comm, int peer, void *buffer, size_t ca
 
 	if (!message)
 		return ret;
+	message->is_exact = options->flags & BERTH_OP_EXACT_LENGTH;
 	model = describe_receive(comm, REQUEST_RECEIVE, peer, options->tag, message->on_host,
 				 capacity);
 	ret = create_request(message, &model) ?: berth_receive_post(message->request);

@@ -21,6 +21,7 @@ struct message_op {
 	char *buffer;
 	size_t bytes; /* of the buffer */
 	size_t total; /* of the message */
+	bool is_exact; /* a receive fails unless those are equal */
 	/* What the request sends or receives: the op's staging memory, or else private memory. */
 	char *on_host;
 

@@ -206,7 +206,7 @@ int berth_streams_synchronize(struct berth_comm *comm, int64_t timeout_ns)
 {
 	int ret = comm_wait(comm, 0, timeout_ns, poll_for_end, comm);
 
-	if (ret)
+	if (ret && !(ret == -ECANCELED && comm->stream_error))
 		return berth_wait_explain(ret, "%d operation%s on streams to end", comm->stream_ops,
 					  comm->stream_ops == 1 ? "" : "s");
 	ret = comm->stream_error;

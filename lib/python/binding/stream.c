@@ -33,6 +33,19 @@ void set_stream_deadline(struct handle *comm, const struct stream *stream)
 	__atomic_store_n(&comm->watch.deadline, deadline, __ATOMIC_RELEASE);
 }
 
+/* A failure is returned only when nothing is pending, or once the communicator is stopped. */
+static int poll_for_failure(struct berth_comm *comm)
+{
+	struct berth_comm_info info = { .size = sizeof(info) };
+	int ret = berth_comm_synchronize(comm, 0);
+
+	if (ret != -ETIMEDOUT || berth_comm_get_info(comm, &info) ||
+	    !(info.flags & BERTH_COMM_HAS_STREAM_ERROR))
+		return ret;
+	berth_comm_stop(comm);
+	return berth_comm_synchronize(comm, 0);
+}
+
 /* It needs no GIL. Returns whether operations are pending. The first failure stays in @comm. */
 static bool poll_streams(struct handle *comm)
 {
@@ -41,7 +54,7 @@ static bool poll_streams(struct handle *comm)
 	int ret;
 
 	pthread_mutex_lock(&watch->lock);
-	ret = berth_comm_synchronize(comm->pointer, 0);
+	ret = poll_for_failure(comm->pointer);
 	is_pending = ret == -ETIMEDOUT || ret == -EINTR;
 	is_late = is_pending && now_ns() > __atomic_load_n(&watch->deadline, __ATOMIC_ACQUIRE);
 	if (ret && (is_late || !is_pending) && !watch->error) {
@@ -124,6 +137,8 @@ static PyObject *start_message(PyObject *args, bool sends)
 	if (PyArg_ParseTuple(args, "O&O&iiO&p", to_comm, &comm, sends ? to_input : to_output,
 			     &op->send, &peer, &tag, to_stream, &stream, &has_request)) {
 		stream.opts.tag = tag;
+		if (!sends && !has_request)
+			stream.opts.flags |= BERTH_OP_EXACT_LENGTH;
 		set_stream_deadline(comm, &stream);
 		ret = CALL(comm, queue_message(comm->pointer, sends, peer, &op->send, &stream.opts,
 					       has_request ? &op->request : NULL));

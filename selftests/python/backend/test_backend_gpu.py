@@ -364,6 +364,20 @@ def test_a_death_releases_the_streams_and_names_the_rank(rank, size):
     meet("end", [0, 1])
 
 
+@on_gpu(2)
+def test_a_short_message_fails_the_group_while_another_receive_waits(rank, size):
+    if rank == 0:
+        with failing_with("rank 1 sent .* is for exactly"):
+            works = [dist.irecv(full(COUNT, 0), 1) for _ in range(2)]
+            announce("queued")
+            works[1].wait()
+    else:
+        wait_for("queued")
+        with contextlib.suppress(dist.DistBackendError):  # Rank 0 may fail the group at once.
+            dist.send(full(1, 1), 0)
+    meet("end")
+
+
 @pytest.mark.parametrize("by_wait", [False, True], ids=["of the group", "of a wait"])
 @on_gpu(2)
 def test_a_timeout_releases_the_streams_and_names_the_late_rank(rank, size, by_wait):
