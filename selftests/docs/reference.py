@@ -156,7 +156,7 @@ def describe_class(node: ast.ClassDef) -> Iterator[str]:
     functions = [item for item in functions if "overload" not in decorators(item)]
     yield f"### {node.name}"
     constructor = next((item for item in functions if item.name == "__init__"), None)
-    if constructor and "_core.Handle" not in source(constructor.args):
+    if constructor and "_core." not in source(constructor.args):
         yield signature(f"berth.{node.name}", constructor, None)
     yield markdown(docstring(node))
     yield from (markdown(docstring(each)) for each in own if each.name == "Collectives")

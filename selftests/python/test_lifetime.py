@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: MIT
-"""Python's exit, forked children that exit, and leaks."""
+"""Making objects, Python's exit, forked children that exit, and leaks."""
 
 import contextlib
 import gc
@@ -176,3 +176,20 @@ def test_calls_leak_no_references(solo):
     references, blocks = repeat(times)
     references_after, blocks_after = repeat(times)
     assert references_after == references and blocks_after - blocks < times / 2
+
+
+@pytest.mark.parametrize(
+    "kind, call",
+    [
+        (berth.Region, "Region.create"),
+        (berth.Channel, "Channel.create"),
+        (berth.Communicator, "berth.join"),
+        (berth.Window, "Communicator.window"),
+        (berth.Policy, "Policy.derive"),
+        (berth.Binding, "Policy.apply"),
+    ],
+)
+def test_calling_a_class_that_wraps_a_handle_names_the_right_call(kind, call):
+    for arguments in (), ("name", 4096):
+        with pytest.raises(TypeError, match=f"cannot be made directly; call {call}"):
+            kind(*arguments)

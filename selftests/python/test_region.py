@@ -77,8 +77,10 @@ def test_a_read_only_mapping_refuses_writes(name, solo, single_writer):
     with Region.create(name, 8, single_writer=single_writer) as region:
         region.publish()
         if single_writer:
-            with pytest.raises(PermissionError):
+            with pytest.raises(PermissionError, match="attach with read_only=True"):
                 Region.attach(name, timeout=PATIENCE)
+            with pytest.raises(PermissionError, match="attach with single_writer=True"):
+                Region.create_or_attach(name, 8, timeout=PATIENCE)
         other = Region.attach(name, read_only=True, timeout=PATIENCE)
         region.buffer[0] = 3
     assert other.read_only and other.buffer.readonly and other.buffer[0] == 3

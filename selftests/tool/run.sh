@@ -179,6 +179,7 @@ test_bad_usage() {
 	gives 2 "-n is missing" berth run true
 	gives 2 "the command is missing" berth run -n 2
 	gives 2 'from 1 to 256, not "257"' berth run -n 257 true
+	gives 2 "no option -np; use -n" berth run -np 2 true
 	gives 2 'not "2x"' berth run -n 2x true
 	gives 127 'cannot run "/no/such"' berth run -n 2 /no/such
 }

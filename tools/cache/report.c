@@ -293,8 +293,10 @@ int show_entries(struct berth_cache *cache, const struct cache_request *request)
 	else if (ret)
 		ret = complain_of_cache(ret);
 	else if (request->pattern && !showing.entries)
-		ret = complain(EXIT_USAGE, "no category matches \"%s\"; see berth cache ls",
-			       request->pattern);
+		ret = complain(
+			EXIT_USAGE,
+			"no category matches \"%s\"; berth cache ls lists them, and --db chooses the file",
+			request->pattern);
 	else
 		print_copy(&showing, copy);
 	free(copy);

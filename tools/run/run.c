@@ -2,6 +2,7 @@
 /* berth run: start placed ranks. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "place.h"
 
@@ -50,6 +51,10 @@ static bool take_option(struct request *request, int option)
 
 	switch (option) {
 	case 'n':
+		if (!strcmp(optarg, "p")) {
+			complain(EXIT_USAGE, "there is no option -np; use -n");
+			return false;
+		}
 		return parse_count("-n", optarg, 1, BERTH_HOST_RANKS_MAX, &ranks) &&
 		       (job->ranks = (int)ranks);
 	case 'N':

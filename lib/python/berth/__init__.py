@@ -16,8 +16,8 @@ object's info() lists its fallbacks, and the argument strict=True makes each one
 An object that has close() is also closed at the end of a with block, and when it is garbage
 collected. It belongs to its process, and cannot be pickled.
 
-The PyTorch back end is in `berth.torch`. Neither torch nor NumPy is imported until it is needed.
-The release's number is in berth.__version__.
+The PyTorch back end is in the module `berth.torch`, which you import separately. Neither torch nor
+NumPy is imported until it is needed. The release's number is in berth.__version__.
 """
 
 from . import _core, _log

@@ -59,7 +59,8 @@ class Cache(Resource):
 
     Raises ValueError if the file is another program's database, and OSError with EPROTONOSUPPORT if
     its format is newer. With read_only, changes raise OSError with EROFS. With strict, damage or a
-    file that cannot be written raises OSError.
+    file that cannot be written raises OSError. Otherwise a file that is damaged, or is not a
+    database at all, is renamed to `FILE.damaged-N` and replaced.
     """
 
     def __init__(

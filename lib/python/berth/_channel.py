@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self, overload
 
 from . import _core
-from ._common import Path, Resource, flag_if_given, lines, optional_index, optional_path
+from ._common import Path, Resource, flag_if_given, lines, made_by, optional_index, optional_path
 from ._memory import Data, describe
 from ._pickling import from_parts, to_parts
 
@@ -43,6 +43,7 @@ class Channel(Resource):
     share an end take turns. A forked child must attach for itself.
     """
 
+    @made_by("Channel.create() or Channel.attach()")
     def __init__(self, handle: _core.Handle) -> None:
         super().__init__(handle)
         self.handle: str = _core.channel_handle(handle)
@@ -63,9 +64,10 @@ class Channel(Resource):
     ) -> Self:
         """Create a channel, and return the writer's end.
 
-        A message may be longer than the queue. As many readers as first_readers says get every
-        message, however late they attach. Later ones start at the next message. The key, socket_dir
-        and strict are as for a Region. A wait spins for spin seconds before it sleeps.
+        A message may be longer than the queue. If first_readers is N, the first N readers get every
+        message, however late they attach. Later ones start at the next message. The arguments
+        `key`, socket_dir and `strict` are as for a Region. A wait spins for `spin` seconds before
+        it sleeps.
         """
         flags = _flags(spin, strict) | flag_if_given(node, _core.CHANNEL_NODE)
         sizes = queue_bytes, max_readers, first_readers

@@ -190,7 +190,7 @@ class Collectives(Resource):
         counts: Sequence[int] | None = None,
         timeout: float | None = None,
     ) -> None:
-        """Fill out with all ranks' data, in rank order.
+        """Fill `out` with all ranks' data, in rank order.
 
         If their lengths differ, counts has the number of elements of each rank.
         """
@@ -203,7 +203,7 @@ class Collectives(Resource):
     def gather(
         self, data: Data, out: Data | None, root: int = 0, *, timeout: float | None = None
     ) -> None:
-        """Fill the root's out with all ranks' data, in rank order. The others may pass None."""
+        """Fill the root's `out` with all ranks' data, in rank order. The others may pass None."""
         self._finish(self._checked(timeout), self.igather(data, out, root))
 
     def iscatter(self, data: Data | None, out: Data, root: int = 0) -> Request:
@@ -213,7 +213,10 @@ class Collectives(Resource):
     def scatter(
         self, data: Data | None, out: Data, root: int = 0, *, timeout: float | None = None
     ) -> None:
-        """Fill out with this rank's equal part of the root's data. The others may pass None."""
+        """Fill `out` with this rank's equal part of the root's data.
+
+        The other ranks may pass None as their data.
+        """
         self._finish(self._checked(timeout), self.iscatter(data, out, root))
 
     def ireduce_scatter(
@@ -259,7 +262,7 @@ class Collectives(Resource):
         recv_counts: Sequence[int] | None = None,
         timeout: float | None = None,
     ) -> None:
-        """Send each rank its part of the data, and fill out with theirs, in rank order.
+        """Send each rank its part of the data, and fill `out` with theirs, in rank order.
 
         If the parts differ in length, the counts have the number of elements for each rank.
         """

@@ -17,8 +17,10 @@ from ._common import (
     flag_if_given,
     index_of,
     lines,
+    made_by,
     optional_index,
     optional_path,
+    renaming,
 )
 from ._memory import Data, describe
 from ._request import Request, Status, status_from
@@ -118,6 +120,7 @@ class Communicator(Collectives):
     Any thread may call. A forked child is not a rank, and can only close the communicator.
     """
 
+    @made_by("berth.join()")
     def __init__(self, handle: _core.Handle, store: Store | None = None) -> None:
         super().__init__(handle)
         self._store = store
@@ -134,6 +137,8 @@ class Communicator(Collectives):
 
     def isend(self, data: Data, peer: int, tag: int = 0) -> Request:
         """Start send(), and return its request."""
+        if tag < 0:
+            raise ValueError(f"the tag must be 0 or more, not {tag}")
         return Request(_core.comm_isend(self._handle, describe(data).buffer, peer, tag))
 
     def irecv(self, out: Data, peer: int | None = None, tag: int | None = 0) -> Request:
@@ -157,10 +162,10 @@ class Communicator(Collectives):
         *,
         timeout: float | None = None,
     ) -> Status:
-        """Receive the next message from that peer with that tag into out, and return its status.
+        """Receive the next message from that peer with that tag into `out`, and return its status.
 
-        A peer or a tag of None matches any. A message that is longer than out raises OSError with
-        EMSGSIZE, and stays queued. After a timeout nothing was received.
+        A peer or a tag of None matches any. A message that is longer than `out` raises OSError
+        with EMSGSIZE, and stays queued. After a timeout nothing was received.
         """
         check_timeout(timeout)
         return _wait_or_cancel(self.irecv(out, peer, tag), timeout)
@@ -222,7 +227,7 @@ class Communicator(Collectives):
         """Like shrink(), and also admits the processes that are waiting in join(running=True).
 
         The ranks are in the order of their original ranks. If fewer than that many newcomers have
-        come after wait seconds, or a process is lost while they join, all ranks raise
+        come after `wait` seconds, or a process is lost while they join, all ranks raise
         BlockingIOError and can go on with this communicator.
 
         A group can grow unless it has changed the order of its ranks. After a timeout, repeat the
@@ -302,12 +307,13 @@ def join(
     characters or more, or else a store. Containers that share only a volume need the key and a
     socket_dir there.
 
-    The group is a name that tells several joins of one job apart. The node is the NUMA node of this
-    rank's shared memory. A wait spins for spin seconds before it sleeps. With strict, any fallback
-    raises OSError.
+    `group` is a name that tells several joins of one job apart. `node` is the NUMA node of this
+    rank's shared memory. A wait spins for `spin` seconds before it sleeps. With strict=True, any
+    fallback raises OSError.
 
-    With running, this process is a newcomer, and waits until the job's ranks grow(). Its rank is
-    that of the one it replaces, or by default the lowest that no member has. It needs no size.
+    With running=True, this process is a newcomer to a job that is already running, and waits until
+    the job's ranks call grow(). It needs the job's name, key and address, but no size. `rank` is
+    the number of the rank that it replaces, or by default the lowest number that no member has.
 
     Raises TimeoutError with the ranks that are missing, FileExistsError if the rank is taken,
     ValueError if the ranks disagree about the size, and PermissionError if the key or the user
@@ -323,7 +329,8 @@ def join(
     )
     names = job, group, key, optional_path(socket_dir), address
     numbers = rank or 0, size or 0, spin or 0, node or 0
-    handle = _core.comm_join(running, flags, *names, *numbers, *_functions_of(store), timeout)
+    with renaming(BERTH_ANY_RANK="None"):
+        handle = _core.comm_join(running, flags, *names, *numbers, *_functions_of(store), timeout)
     return Communicator(handle, store)
 
 

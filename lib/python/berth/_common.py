@@ -1,16 +1,19 @@
 # SPDX-License-Identifier: MIT
 """What the wrappers of all parts share."""
 
+import contextlib
+import functools
 import math
 import os
-from collections.abc import Mapping
-from typing import NoReturn, Self, TypeAlias, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import NoReturn, Self, TypeAlias, TypeVar, cast
 
 from . import _core
 
 Path: TypeAlias = str | os.PathLike[str]
 """The path of a file or a folder."""
 T = TypeVar("T")
+Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
 
 class Resource:
@@ -38,11 +41,44 @@ class Resource:
         raise TypeError(f"a {type(self).__name__} belongs to its process, and cannot be pickled")
 
 
+def made_by(calls: str) -> Callable[[Constructor], Constructor]:
+    """Mark a constructor that takes a handle, so that a user who calls it is told what to call."""
+
+    def decorate(constructor: Constructor) -> Constructor:
+        @functools.wraps(constructor)
+        def check(self: object, *arguments: object, **options: object) -> None:
+            if not (arguments and isinstance(arguments[0], _core.Handle)):
+                raise TypeError(f"a {type(self).__name__} cannot be made directly; call {calls}")
+            constructor(self, *arguments, **options)
+
+        return cast(Constructor, check)
+
+    return decorate
+
+
+@contextlib.contextmanager
+def renaming(**arguments: str) -> Iterator[None]:
+    """In an error message from the library, replace each C name with the Python argument."""
+
+    def rename(text: str) -> str:
+        for name, argument in arguments.items():
+            text = text.replace(name, argument)
+        return text
+
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        error.args = tuple(rename(each) if isinstance(each, str) else each for each in error.args)
+        if isinstance(error, OSError) and error.strerror:
+            error.strerror = rename(error.strerror)
+        raise
+
+
 def choose(what: str, name: str, choices: Mapping[str, T]) -> T:
     """Look up a name that the user has given."""
     try:
         return choices[name]
-    except KeyError:
+    except (KeyError, TypeError):
         raise ValueError(f"{what} must be one of {', '.join(choices)}, not {name!r}") from None
 
 

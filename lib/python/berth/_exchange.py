@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from . import _core
 from ._comm import Communicator
-from ._common import Resource, choose, index_of
+from ._common import Resource, choose, index_of, renaming
 from ._memory import Buffer, Data, Memory, describe, dtype_name
 
 _ROW_TYPES = {"bfloat16": _core.BF16, "float16": _core.F16, "float32": _core.F32}
@@ -138,9 +138,11 @@ class _Exchange(Resource):
             options = flags, shape.hidden, row_type, shape.shared_experts, *placement
             context = mode, sizes, _core.SCHED_NEWCOMERS if shape.newcomers else 0
             unfinished = comm._unfinished_exchange.pop(context, None)
-        super().__init__(unfinished or _core.exchange_create(comm._handle, *context, timeout))
+        with renaming(BERTH_SCHED_NEWCOMERS="newcomers=True"):
+            super().__init__(unfinished or _core.exchange_create(comm._handle, *context, timeout))
         try:
-            _core.exchange_init(self._handle, options, timeout)
+            with renaming(BERTH_SCHED_NEWCOMERS="newcomers=True", BERTH_EXCHANGE_FFN_SUM="ffn_sum"):
+                _core.exchange_init(self._handle, options, timeout)
         except BaseException as error:
             has_failed = isinstance(error, OSError | ValueError | TypeError)
             if has_failed and not isinstance(error, TimeoutError):
@@ -214,6 +216,8 @@ class AttentionExchange(_Exchange):
             if rest or replicas < 1:
                 raise ValueError(f"placement must have 1 + 2 x replicas columns, not {columns}")
         if smoothing is not None:
+            if not shape.every_slot:
+                raise ValueError("smoothing needs a shape with every_slot, and int8 or fp8")
             factors = _table("smoothing", smoothing, "float32", all_experts, shape.hidden).buffer
         buffers = rows.buffer, ids.buffer, self._weights(weights, count, shape.ffn_sum)
         _core.exchange_dispatch(
@@ -221,7 +225,7 @@ class AttentionExchange(_Exchange):
         )
 
     def combine(self, weights: Data | None, out: Data, *, timeout: float | None = None) -> None:
-        """Wait for the oldest round, and write a row of out for each of its tokens.
+        """Wait for the oldest round, and write a row of `out` for each of its tokens.
 
         That is the sum of its experts' results times its float32 row of weights, plus the shared
         experts' results. If the shape has ffn_sum, the weights here are None.
@@ -257,9 +261,9 @@ class FfnExchange(_Exchange):
         super().__init__(comm, shape, _core.SCHED_FFN, options, timeout)
 
     def batch(self, out: Data, *, timeout: float | None = None) -> Batch:
-        """Wait for rounds, copy their rows to out, and return a description of them.
+        """Wait for rounds, copy their rows to `out`, and return a description of them.
 
-        out has shape.max_rows rows. With fp8 it is of float8_e4m3fn, or of uint8 for those bytes.
+        `out` has shape.max_rows rows. With fp8 its type is float8_e4m3fn, or uint8 for those bytes.
         Until return_results() has been called, another batch raises OSError with EBUSY.
 
         Once a session is gone and its last round has been taken, it raises until drop() is called.

@@ -113,7 +113,11 @@ def describe(data: Data) -> Memory:
         if data.dtype.hasobject:
             raise TypeError(_HOLDS_OBJECTS)
         return Memory(data, dtype_name(data.dtype), data.itemsize, data.shape)
-    view = memoryview(data)
+    try:
+        view = memoryview(data)
+    except TypeError:
+        wanted = "a NumPy array, a CPU tensor or a bytes-like object"
+        raise TypeError(f"the data must be {wanted}, not {type(data).__name__}") from None
     code = view.format.lstrip("@=<")
     if code == "O":
         raise TypeError(_HOLDS_OBJECTS)

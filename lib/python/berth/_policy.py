@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Self
 
 from . import _core
-from ._common import lines, optional_index
+from ._common import lines, made_by, optional_index
 from ._topology import Topology
 
 _MEMORY_MODES = {
@@ -22,6 +22,7 @@ _MEMORY_MODES = {
 class Binding:
     """The result of Policy.apply(). At the end of a with block it is restored."""
 
+    @made_by("Policy.apply()")
     def __init__(self, handle: _core.Handle, flags: int, fallbacks: str) -> None:
         self._handle = handle
         self.has_cpus: bool = bool(flags & _core.BINDING_HAS_CPUS)
@@ -51,6 +52,7 @@ class Policy:
     Get one from derive(), parse() or current(). With strict, any fallback is an error.
     """
 
+    @made_by("Policy.derive(), Policy.parse() or Policy.current()")
     def __init__(self, handle: _core.Handle) -> None:
         self._handle = handle
         flags, cpus, node, cores, memory_nodes, mode, gpu, fallbacks = _core.policy_info(handle)
@@ -106,8 +108,8 @@ class Policy:
     ) -> Self:
         """Divide the allowed CPUs among this host's ranks, and return one rank's share.
 
-        A rank runs near its GPU. By default the GPUs are dealt out in turn, and gpus may instead
-        give each rank's number, or None.
+        A rank runs near its GPU. By default rank N has GPU N, modulo the number of GPUs. The list
+        `gpus` may instead give each rank's GPU, or None for a rank that has none.
         """
         if gpus is not None and len(gpus) != size:
             raise ValueError(f"gpus must have an entry for each of {size} ranks, not {len(gpus)}")

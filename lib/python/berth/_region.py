@@ -5,7 +5,17 @@ from dataclasses import dataclass
 from typing import Literal, Self, TypeAlias
 
 from . import _core
-from ._common import Path, Resource, choose, flag_if_given, lines, optional_index, optional_path
+from ._common import (
+    Path,
+    Resource,
+    choose,
+    flag_if_given,
+    lines,
+    made_by,
+    optional_index,
+    optional_path,
+    renaming,
+)
 from ._memory import SharedMemory
 
 Pages: TypeAlias = Literal["auto", "small", "transparent", "hugetlb"]
@@ -75,6 +85,7 @@ class Region(Resource, SharedMemory):
     memory is locked in RAM if the limits allow it, unless pin=False is given.
     """
 
+    @made_by("Region.create(), Region.attach(), Region.create_or_attach() or Region.from_fd()")
     def __init__(self, handle: _core.Handle, created: bool) -> None:
         super().__init__(handle)
         flags, *_, nbytes = _core.region_info(handle)
@@ -140,7 +151,8 @@ class Region(Resource, SharedMemory):
         Raises PermissionError if the region has a single writer and read_only is not set.
         """
         options = _options(key, socket_dir, strict=strict, pin=pin, read_only=read_only)
-        return cls(_core.region_attach(name, options, timeout), created=False)
+        with renaming(BERTH_REGION_READ_ONLY="read_only=True"):
+            return cls(_core.region_attach(name, options, timeout), created=False)
 
     @classmethod
     def create_or_attach(
@@ -178,7 +190,8 @@ class Region(Resource, SharedMemory):
             single_writer=single_writer,
             persistent=persistent,
         )
-        return cls(*_core.region_create_or_attach(name, nbytes, options, timeout))
+        with renaming(BERTH_REGION_READ_ONLY="single_writer=True"):
+            return cls(*_core.region_create_or_attach(name, nbytes, options, timeout))
 
     @classmethod
     def from_fd(
@@ -186,7 +199,8 @@ class Region(Resource, SharedMemory):
     ) -> Self:
         """Return a mapping of the region whose fileno() this is. The caller keeps the fd."""
         options = _options(None, None, strict=strict, pin=pin, read_only=read_only)
-        return cls(_core.region_attach_fd(fd, options), created=False)
+        with renaming(BERTH_REGION_READ_ONLY="read_only=True"):
+            return cls(_core.region_attach_fd(fd, options), created=False)
 
     @staticmethod
     def remove(name: str, *, key: str | None = None) -> None:
@@ -215,7 +229,7 @@ class Region(Resource, SharedMemory):
             pages=next(name for name, value in _PAGES.items() if value == pages),
             node=optional_index(node),
             huge_bytes=huge_bytes,
-            fallbacks=lines(fallbacks),
+            fallbacks=lines(fallbacks.replace("BERTH_REGION_NO_PIN", "pin=False")),
         )
 
     def _view(self) -> _core.View:

@@ -87,7 +87,7 @@ class _Trial:
             result = self.candidate.run()
             if not self.candidate.times_itself:
                 return time.perf_counter_ns() - start
-            if not 0 <= result < _MAX_SECONDS:
+            if result is None or not 0 <= result < _MAX_SECONDS:
                 raise ValueError(f"{result} is not a time in seconds")
             return int(result * 1e9)
         except Exception as error:
@@ -121,6 +121,10 @@ def tune(
     ValueError if none is within the limits. With read_only nothing is measured, and a miss raises
     KeyError.
     """
+    if not isinstance(cache, Cache):
+        raise TypeError(f"the cache must be a berth.Cache, not {type(cache).__name__}")
+    if not isinstance(candidates, Mapping):
+        raise TypeError("the candidates must be a dict from names to functions")
     if warmups < 1 or rounds < 1:
         raise ValueError(f"warmups and rounds must be at least 1, not {warmups} and {rounds}")
     failures: list[Exception] = []
@@ -161,6 +165,7 @@ def tuning_results(
     """Return the stored results of a key, fastest first.
 
     A result is not kept if another with the same attributes is as fast and needs no more workspace.
+    So if the candidates differ in nothing but speed, the list has only the winner.
     """
     value = cache.get(category, key, timeout=timeout)
     rows = [] if value is None else _core.profile_decode(value)

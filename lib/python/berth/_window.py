@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 
 from . import _core
-from ._common import Resource, index_of, lines, optional_index
+from ._common import Resource, index_of, lines, made_by, optional_index
 from ._memory import Data, SharedMemory, describe
 
 os.register_at_fork(before=_core.share_viewed_windows)
@@ -53,6 +53,7 @@ class Window(Resource, _Part):
     are on one host and use the same window.
     """
 
+    @made_by("Communicator.window()")
     def __init__(self, handle: _core.Handle, rank: int) -> None:
         Resource.__init__(self, handle)
         _Part.__init__(self, handle, rank)
