@@ -20,6 +20,7 @@ enum {
 static int victim, fatal_step, fatal_signal;
 static int steps_left = -1; /* of this process */
 static bool join_fails; /* as it does when another process has died in it */
+static bool dies_if_invited_first;
 
 static void take_step(void)
 {
@@ -51,6 +52,10 @@ WRAP(berth_origin_join, const struct origin *origin, const struct invitation *in
 
 	if (join_fails)
 		return fail(-ECONNRESET, "a rank died while the job was forming");
+	if (dies_if_invited_first && !announced(STRUCK)) {
+		announce(STRUCK);
+		raise(SIGKILL);
+	}
 	take_step();
 	ret = real_berth_origin_join(origin, invitation, listener, watch, comm);
 	take_step();
@@ -343,6 +348,47 @@ TEST_WITH_VICTIMS(a_join_that_fails_before_the_newcomer_is_missed_ends_on_all_ra
 	if (!index)
 		kill(shared->pids[3], SIGKILL);
 	berth_comm_close(comm);
+}
+
+/* Processes 2 to 4 all ask for rank 2. The first that is invited dies, and the last is refused. */
+static void compete_for_a_rank(TESTER, int index)
+{
+	struct berth_comm_opts opts = job_opts(2, 0);
+	struct berth_comm *comm, *grown;
+
+	if (index >= 2) {
+		int ret;
+
+		AWAIT(READY);
+		dies_if_invited_first = true;
+		ret = berth_comm_join_running(&opts, PATIENCE, &comm);
+		if (ret == -EEXIST) {
+			announce(DONE);
+			return;
+		}
+		OK(ret);
+	} else {
+		comm = join_all(index, 2);
+		if (!index) {
+			announce(READY);
+			EVENTUALLY(berth_comm_newcomers(comm, NULL) == 3);
+		}
+		BARRIER();
+		FAILS(EAGAIN, NULL, berth_comm_grow(comm, NULL, PATIENCE, &grown));
+		grow(_metadata, &comm, 1);
+	}
+	HAS_MEMBERS(comm, FIRST(3));
+	berth_comm_close(comm);
+}
+
+TEST(a_second_replacement_is_refused_only_once_the_first_has_joined)
+{
+	struct processes processes = { 0 };
+
+	NEEDS(robust_list);
+	start(_metadata, &processes, compete_for_a_rank, 0, 5);
+	ASSERT_EQ(1, __builtin_popcountll(finish(_metadata, &processes)));
+	ASSERT_EQ(1, announced(DONE));
 }
 
 TEST_HARNESS_MAIN

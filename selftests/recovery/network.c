@@ -1,5 +1,7 @@
 // SPDX-License-Identifier: MIT
 /* Shrinking and growing in network namespaces: cut links, lost hosts, addresses and stores. */
+#include <netinet/in.h>
+
 #include "support.h"
 
 enum {
@@ -385,6 +387,73 @@ TEST(a_newcomer_is_told_that_the_only_listener_at_its_address_is_left_out)
 	run_with_listener(_metadata, find_only_a_stuck_listener, HANGS_WITH_NEWCOMER);
 }
 
+/* Rank 0 keeps a copy of the communicator open, so it has not left the first join. */
+static void come_back_as_a_newcomer(TESTER, int rank)
+{
+	struct berth_comm_opts opts = enter(_metadata, rank, rank, 3);
+	struct berth_comm *comm = join_all_with(_metadata, opts);
+	struct berth_comm *copy = duplicate(_metadata, comm);
+
+	if (!rank) {
+		ASSERT_EQ(0, berth_comm_newcomers(comm, NULL));
+		announce(LISTENING);
+		announce(LISTENING);
+		FAILS(ECONNABORTED, "left out", berth_barrier(comm, NULL, PATIENCE));
+		berth_comm_close(comm);
+		comm = join_running_with(_metadata, opts);
+	} else {
+		leave_out_listener(_metadata, &comm);
+		grow(_metadata, &comm, 1);
+	}
+	HAS_MEMBERS(comm, FIRST(3));
+	berth_comm_close(copy);
+	berth_comm_close(comm);
+}
+
+TEST(a_listener_that_was_left_out_joins_again_while_it_has_a_group_open)
+{
+	USE_HOSTS(2, "001");
+	address = "host0:4000";
+	run_processes(_metadata, 3, come_back_as_a_newcomer);
+}
+
+/* The job's own port is in use, so it listens on a fallback port. */
+static void look_for_a_job_at_another_port(TESTER, int index)
+{
+	const struct sockaddr_in port = { .sin_family = AF_INET, .sin_port = htons(4000) };
+	struct berth_comm_opts opts = enter(_metadata, index, index, 1), other = opts;
+	struct berth_comm *comm;
+
+	if (index) {
+		AWAIT(READY);
+		other.address = "host0:4001";
+		FAILS(ETIMEDOUT, "to listen",
+		      berth_comm_join_running(&other, 200 * BERTH_MSEC, &comm));
+		other.address = "host0";
+		FAILS(ETIMEDOUT, "to listen",
+		      berth_comm_join_running(&other, 200 * BERTH_MSEC, &comm));
+		comm = join_running_with(_metadata, opts);
+	} else {
+		int blocker = socket(AF_INET, SOCK_STREAM, 0);
+
+		comm = join_with(_metadata, opts);
+		CHECK(!bind(blocker, (const struct sockaddr *)&port, sizeof(port)));
+		ASSERT_EQ(0, berth_comm_newcomers(comm, NULL));
+		announce(READY);
+		grow(_metadata, &comm, 1);
+		close(blocker);
+	}
+	HAS_MEMBERS(comm, FIRST(2));
+	berth_comm_close(comm);
+}
+
+TEST(a_newcomer_does_not_join_a_job_of_the_same_name_at_another_port)
+{
+	USE_HOSTS(2, "01");
+	address = "host0:4000";
+	run_processes(_metadata, 2, look_for_a_job_at_another_port);
+}
+
 /* A store with room for two values, in memory that the processes share. */
 static struct {
 	pthread_mutex_t lock;
@@ -435,6 +504,44 @@ TEST(a_newcomer_finds_the_job_and_its_key_in_the_store)
 	USE_HOSTS(3, "01122");
 	open_store(_metadata);
 	run_replacement(_metadata);
+}
+
+/* Rank 2 dies first. Then rank 1 replaces rank 0's port in the store, and dies too. */
+static void outlive_the_stored_port(TESTER, int index)
+{
+	struct berth_comm_opts opts = enter(_metadata, index, index == 3 ? 1 : index, 3);
+	struct berth_comm *comm;
+
+	if (index == 3) {
+		AWAIT(SHRUNK);
+		comm = join_running_with(_metadata, opts);
+	} else {
+		comm = join_all_with(_metadata, opts);
+		if (index == 1) {
+			AWAIT(READY);
+			ASSERT_EQ(0, berth_comm_newcomers(comm, store));
+		}
+		if (index)
+			raise(SIGKILL);
+		await_death(_metadata, comm, 2);
+		ASSERT_EQ(0, berth_comm_newcomers(comm, store));
+		announce(READY);
+		shrink(_metadata, &comm);
+		announce(SHRUNK);
+		grow_when_asked(_metadata, &comm, true);
+	}
+	HAS_MEMBERS(comm, FIRST(2));
+	berth_comm_close(comm);
+}
+
+TEST(a_shrink_replaces_the_port_of_a_dead_rank_in_the_store)
+{
+	struct processes processes = { 0 };
+
+	USE_HOSTS(2, "0001");
+	open_store(_metadata);
+	start(_metadata, &processes, outlive_the_stored_port, 0, 4);
+	ASSERT_EQ(BIT(1) | BIT(2), finish(_metadata, &processes));
 }
 
 static void grow_from_one_rank(TESTER, int index)

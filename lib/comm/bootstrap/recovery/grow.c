@@ -124,16 +124,19 @@ static bool is_hopeless(void *arg)
 	return result;
 }
 
-static void answer_newcomers(const struct berth_comm *comm)
+static void answer_newcomer(const struct berth_comm *comm, const struct admission *admission)
 {
-	admission_for_each(admission, comm) {
-		struct invitation invitation = berth_growth_invite(
-			comm, &comm->recovery->consensus->own.plan, admission->original_rank);
+	struct invitation invitation = berth_growth_invite(
+		comm, &comm->recovery->consensus->own.plan, admission->original_rank);
 
-		if (invitation.session || admission->original_rank < 0)
-			berth_newcomers_answer(comm->worker->origin, admission->ticket,
-					       &invitation);
-	}
+	berth_newcomers_answer(comm->worker->origin, admission->ticket, &invitation);
+}
+
+static void refuse_newcomers(const struct berth_comm *comm)
+{
+	admission_for_each(admission, comm)
+		if (admission->original_rank < 0)
+			answer_newcomer(comm, admission);
 }
 
 /* A rank that was too late to confirm is in the new communicator, and may not know that. */
@@ -214,10 +217,17 @@ static int carry_out(struct berth_comm *comm, struct berth_comm **grown)
 	if (plan->purpose != PURPOSE_GROW)
 		return fail(-EAGAIN, "rank %u is shrinking the communicator, so it has not grown",
 			    plan->dissenter);
-	answer_newcomers(comm);
-	if (!plan->growth.session)
+	if (!plan->growth.session) {
+		refuse_newcomers(comm);
 		return fail(-EAGAIN, "too few newcomers are waiting to join");
+	}
+	admission_for_each(admission, comm)
+		if (admission->original_rank >= 0)
+			answer_newcomer(comm, admission);
 	ret = join_newcomers(comm, grown);
+	/* After a failure, a number that two newcomers have asked for is still free. */
+	if (!ret)
+		refuse_newcomers(comm);
 	admission_for_each(admission, comm)
 		if (admission->original_rank >= 0)
 			berth_newcomers_remove(comm->worker->origin, admission->ticket);

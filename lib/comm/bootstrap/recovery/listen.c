@@ -68,12 +68,17 @@ bool berth_listener_is_left_out(struct origin *origin)
 	return result;
 }
 
-static void watch_only(const struct berth_comm *comm, struct origin *origin)
+/* Returns whether the last call was for another communicator. */
+static bool watch_only(const struct berth_comm *comm, struct origin *origin)
 {
+	bool is_new;
+
 	pthread_mutex_lock(&origin->watch_lock);
+	is_new = origin->watched[0] != comm;
 	origin->watched[0] = comm;
 	origin->watched[1] = NULL;
 	pthread_mutex_unlock(&origin->watch_lock);
+	return is_new;
 }
 
 /* A shrink may only make a copy, so the old communicator is watched for as long as it is open. */
@@ -89,17 +94,25 @@ void berth_newcomers_note_shrink(const struct berth_comm *comm, const struct ber
 	pthread_mutex_unlock(&origin->watch_lock);
 }
 
+/* A group may keep this rank in the job, but it must not hold newcomers that it cannot admit. */
 void berth_newcomers_note_close(const struct berth_comm *comm)
 {
 	struct origin *origin = comm->worker->origin;
+	bool was_watched = false, watches_another = false;
 
 	if (is_inherited(comm))
 		return;
 	pthread_mutex_lock(&origin->watch_lock);
-	for (size_t i = 0; i < ARRAY_SIZE(origin->watched); i++)
-		if (origin->watched[i] == comm)
+	for (size_t i = 0; i < ARRAY_SIZE(origin->watched); i++) {
+		if (origin->watched[i] == comm) {
 			origin->watched[i] = NULL;
+			was_watched = true;
+		}
+		watches_another |= origin->watched[i] != NULL;
+	}
 	pthread_mutex_unlock(&origin->watch_lock);
+	if (was_watched && (!watches_another || is_left_out(comm)))
+		berth_newcomers_end_grow(origin, true);
 }
 
 static int listen_by_name(struct origin *origin)
@@ -130,7 +143,7 @@ static int listen_at_address(struct berth_comm *comm, struct origin *origin)
 static int listen_for_store(struct berth_comm *comm, struct origin *origin,
 			    const struct berth_store *store)
 {
-	uint32_t changes = load_relaxed(&comm->gone) + comm->context + 1;
+	uint32_t changes = load_relaxed(&comm->gone) + 1;
 	int ret = origin->waiting_list ? 0
 				       : berth_waiting_tcp_open(&comm->worker->job, origin, store,
 								&origin->waiting_list);
@@ -153,6 +166,7 @@ static bool is_lowest_left(const struct berth_comm *comm)
 int berth_newcomers_listen(struct berth_comm *comm, const struct berth_store *store, bool is_grow)
 {
 	struct origin *origin = comm->worker->origin;
+	bool is_new;
 	int ret = 0;
 
 	if (comm->is_reordered)
@@ -165,8 +179,10 @@ int berth_newcomers_listen(struct berth_comm *comm, const struct berth_store *st
 	/* It must not take a port, or the store's entry, from the ranks that go on. */
 	if (is_left_out(comm))
 		return 0;
-	watch_only(comm, origin);
+	is_new = watch_only(comm, origin);
 	pthread_mutex_lock(&origin->lock);
+	if (is_new)
+		origin->published_at = 0;
 	if (joins_by_name(origin))
 		ret = listen_by_name(origin);
 	else if (origin->opts.address)

@@ -108,7 +108,7 @@ int berth_waiting_tcp_attempt(struct arrival *arrival)
 	int ret;
 
 	attempt.identity.is_for_newcomers = true;
-	ret = berth_peer_table_init(&attempt.peer_table);
+	ret = berth_waiting_tcp_init_table(&attempt.peer_table);
 	ret = ret ?: berth_peer_table_find_server(&attempt.peer_table, NULL);
 	ret = ret ?: enter_list(&attempt) ?: await_invitation(&attempt, &invitation);
 	if (!ret) {

@@ -19,7 +19,7 @@ struct origin {
 	int skipped_lists; /* the first named lists, whose holders are stopped */
 	int probes[MAX_NAMED_LISTS]; /* for each of them an unanswered connection, or -1 */
 	int64_t listen_due_at; /* when to check the list's name, or to try again for a port */
-	uint32_t published_at; /* the count of changes when its port was last put in the store */
+	uint32_t published_at; /* the ranks gone when it put its port in the store, plus one */
 	uint32_t heartbeats; /* the sum of those of this host's listeners */
 	int64_t heartbeat_seen_at; /* when that sum was seen to change */
 

@@ -27,6 +27,8 @@
  */
 #define LISTENER_COUNT_BITS 8
 
+struct peer_table;
+
 struct newcomer {
 	uint64_t ticket;
 	int32_t rank; /* that it asks for, or BERTH_ANY_RANK */
@@ -92,6 +94,8 @@ int berth_waiting_shm_attempt(struct arrival *arrival);
 
 /* waiting_tcp.c, and newcomer_tcp.c for the last */
 
+/* As berth_peer_table_init(), for either end of a newcomer's connection. */
+int berth_waiting_tcp_init_table(struct peer_table *peer_table);
 /* Gives -EADDRINUSE, without an error message, if all the ports are in use. */
 int berth_waiting_tcp_open(struct job *job, struct origin *origin, const struct berth_store *store,
 			   struct waiting_list **list);

@@ -6,6 +6,7 @@
  *
  * If the rank is left out, it may be stuck, so the thread sends the newcomers away by itself.
  */
+#include <sodium.h>
 #include <sys/eventfd.h>
 
 #include "../peer_table.h"
@@ -255,6 +256,41 @@ static void *serve(void *arg)
 	return NULL;
 }
 
+/*
+ * Jobs at different ports may have the same name and key. So the port in the address goes into the
+ * name that the handshake compares, and into the choice of the fallback ports.
+ */
+static int bind_name_to_port(struct peer_table *peer_table, uint16_t port)
+{
+	unsigned char *name = peer_table->credentials.greeting.name;
+	unsigned char text[NAME_BYTES + 2] = { port >> 8, port & UINT8_MAX };
+	unsigned char hash[crypto_hash_sha256_BYTES];
+	struct join_address *own = &peer_table->join_address, fallback;
+	int ret;
+
+	memcpy(text + 2, name, NAME_BYTES);
+	crypto_hash_sha256(hash, text, sizeof(text));
+	memcpy(name, hash, NAME_BYTES);
+	ret = berth_join_address_parse(&fallback, "localhost", name);
+	own->port_count = 1;
+	for (int i = 0; !ret && own->port_count < fallback.port_count; i++)
+		if (fallback.ports[i] != port)
+			own->ports[own->port_count++] = fallback.ports[i];
+	return ret;
+}
+
+int berth_waiting_tcp_init_table(struct peer_table *peer_table)
+{
+	struct join_address given;
+	int ret = berth_peer_table_init(peer_table);
+
+	if (ret || peer_table->opts->store)
+		return ret;
+	ret = berth_join_address_parse(&given, peer_table->opts->address,
+				       peer_table->credentials.greeting.name);
+	return ret || given.port_count > 1 ? ret : bind_name_to_port(peer_table, given.ports[0]);
+}
+
 int berth_waiting_tcp_publish(struct waiting_list *list, const struct berth_store *store)
 {
 	struct tcp_list *own = container_of(list, struct tcp_list, list);
@@ -295,7 +331,7 @@ int berth_waiting_tcp_open(struct job *job, struct origin *origin, const struct 
 	berth_origin_recall(origin, &own->opts, &own->identity);
 	own->opts.store = store;
 	own->peer_table = (struct peer_table){ .opts = &own->opts, .identity = &own->identity };
-	ret = berth_peer_table_init(&own->peer_table);
+	ret = berth_waiting_tcp_init_table(&own->peer_table);
 	berth_origin_keep_key(origin, &own->identity);
 	ret = ret ?: berth_peer_table_listen(&own->peer_table, &own->acceptor.listener, &own->port);
 	ret = ret ?: start_serving(own);
