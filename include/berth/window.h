@@ -74,7 +74,9 @@ BERTH_API int berth_window_create(struct berth_comm *comm, size_t bytes,
  *
  * The driver can unmap device memory that a peer's caller supplied only when this process has no
  * operation running on a stream. The call waits up to 2 s for that. If that is not enough, it logs
- * a warning, and the process's next berth_barrier() on the host waits for it within its timeout.
+ * a warning, and the process's next berth_barrier() on the host waits for up to 10 s more, but
+ * for at most half of its timeout. If that too logs a warning, the peer must not free the memory
+ * until those operations have ended.
  */
 BERTH_API void berth_window_close(struct berth_window *window);
 

@@ -139,15 +139,6 @@ int berth_gpu_alloc(int ordinal, size_t bytes, void **memory)
 	return ret;
 }
 
-const char *berth_gpu_one_queue_variable(const struct gpu *gpu)
-{
-	const char *name = gpu->ops->platform == BERTH_PLATFORM_HIP ? "GPU_MAX_HW_QUEUES"
-								    : "CUDA_DEVICE_MAX_CONNECTIONS";
-	const char *value = secure_getenv(name);
-
-	return value && strtol(value, NULL, 10) == 1 ? name : NULL;
-}
-
 void berth_gpu_warn(int ret, const char *what)
 {
 	if (ret && ret != -ESHUTDOWN && berth_gpu_is_loaded())

@@ -241,9 +241,6 @@ void berth_gpu_leave(struct gpu *gpu, const struct gpu_entry *entry);
 
 /* calls.c */
 
-/* If a variable limits the driver to one hardware queue, returns its name; or else NULL. */
-const char *berth_gpu_one_queue_variable(const struct gpu *gpu);
-
 /* Logs "cannot @what" if a release failed, unless the process is exiting or was forked. */
 void berth_gpu_warn(int ret, const char *what);
 

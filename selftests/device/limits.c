@@ -229,48 +229,38 @@ TEST_ON(closed_windows_do_not_pile_up_while_a_graph_exists, ON_CUDA)
 	run_gpu_job(_metadata, 2, close_windows_beside_a_graph, -1);
 }
 
-static void join_in_vain(TESTER, int rank)
-{
-	struct berth_comm_opts opts = gpu_opts(rank, 2);
-	struct berth_comm *comm;
-
-	FAILS(EOPNOTSUPP, "one hardware queue", berth_comm_join(&opts, PATIENCE, &comm));
-}
-
-TEST_GPU(two_ranks_of_one_process_cannot_join_on_a_gpu_with_one_queue)
-{
-	use_one_queue();
-	use_made_up_host();
-	ranks_share_a_gpu = true;
-	run_threads(_metadata, 2, join_in_vain);
-}
-
-/* The send is queued behind the receive that waits for it. */
+/* The first send is queued before its receive, and the second behind it. */
 static void send_behind_the_receive(RANK)
 {
 	char *buffer = BUFFER(SHORT_BYTES, rank);
 
 	BARRIER();
 	if (rank) {
-		worker_lock(comm->worker);
-		CHECK(comm->worker->job.device->max_hold_ns);
-		comm->worker->job.device->max_hold_ns = BRIEFLY;
-		worker_unlock(comm->worker);
-		OK(berth_recv(comm, 0, buffer, SHORT_BYTES, NULL, &on_stream, PATIENCE));
-		announce(0);
-		IS_LET_GO(EDEADLK, "a process of its own");
-	} else {
 		AWAIT(0);
-		OK(berth_send(comm, 1, buffer, SHORT_BYTES, &on_stream, PATIENCE));
+		OK(berth_recv(comm, 0, buffer, SHORT_BYTES, NULL, &on_stream, PATIENCE));
 		FINISH();
+		HOLDS(buffer, SHORT_BYTES, 0);
+		OK(berth_recv(comm, 0, buffer, SHORT_BYTES, NULL, &on_stream, PATIENCE));
+		announce(1);
+		AWAIT(2);
+		FAILS(ETIMEDOUT, "may block each other", berth_comm_synchronize(comm, BRIEFLY));
+		berth_comm_stop(comm);
+		OK(berth_gpu_stream_wait(gpu, stream, PATIENCE));
+		AWAIT(3);
+	} else {
+		OK(berth_send(comm, 1, buffer, SHORT_BYTES, &on_stream, PATIENCE));
+		announce(0);
+		AWAIT(1);
+		OK(berth_send(comm, 1, buffer, SHORT_BYTES, &on_stream, PATIENCE));
+		announce(2);
+		FINISH();
+		announce(3);
 	}
-	BARRIER();
 }
 
-TEST_STAND_IN(if_their_streams_happen_to_share_a_queue_the_wait_fails)
+TEST_STAND_IN(two_ranks_of_one_process_may_share_a_queue_and_a_timeout_says_so)
 {
-	use_several_queues();
-	set_knob(QUEUES, 1);
+	use_one_queue();
 	ranks_share_a_gpu = true;
 	run_gpu_job_in_threads(_metadata, 2, send_behind_the_receive);
 }

@@ -224,6 +224,18 @@ TEST_STAND_IN(writes_that_are_dropped_in_either_direction_name_the_iommu)
 	}
 }
 
+static void drop_reads_on_rank_1(TESTER, int rank)
+{
+	set_knob(DROP_PEER_READS, rank);
+}
+
+TEST_STAND_IN(a_path_that_passes_writes_but_not_reads_is_not_used)
+{
+	before_joining = drop_reads_on_rank_1;
+	expect("shm", true, "from rank 0 to rank 1", "when the receiver read", NULL);
+	CHECK_PATH();
+}
+
 static void fail_to_export_on_rank_1(TESTER, int rank)
 {
 	set_knob(FAIL_IPC_EXPORT, rank);

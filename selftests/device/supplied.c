@@ -119,6 +119,17 @@ static void *open_gate_later(void *arg)
 	return NULL;
 }
 
+static int own_rank;
+
+static void *signal_later(void *window)
+{
+	usleep(BRIEFLY / 1000);
+	if (berth_window_put_signal(window, own_rank, 0, NULL, 0, 0, BERTH_SIGNAL_SET, 1, NULL,
+				    PATIENCE))
+		abort();
+	return NULL;
+}
+
 /* Each rank has a request and a graph that are idle, and a put that its stream has yet to reach. */
 static void close_with_operations_pending(RANK)
 {
@@ -130,6 +141,7 @@ static void close_with_operations_pending(RANK)
 	struct graph *graph;
 	pthread_t opener;
 
+	own_rank = rank;
 	gate = new_gate(_metadata, gpu);
 	OK(berth_irecv(comm, !rank, word, 8, &on_stream, &request));
 	begin_capture(_metadata, gpu, stream);
@@ -150,13 +162,23 @@ static void close_with_operations_pending(RANK)
 	OK(berth_window_wait(other, rank, 0, 1, NULL, &on_stream, PATIENCE));
 	berth_window_close(window);
 	ASSERT_EQ(mappings + 1, get_knob(IPC_MAPPINGS));
-	/* No rank passes a barrier, after which it might free the memory, until then. */
-	FAILS(ETIMEDOUT, "to unmap", berth_barrier(comm, NULL, BRIEFLY));
-	OK(berth_window_put_signal(other, rank, 0, NULL, 0, 0, BERTH_SIGNAL_SET, 1, NULL, 0));
-	if (rank)
+	/* Rank 0's barrier waits for the stream. Rank 1's stream waits for that barrier. */
+	if (rank) {
+		int ret;
+
+		while ((ret = berth_barrier(comm, NULL, BRIEFLY)) == -ETIMEDOUT)
+			continue;
+		OK(ret);
+		ASSERT_EQ(mappings + 1, get_knob(IPC_MAPPINGS));
+		signal_later(other);
 		EVENTUALLY(get_knob(IPC_MAPPINGS) == mappings);
+	} else {
+		CHECK(!pthread_create(&opener, NULL, signal_later, other));
+		BARRIER();
+		ASSERT_EQ(mappings, get_knob(IPC_MAPPINGS));
+		pthread_join(opener, NULL);
+	}
 	BARRIER();
-	ASSERT_EQ(mappings, get_knob(IPC_MAPPINGS));
 
 	SEND(!rank, 8, 1);
 	OK(berth_request_wait(&request, NULL, PATIENCE));

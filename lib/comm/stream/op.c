@@ -262,7 +262,6 @@ static void end(struct op *op, int result, bool report)
 		store_relaxed(&op->semaphore->reached, 0);
 		op->allowed = 0;
 		op->puts_due = 0;
-		op->held_since = 0;
 	} else {
 		op->ended = true;
 	}
@@ -378,27 +377,6 @@ static void retire(struct op *op)
 	free(op);
 }
 
-/*
- * The driver may have put the work of another rank of this process behind the op's wait. berth
- * cannot see that, so it takes a long wait for a deadlock. @ret is the op's last poll result.
- */
-static int check_hold(struct op *op, int ret)
-{
-	int64_t limit_ns = op->device->max_hold_ns;
-
-	if (ret != POLL_AGAIN || !op->has_waits || !op_has_arrived(op)) {
-		op->held_since = 0;
-		return ret;
-	}
-	op->held_since = op->held_since ?: berth_now_ns();
-	if (berth_now_ns() - op->held_since < limit_ns)
-		return ret;
-	return fail(
-		-EDEADLK,
-		"a stream has waited for %lld ms, and may be holding up another rank of this process on GPU %d; give each rank a GPU or a process of its own",
-		(long long)(limit_ns / BERTH_MSEC), op->device->gpu->ordinal);
-}
-
 bool berth_op_advance(struct op *op)
 {
 	struct rank_device *device = op->device;
@@ -413,8 +391,6 @@ bool berth_op_advance(struct op *op)
 			ret = fail(-ECANCELED, "stopped while an operation was on a stream");
 		else
 			ret = op->type->advance(op);
-		if (device->max_hold_ns)
-			ret = check_hold(op, ret);
 		if (ret <= 0)
 			end(op, ret, true);
 	}

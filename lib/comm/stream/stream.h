@@ -83,7 +83,6 @@ struct op {
 	bool sees_puts; /* as in struct op_spec */
 	bool delivers_puts; /* its last step ends with a delivery */
 	uint64_t puts_due; /* for berth_put_queue_catch_up() */
-	int64_t held_since; /* or 0; kept only if the device has a max_hold_ns */
 	bool captured, queuing, ended, needs_clean_up;
 	int64_t clean_up_by; /* or 0 if the clean-up has not waited for a peer yet */
 	TAILQ_ENTRY(op) in_streams;

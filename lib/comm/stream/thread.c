@@ -202,13 +202,22 @@ static int poll_for_end(void *arg)
 	return comm->stream_ops ? POLL_AGAIN : 0;
 }
 
+static int explain_wait(const struct berth_comm *comm, int ret)
+{
+	ret = berth_wait_explain(ret, "%d operation%s on streams to end", comm->stream_ops,
+				 comm->stream_ops == 1 ? "" : "s");
+	if (ret == -ETIMEDOUT && comm->worker->job.device->shares_queues)
+		berth_error_append(
+			"; another rank of this process uses the same GPU, and their streams may block each other");
+	return ret;
+}
+
 int berth_streams_synchronize(struct berth_comm *comm, int64_t timeout_ns)
 {
 	int ret = comm_wait(comm, 0, timeout_ns, poll_for_end, comm);
 
 	if (ret && !(ret == -ECANCELED && comm->stream_error))
-		return berth_wait_explain(ret, "%d operation%s on streams to end", comm->stream_ops,
-					  comm->stream_ops == 1 ? "" : "s");
+		return explain_wait(comm, ret);
 	ret = comm->stream_error;
 	comm->stream_error = 0;
 	return ret ? fail(ret, "%s", comm->stream_error_text ?: strerror(-ret)) : 0;

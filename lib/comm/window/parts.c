@@ -286,14 +286,22 @@ void berth_parts_close(struct berth_window *window, bool inherited)
 	window->outside = NULL;
 }
 
+/* The streams may be waiting for a call that follows the barrier, so the wait has a limit. */
 static __cold int await_unmapping(const struct berth_comm *comm, int64_t timeout_ns)
 {
-	int64_t deadline = berth_deadline(timeout_ns), pause_ns = 0;
+	const int64_t longest_ns = 10 * BERTH_SEC;
+	int64_t deadline = berth_deadline(
+		timeout_ns < 0 || timeout_ns / 2 > longest_ns ? longest_ns : timeout_ns / 2);
+	int64_t pause_ns = 0;
 	int ret = 0;
 
-	while (!ret && !berth_blocks_try_unmap_callers())
+	while (!ret && berth_blocks_delay_barrier())
 		ret = load_relaxed(&comm->stopped) ? -ECANCELED
 						   : berth_rendezvous_pause(deadline, &pause_ns);
+	if (ret == -ETIMEDOUT) {
+		berth_blocks_release_barrier();
+		return 0;
+	}
 	return berth_wait_explain(
 		ret,
 		"the operations on streams to end, in order to unmap a closed window's memory");
@@ -301,7 +309,7 @@ static __cold int await_unmapping(const struct berth_comm *comm, int64_t timeout
 
 int berth_parts_await_unmapping(const struct berth_comm *comm, int64_t *timeout_ns)
 {
-	if (likely(berth_blocks_try_unmap_callers()))
+	if (likely(!berth_blocks_delay_barrier()))
 		return 0;
 	return wait_within(timeout_ns, await_unmapping(comm, *timeout_ns));
 }

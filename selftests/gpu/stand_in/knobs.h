@@ -24,8 +24,9 @@
 	/* These may change at any time. */						\
 	X(LATENCY_US) /* before each piece of a stream's work */			\
 	X(NO_PEER_ACCESS)								\
-	X(DROP_PEER_WRITES) /* what goes directly between two GPUs is lost, with no error */ \
-	X(HANG_PEER_COPIES) /* or never ends, until this is cleared */			\
+	X(DROP_PEER_WRITES) /* what a GPU writes directly to another is lost, with no error */ \
+	X(DROP_PEER_READS) /* and so is what it reads from another */			\
+	X(HANG_PEER_COPIES) /* a direct copy between GPUs never ends, until this is cleared */ \
 	X(WAITS_PASS) /* a wait on host memory does not hold its stream */		\
 	X(CHUNK_BYTES) /* HIP reports allocations in chunks of this size, as it does mapped memory */ \
 	X(HOLD_LAUNCH) /* if 1, the next launch makes it 2, and blocks until it is cleared */ \

@@ -149,7 +149,8 @@ static size_t move_piece(const struct work *work, size_t at)
 	if (direct || (copy && (home_of(to) != home_of(from) || home_of(to) < 0)))
 		count(direct ? KNOB_PEER_BYTES : KNOB_HOST_BYTES, bytes);
 	count(KNOB_COPIED_BYTES, copy ? bytes : 0);
-	if (direct && knob(DROP_PEER_WRITES))
+	if (direct &&
+	    (is_foreign(work->device, to) ? knob(DROP_PEER_WRITES) : knob(DROP_PEER_READS)))
 		return bytes;
 	target = to ? (to->busy++, backing_of(to, target)) : target;
 	source = from ? (from->busy++, backing_of(from, source)) : source;

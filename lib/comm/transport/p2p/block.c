@@ -15,6 +15,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct block *retired;
 static int callers_blocks; /* those that are retired, until they have been released */
 static bool has_timed_out; /* a close has waited for all of them in vain */
+static bool barrier_has_timed_out; /* and so has a barrier */
 
 static int finish(struct block *block, int ret, struct block **out)
 {
@@ -199,6 +200,7 @@ void berth_block_retire(struct block *block)
 	if (block->is_callers) {
 		fetch_add(&callers_blocks, 1);
 		store_relaxed(&has_timed_out, false);
+		store_relaxed(&barrier_has_timed_out, false);
 	}
 	pthread_mutex_unlock(&lock);
 }
@@ -280,7 +282,7 @@ static void release_callers_blocks(void)
 	release_unused(true);
 }
 
-bool berth_blocks_try_unmap_callers(void)
+static bool try_unmap_callers(void)
 {
 	return !load_acquire(&callers_blocks) || !berth_gpu_is_loaded() ||
 	       berth_semaphores_when_quiet(release_callers_blocks);
@@ -293,15 +295,28 @@ void berth_blocks_unmap_callers(void)
 	if (!load_acquire(&callers_blocks) || load_relaxed(&has_timed_out))
 		return;
 	deadline = berth_deadline(UNMAPPING_NS);
-	while (!berth_blocks_try_unmap_callers()) {
+	while (!try_unmap_callers()) {
 		if (berth_rendezvous_pause(deadline, &pause_ns) != -ETIMEDOUT)
 			continue;
 		store_relaxed(&has_timed_out, true);
 		berth_log(
 			BERTH_LOG_WARNING,
-			"a closed window's memory stays mapped until this process's operations on streams have ended, and a barrier waits for that");
+			"a closed window's memory stays mapped until this process's operations on streams have ended");
 		return;
 	}
+}
+
+bool berth_blocks_delay_barrier(void)
+{
+	return !load_relaxed(&barrier_has_timed_out) && !try_unmap_callers();
+}
+
+void berth_blocks_release_barrier(void)
+{
+	store_relaxed(&barrier_has_timed_out, true);
+	berth_log(
+		BERTH_LOG_WARNING,
+		"a barrier goes on although a closed window's memory is still mapped; its owner must not free it until this process's operations on streams have ended");
 }
 
 bool berth_blocks_are_overdue(void)
@@ -312,5 +327,5 @@ bool berth_blocks_are_overdue(void)
 void berth_blocks_unmap_overdue(void)
 {
 	if (berth_blocks_are_overdue())
-		berth_blocks_try_unmap_callers();
+		try_unmap_callers();
 }

@@ -18,9 +18,6 @@
 
 #define KERNEL_FAILURE_BYTES 256
 
-/* The max_hold_ns of ranks that share both a process and a GPU. */
-#define SHARED_HOLD_NS (30 * BERTH_SEC)
-
 enum phase {
 	PHASE_OFFERED = GPU_RANK_JOINED + 1,
 	PHASE_SENT,
@@ -224,13 +221,13 @@ static int read_gpu_infos(struct connection *connection)
 
 /*
  * Ranks that share a process and a GPU share its hardware queues. One rank's wait then holds up
- * whatever the other has queued behind it, which may be the work that it is waiting for.
+ * whatever the other has queued behind it, which may be the work that it is waiting for. That
+ * cannot be told from a long wait for a slow peer, so it is not an error.
  */
-static int check_shared_queues(struct connection *connection)
+static void warn_of_shared_queues(struct connection *connection)
 {
 	const struct descriptor *own = &connection->gpu_info->device_area;
 	struct rank_device *device = connection->device;
-	const char *variable = berth_gpu_one_queue_variable(device->gpu);
 
 	for (struct fifo **fifo = connection->order; *fifo; fifo++) {
 		const struct descriptor *other = &gpu_info_of(*fifo)->device_area;
@@ -238,15 +235,13 @@ static int check_shared_queues(struct connection *connection)
 		if (other->process != own->process ||
 		    memcmp(&other->gpu, &own->gpu, sizeof(own->gpu)) != 0)
 			continue;
-		if (variable)
-			return fail(
-				-EOPNOTSUPP,
-				"ranks %d and %d share a process and GPU %d, for which %s allows only one hardware queue; give each rank a GPU or a process of its own",
-				connection->job->rank, (*fifo)->link->peer, device->gpu->ordinal,
-				variable);
-		device->max_hold_ns = SHARED_HOLD_NS;
+		device->shares_queues = true;
+		berth_log(
+			BERTH_LOG_WARNING,
+			"ranks %d and %d share a process and GPU %d, so their streams can deadlock in one hardware queue; give each rank a GPU or a process of its own",
+			connection->job->rank, (*fifo)->link->peer, device->gpu->ordinal);
+		return;
 	}
-	return 0;
 }
 
 /* All ranks read the same gpu_info structs, so they all reduce on their GPUs or all fall back. */
@@ -297,16 +292,25 @@ static int send_trial(struct connection *connection, struct fifo *fifo)
 	return 0;
 }
 
+/* Graphs and the larger slots read the peer's memory, and reads may fail where writes work. */
 static int check_trial(struct connection *connection, struct fifo *fifo)
 {
+	struct rank_device *device = connection->device;
 	int rank = connection->job->rank, peer = fifo->link->peer;
+	struct end *own = &connection->gpu_info->from[index_of(connection, peer)];
+	size_t offset = fifo_offset(connection, peer);
+	char *in = device->device_area->data + offset;
+	uint64_t seed = gpu_info_of(fifo)->seed;
+	int ret;
 
-	if (gpu_info_of(fifo)->from[index_of(connection, rank)].sent.outcome == OUTCOME_P2P &&
-	    berth_trial_check(connection->device, &connection->probe,
-			      connection->device->device_area->data + fifo_offset(connection, peer),
-			      gpu_info_of(fifo)->seed))
-		note_failure(connection, fifo, peer, rank,
-			     &connection->gpu_info->from[index_of(connection, peer)].checked);
+	if (gpu_info_of(fifo)->from[index_of(connection, rank)].sent.outcome != OUTCOME_P2P)
+		return 0;
+	ret = berth_trial_check(device, &connection->probe, in, seed);
+	if (!ret && own->sent.outcome == OUTCOME_P2P)
+		ret = berth_trial_read(device, &connection->probe, fifo->out_block->data + offset,
+				       in, seed);
+	if (ret)
+		note_failure(connection, fifo, peer, rank, &own->checked);
 	return 0;
 }
 
@@ -391,7 +395,8 @@ static int connect_members(struct connection *connection, int64_t deadline)
 
 	_Static_assert(PHASE_SENT + ARRAY_SIZE(phases) == PHASE_READY + 1, "one for each phase");
 	ret = ret ?: read_gpu_infos(connection);
-	ret = ret ?: check_shared_queues(connection);
+	if (!ret)
+		warn_of_shared_queues(connection);
 	ret = ret ?: choose_where_to_reduce(connection);
 	for (size_t i = 0; !ret && i < ARRAY_SIZE(phases); i++) {
 		for (struct fifo **fifo = connection->order; !ret && *fifo; fifo++)

@@ -32,7 +32,7 @@ struct rank_device {
 	bool has_kernels; /* they have passed their check */
 	int64_t stall_ns; /* how long the puts in @puts may take before they count as stuck */
 	int64_t grace_ns; /* a long message waits at least this long before it is staged */
-	int64_t max_hold_ns; /* how long an op may hold a stream without progress; 0 is for ever */
+	bool shares_queues; /* another rank of this process uses the same GPU */
 
 	LIST_HEAD(, slab) slabs;
 	size_t slab_bytes;

@@ -159,5 +159,8 @@ int berth_trial_send(struct rank_device *device, struct path_probe *probe, const
 		     char *target);
 int berth_trial_check(struct rank_device *device, struct path_probe *probe, const char *target,
 		      uint64_t seed);
+/* Reads a peer's pattern from the peer's own @source into the FIFO from it, and checks that. */
+int berth_trial_read(struct rank_device *device, struct path_probe *probe, const char *source,
+		     char *fifo, uint64_t seed);
 
 #endif

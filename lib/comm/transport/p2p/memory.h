@@ -125,8 +125,10 @@ void berth_blocks_limit(void);
  * process's streams, and logs a warning if that is not enough. Hold no lock.
  */
 void berth_blocks_unmap_callers(void);
-/* The same, without waiting or warning. Returns whether no such mapping is left. */
-bool berth_blocks_try_unmap_callers(void);
+/* The same, without waiting. Returns whether a mapping is left for which a barrier should wait. */
+bool berth_blocks_delay_barrier(void);
+/* Logs a warning, and lets barriers ignore the mappings that are left. */
+void berth_blocks_release_barrier(void);
 /* Whether a close has left mappings behind. */
 bool berth_blocks_are_overdue(void);
 /* Tries to release those, without waiting for the streams. Hold no lock. */

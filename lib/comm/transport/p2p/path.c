@@ -48,12 +48,16 @@ int berth_path_probe_open(struct rank_device *device, struct path_probe *probe)
 		device->node = BERTH_NO_NODE;
 	berth_topo_close(topo);
 	/* This also gives the rank its first slab, before any stream waits on a semaphore. */
-	return ret ?: berth_staging_take_unlocked(device, TRIAL_BYTES, &probe->staging);
+	return ret
+		       ?: berth_staging_take_unlocked(device, TRIAL_BYTES + sizeof(struct gpu_copy),
+						      &probe->staging);
 }
 
 void berth_path_probe_close(struct path_probe *probe)
 {
-	berth_staging_give(&probe->staging);
+	/* A kernel that hangs may still read its list there. */
+	if (!probe->hung)
+		berth_staging_give(&probe->staging);
 	berth_plan_close(probe->plan);
 	berth_wiring_close(probe->wiring);
 }
@@ -136,16 +140,34 @@ bool berth_path_probe_allows(const struct path_probe *probe, const struct descri
 	return false;
 }
 
+/* The kernel's list follows the pattern in the staging memory. */
+static int queue_kernel(struct gpu *gpu, const struct path_probe *probe, void *to, const void *from,
+			struct gpu_stream *stream)
+{
+	struct gpu_entry entry;
+	int ret = berth_gpu_enter(gpu, &entry);
+
+	if (ret)
+		return ret;
+	*(struct gpu_copy *)(probe->staging.data + TRIAL_BYTES) =
+		(struct gpu_copy){ .to = to, .from = from, .bytes = TRIAL_BYTES };
+	ret = berth_gpu_copy_list(gpu, (struct gpu_copy *)(probe->staging.address + TRIAL_BYTES),
+				  TRIAL_BYTES, stream);
+	berth_gpu_leave(gpu, &entry);
+	return ret;
+}
+
 /* Each copy has its own stream, because a copy that hangs makes its stream unusable. */
 static int copy_in_time(struct gpu *gpu, struct path_probe *probe, void *to, const void *from,
-			int64_t timeout_ns)
+			bool by_kernel, int64_t timeout_ns)
 {
 	struct gpu_stream *stream;
 	int ret = gpu_call(gpu, stream_create, &stream);
 
 	if (ret)
 		return ret;
-	ret = gpu_call(gpu, copy, to, from, TRIAL_BYTES, stream);
+	ret = by_kernel ? queue_kernel(gpu, probe, to, from, stream)
+			: gpu_call(gpu, copy, to, from, TRIAL_BYTES, stream);
 	if (!ret)
 		ret = berth_gpu_finish_stream(gpu, stream, timeout_ns);
 	if (ret != -ETIMEDOUT) {
@@ -165,7 +187,7 @@ int berth_trial_prepare(struct rank_device *device, struct path_probe *probe, ch
 
 	for (size_t i = 0; i < TRIAL_BYTES / sizeof(*words); i++)
 		words[i] = mix_bits(probe->seed + i);
-	return copy_in_time(device->gpu, probe, source, words, LOCAL_COPY_NS);
+	return copy_in_time(device->gpu, probe, source, words, false, LOCAL_COPY_NS);
 }
 
 /* A copy that hangs occupies one of the GPU's few queues permanently, so no more are tried. */
@@ -174,14 +196,15 @@ int berth_trial_send(struct rank_device *device, struct path_probe *probe, const
 {
 	if (probe->hung)
 		return fail(-EIO, "not tried, since a trial copy to another GPU has hung");
-	return copy_in_time(device->gpu, probe, target, source, probe->trial_ns);
+	return copy_in_time(device->gpu, probe, target, source, false, probe->trial_ns);
 }
 
 int berth_trial_check(struct rank_device *device, struct path_probe *probe, const char *target,
 		      uint64_t seed)
 {
 	const uint64_t *words = (const uint64_t *)probe->staging.data;
-	int ret = copy_in_time(device->gpu, probe, probe->staging.data, target, LOCAL_COPY_NS);
+	int ret =
+		copy_in_time(device->gpu, probe, probe->staging.data, target, false, LOCAL_COPY_NS);
 	size_t wrong = 0;
 
 	for (size_t i = 0; !ret && i < TRIAL_BYTES / sizeof(*words); i++)
@@ -189,4 +212,19 @@ int berth_trial_check(struct rank_device *device, struct path_probe *probe, cons
 	return wrong ? fail(-EIO, "a trial copy ended, but %zu of its %zu bytes did not arrive",
 			    wrong * sizeof(*words), TRIAL_BYTES)
 		     : ret;
+}
+
+/* The first TRIAL_BYTES of @fifo hold what the peer has written, which is the same pattern. */
+int berth_trial_read(struct rank_device *device, struct path_probe *probe, const char *source,
+		     char *fifo, uint64_t seed)
+{
+	char *target = fifo + TRIAL_BYTES;
+	int ret = probe->hung ? fail(-EIO, "not tried, since a trial copy to another GPU has hung")
+			      : copy_in_time(device->gpu, probe, target, source,
+					     device->has_kernels, probe->trial_ns);
+
+	ret = ret ?: berth_trial_check(device, probe, target, seed);
+	if (ret)
+		berth_error_append(", when the receiver read the sender's memory");
+	return ret;
 }
