@@ -92,9 +92,10 @@ BERTH_API int berth_comm_newcomers(struct berth_comm *comm, const struct berth_s
  * key, and address or store of the first join. The address may also be that of any other host of
  * the job. @opts->ranks is not used.
  *
- * The rank in @opts, or else the launcher's, becomes the caller's original rank. Without either
- * it is BERTH_ANY_RANK. If a member that is not gone has that number when the job grows, this
- * gives -EEXIST. After a timeout the caller is no longer there, and may try again.
+ * The rank in @opts, or else the launcher's, becomes the caller's original rank. Without either,
+ * or if the launcher has started only this process, it is BERTH_ANY_RANK. If a member that is not
+ * gone has that number when the job grows, this gives -EEXIST. After a timeout the caller is no
+ * longer there, and may try again.
  *
  * It passes over a rank that is stopped or left out. If only such ranks listen at the address for
  * BERTH_NET_TIMEOUT_MS, it gives -EHOSTUNREACH.

@@ -76,7 +76,7 @@ def draw_case(label: str, case: Case, y: int) -> Iterator[str]:
 
 
 def draw(cases: dict[str, Case]) -> str:
-    title = "Time taken by berth and by the fastest peer"
+    title = "Time taken by berth and by the fastest alternative"
     height = 64 + ROW * len(cases)
     lines = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" '
@@ -94,7 +94,7 @@ def draw(cases: dict[str, Case]) -> str:
 
 
 def tabulate(cases: dict[str, Case]) -> str:
-    return "| Case | berth | Fastest peer | Its time |\n|---|--:|---|--:|\n" + "".join(
+    return "| Case | berth | Fastest alternative | Its time |\n|---|--:|---|--:|\n" + "".join(
         f"| {label} | {format_time(case.ours)} | {case.peer} | {format_time(case.theirs)} |\n"
         for label, case in cases.items()
     )

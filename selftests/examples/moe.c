@@ -328,7 +328,7 @@ static void attend(struct berth_sched *sched)
 		check_output(round);
 	}
 	qsort(ms, rounds, sizeof(*ms), by_value);
-	printf("rank %d: %.0f tokens/s; a round takes %.1f ms at p50 and %.1f at p99; within 1%% of the f64 reference\n",
+	printf("rank %d: %.0f tokens/s; a round takes %.1f ms at p50 and %.1f ms at p99; within 1%% of the f64 reference\n",
 	       rank, 1e3 * rounds * tokens / (now_ms() - start), ms[rounds / 2],
 	       ms[rounds * 99L / 100]);
 	free(ms);

@@ -47,6 +47,18 @@ test_berth_run_on_two_hosts() {
 	all_have_summed
 }
 
+test_a_newcomer_under_its_own_berth_run_finds_a_job_at_an_address() {
+	# shellcheck disable=SC2016
+	BERTH_JOB_KEY=$key in_network bash -ec 'for host in 1 0; do
+		ip netns exec host$host berth run -n 2 --hosts 2 --host-index $host --address host0 --job served \
+			--keep-going -- "$0" 2>&1 &
+	done
+	BERTH_ADDRESS=host0 ip netns exec host0 berth run -n 1 --job served -- "$0" replace
+	wait' "$BUILD/examples/recover"
+	grep -x "rank 0 of 4: the sum is 4" "$tmp/out"
+	grep "rank 0 was killed by signal 9 .*; the others go on" "$tmp/out"
+}
+
 test_berth_run_says_what_a_job_on_several_hosts_lacks() {
 	gives 2 "takes --host-index" berth run -n 1 --hosts 2 --address a -- true
 	gives 2 "takes --address" berth run -n 1 --hosts 2 --host-index 0 -- true

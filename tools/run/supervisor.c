@@ -107,12 +107,26 @@ static bool is_our_doing(const struct supervisor *supervisor, int status)
 	       (signal == SIGTERM || (signal == SIGKILL && !supervisor->next_signal));
 }
 
+/* Returns the exit status that stands for the rank's. */
+static int report(int rank, int status, const char *outcome)
+{
+	if (WIFSIGNALED(status))
+		return complain(128 + WTERMSIG(status), "rank %d was killed by signal %d (%s)%s",
+				rank, WTERMSIG(status), strsignal(WTERMSIG(status)), outcome);
+	return status ? complain(WEXITSTATUS(status), "rank %d exited with status %d%s", rank,
+				 WEXITSTATUS(status), outcome)
+		      : EXIT_DONE;
+}
+
 static void note_end(struct supervisor *supervisor, int rank, int status)
 {
 	bool is_cause;
 
 	supervisor->pids[rank] = 0;
 	supervisor->running--;
+	if (supervisor->job->keep_going && supervisor->running && !supervisor->signalled &&
+	    !supervisor->interrupted)
+		report(first_rank(supervisor->job) + rank, status, "; the others go on");
 	if (!status || supervisor->found_cause)
 		return;
 	is_cause = !is_our_doing(supervisor, status) &&
@@ -268,18 +282,6 @@ static void end_job(struct supervisor *supervisor)
 	kill_children();
 }
 
-static int report(const struct supervisor *supervisor)
-{
-	int status = supervisor->failed_status, rank = supervisor->failed_rank;
-
-	if (WIFSIGNALED(status))
-		return complain(128 + WTERMSIG(status), "rank %d was killed by signal %d (%s)",
-				rank, WTERMSIG(status), strsignal(WTERMSIG(status)));
-	return status ? complain(WEXITSTATUS(status), "rank %d exited with status %d", rank,
-				 WEXITSTATUS(status))
-		      : EXIT_DONE;
-}
-
 /*
  * While this is @armed, the kernel kills our process group when we die, which covers a kill
  * of the launcher and the supervisor together. Whichever end of the pipe is closed first
@@ -332,5 +334,5 @@ int supervise(const struct handover *handover)
 	if (!launcher_is_alive(&supervisor))
 		return EXIT_FAILED;
 	arm_pipe(ends, false);
-	return ret ? ret : report(&supervisor);
+	return ret ? ret : report(supervisor.failed_rank, supervisor.failed_status, "");
 }

@@ -69,7 +69,7 @@ static int missing(const char *variable)
 {
 	return fail(
 		-EINVAL,
-		"%s is not set; start the program with \"berth run\", mpirun, srun or torchrun, set it, or give it in the options",
+		"%s is not set; start the program with \"berth run\", mpirun, srun or torchrun, or else give the job's name, its size and this rank to the join",
 		variable);
 }
 
@@ -264,8 +264,13 @@ int berth_identify_newcomer(struct berth_comm_opts *opts, struct identity *ident
 	int ret;
 
 	opts->ranks = 0;
-	ret = read_launch(opts, identity, &launch, &layout)
-		      ?: find_job(opts, identity, &launch, &layout);
+	ret = read_launch(opts, identity, &launch, &layout);
+	if (ret)
+		return ret;
+	/* A launcher that has started only this process says nothing about the running job. */
+	if (layout.ranks == 1)
+		layout = (struct layout){ .rank = BERTH_ANY_RANK, .one_host = !launch.address };
+	ret = find_job(opts, identity, &launch, &layout);
 	if (ret)
 		return ret;
 	rank = opts->flags & BERTH_COMM_RANK ? opts->rank : layout.rank;

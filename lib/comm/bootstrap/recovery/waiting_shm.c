@@ -355,6 +355,7 @@ static int await_answer(struct shm_list *own, const struct arrival *arrival, str
 	    !wait_for(&waiter, EVENT_ARRIVAL, ANSWER_NS, poll_answer, place))
 		return 0;
 	berth_wait_explain(ret, "the ranks of job \"%s\" to grow", arrival->opts.job);
+	berth_error_append("; if they joined at an address, set BERTH_ADDRESS to it");
 	berth_rendezvous_explain_isolation(&own->rendezvous);
 	return ret;
 }
