@@ -3,7 +3,8 @@
  * Collectives. All ranks of a communicator must call the same ones in the same order.
  *
  * If the ranks' arguments disagree, or one rank's are invalid, all ranks get -EINVAL and the
- * communicator stays usable. Once any rank is gone, all collectives fail.
+ * communicator stays usable. Once any rank is gone, all collectives fail. If a collective fails on
+ * one rank because it cannot reach another, it also fails on the rest, with -EHOSTUNREACH.
  *
  * After a timeout the collective is still in progress, and still owns its buffers. Repeat the call
  * with the same arguments to continue it. Until it ends, any other collective gives -EBUSY. If the

@@ -105,7 +105,8 @@ struct berth_comm_opts {
  *
  * It gives -EEXIST if another caller has this rank, -EINVAL if the ranks disagree on their number,
  * -EACCES if a peer has another key or user, and -EPROTONOSUPPORT if a peer's library is
- * incompatible.
+ * incompatible. It gives -ENODEV if a rank that does not use the kernel module finds that the
+ * others wait there.
  *
  * A job forms only while all its ranks are waiting at once. So if this thread's last join was ended
  * by a timeout or a signal, neither ends this one during a grace period. That period is 50 ms,

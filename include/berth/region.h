@@ -79,7 +79,10 @@ BERTH_API int berth_region_create(const char *name, size_t bytes,
 /* Lets others attach by name. Call it once the contents are ready. */
 BERTH_API int berth_region_publish(struct berth_region *region);
 
-/* Waits for @name to be published. A timeout leaves nothing behind. */
+/*
+ * Waits for @name to be published. A timeout leaves nothing behind. Gives -ENODEV if it finds that
+ * the name is in the kernel module, and this process does not use that.
+ */
 BERTH_API int berth_region_attach(const char *name, const struct berth_region_opts *opts,
 				  int64_t timeout_ns, struct berth_region **region);
 

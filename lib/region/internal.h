@@ -212,6 +212,21 @@ const char *berth_rendezvous_kind_name(uint32_t tag);
 void berth_rendezvous_explain_isolation(const struct rendezvous *rendezvous);
 
 /*
+ * A process without the kernel module cannot see a name in it. So the processes that use such a
+ * name also listen on marker sockets, which tell that process that it would wait in vain.
+ */
+
+/* Returns a private fd that marks the name until it is closed, or -1 if enough others do so. */
+int berth_marker_open(const struct rendezvous *rendezvous);
+/*
+ * Whether the name is marked, and this process cannot see it. Unless @rank is negative, the
+ * markers' owners are told that the process with that rank has found them.
+ */
+bool berth_marker_find(const struct rendezvous *rendezvous, int rank);
+/* Returns the rank of a process that has found @marker and has the same key, or -1. */
+int berth_marker_take_rank(const struct rendezvous *rendezvous, int marker);
+
+/*
  * The server sends a greeting, the client a request, and the server a reply that carries the
  * fds. The client acknowledges the reply by closing the socket. The magic and the version keep
  * their offsets in every release.
@@ -289,6 +304,7 @@ int berth_server_inherit(const struct rendezvous *rendezvous, int *fds,
 			 struct rendezvous_server **server);
 /* The creator's holder if the name is in the module, or -1. */
 int berth_server_holder(const struct rendezvous_server *server);
+const struct rendezvous *berth_server_rendezvous(const struct rendezvous_server *server);
 /* Returns the reason why the module refused the name, or "". */
 const char *berth_server_refusal(const struct rendezvous_server *server);
 /*

@@ -44,7 +44,7 @@ static struct berth_region *new_region(const struct berth_region_opts *opts)
 	if (!region)
 		return NULL;
 	berth_fork_watch();
-	region->fd = region->holder = -1;
+	region->fd = region->holder = region->marker = -1;
 	region->node = BERTH_NO_NODE;
 	region->generation = berth_fork_generation;
 	region->fallbacks.strict = opts->flags & BERTH_REGION_STRICT;
@@ -75,12 +75,20 @@ void berth_region_drop_memory(struct berth_region *region)
 	region->fd = region->holder = -1;
 }
 
+static void release_name(struct berth_region *region)
+{
+	berth_server_close(region->server);
+	region->server = NULL;
+	if (region->generation == berth_fork_generation)
+		berth_private_fd_close(region->marker);
+	region->marker = -1;
+}
+
 void berth_region_leave(struct berth_region *region)
 {
 	if (!region)
 		return;
-	berth_server_close(region->server);
-	region->server = NULL;
+	release_name(region);
 	berth_record_close(region->record);
 	region->record = NULL;
 	berth_dev_leave(region->holder);
@@ -90,7 +98,7 @@ void berth_region_close(struct berth_region *region)
 {
 	if (!region)
 		return;
-	berth_server_close(region->server);
+	release_name(region);
 	berth_record_close(region->record);
 	berth_region_unregister(region);
 	berth_region_drop_memory(region);
@@ -167,6 +175,8 @@ static int create(const char *name, struct rendezvous_server *server, size_t byt
 		return fail_no_memory();
 	}
 	region->server = server;
+	if (server && berth_server_holder(server) >= 0)
+		region->marker = berth_marker_open(berth_server_rendezvous(server));
 	return finish(region, name, opts, berth_region_allocate(region, bytes, opts), out);
 }
 
@@ -288,6 +298,7 @@ static int open_named(const char *name, size_t bytes, const struct berth_region_
 	struct rendezvous_server *server = NULL;
 	struct rendezvous rendezvous;
 	struct access access;
+	bool keeps_name_in_module;
 	int ret = read_opts(&opts, user_opts);
 
 	if (!ret && created)
@@ -306,8 +317,11 @@ static int open_named(const char *name, size_t bytes, const struct berth_region_
 		return ret;
 	if (created)
 		*created = server != NULL;
+	keeps_name_in_module = shares_name && !server && !access.server && rendezvous.in_module;
 	ret = server ? create(name, server, bytes, &opts, region)
 		     : attach(name, &access, bytes, &opts, region);
+	if (!ret && keeps_name_in_module)
+		(*region)->marker = berth_marker_open(&rendezvous);
 	berth_access_close(&access);
 	return ret;
 }

@@ -15,6 +15,7 @@ struct berth_region {
 	int node;
 	unsigned int generation; /* of the process that made the handle */
 	struct rendezvous_server *server;
+	int marker; /* of its name in the module, or -1 */
 	struct record_header *record; /* for "berth jobs"; NULL once the handle has left */
 	struct gpu *registered_gpu; /* the GPU through which the memory was registered, or NULL */
 	pthread_mutex_t lock; /* for publishing and registering */

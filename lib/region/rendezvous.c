@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT
-/* Rendezvous on one host: the address for a name, authentication, packets and joining. */
+/* Rendezvous on one host: the address for a name, authentication, packets, markers and joining. */
 #include <sodium.h>
 #include <stdio.h>
 #include <sys/random.h>
@@ -8,6 +8,9 @@
 #include <unistd.h>
 
 #include "internal.h"
+
+/* So many of the processes that use a name in the module can mark it at one time. */
+#define MARKERS 8
 
 _Static_assert(2 * BERTH_NAME_MAX + 2 <= BERTH_IOC_NAME_BYTES, "a name, a slash and a group fit");
 
@@ -118,9 +121,15 @@ int berth_rendezvous_init(struct rendezvous *rendezvous, enum rendezvous_kind ki
 	return ret == NO_MODULE ? 0 : ret;
 }
 
+/* Whether other processes may have the name in the module, where this one cannot see it. */
+static bool is_isolated(const struct rendezvous *rendezvous)
+{
+	return !rendezvous->in_module && !rendezvous->in_folder && berth_dev_is_loaded();
+}
+
 void berth_rendezvous_explain_isolation(const struct rendezvous *rendezvous)
 {
-	if (!rendezvous->in_module && !rendezvous->in_folder && berth_dev_is_loaded())
+	if (is_isolated(rendezvous))
 		berth_error_append(
 			"; this process does not use the kernel module, so it cannot see those that do");
 }
@@ -252,6 +261,109 @@ ssize_t berth_rendezvous_receive(int socket, struct rendezvous_packet *packet, i
 	return length;
 }
 
+/* Returns the address's length. A name in the module has an abstract address, which leaves room. */
+static socklen_t marker_address(const struct rendezvous *rendezvous, int index,
+				struct sockaddr_un *address)
+{
+	size_t used = rendezvous->address_length - offsetof(struct sockaddr_un, sun_path);
+
+	*address = rendezvous->address;
+	return rendezvous->address_length + snprintf(address->sun_path + used,
+						     sizeof(address->sun_path) - used, "/module%d",
+						     index);
+}
+
+int berth_marker_open(const struct rendezvous *rendezvous)
+{
+	int socket = berth_rendezvous_socket();
+
+	for (int index = 0; socket >= 0 && index < MARKERS; index++) {
+		struct sockaddr_un address;
+		socklen_t length = marker_address(rendezvous, index, &address);
+
+		if (!bind(socket, (const struct sockaddr *)&address, length) &&
+		    !listen(socket, MARKERS))
+			return socket;
+	}
+	berth_private_fd_close(socket);
+	return -1;
+}
+
+/* The packet's nonce holds the rank. No server has sent a nonce, so zeros stand for that. */
+static void prove_rank(const struct rendezvous *rendezvous, const struct rendezvous_packet *packet,
+		       unsigned char *proof)
+{
+	berth_rendezvous_prove(rendezvous, ROLE_CLIENT, (const unsigned char[NONCE_BYTES]){ 0 },
+			       packet->nonce, proof);
+}
+
+static bool find_marker(const struct rendezvous *rendezvous, int index, int rank)
+{
+	struct rendezvous_packet packet = { 0 };
+	struct sockaddr_un address;
+	socklen_t length = marker_address(rendezvous, index, &address);
+	int socket = berth_rendezvous_socket();
+	unsigned int uid;
+	bool is_found;
+
+	if (socket < 0)
+		return false;
+	/* The owner of a region's marker accepts no connections, so its queue fills up. */
+	if (connect(socket, (const struct sockaddr *)&address, length))
+		is_found = errno == EAGAIN;
+	else
+		is_found = berth_rendezvous_trusts(rendezvous, socket, &uid);
+	if (is_found && rank >= 0) {
+		memcpy(packet.nonce, &rank, sizeof(rank));
+		prove_rank(rendezvous, &packet, packet.proof);
+		berth_rendezvous_send(socket, &packet, NULL);
+	}
+	berth_private_fd_close(socket);
+	return is_found;
+}
+
+bool berth_marker_find(const struct rendezvous *rendezvous, int rank)
+{
+	bool is_found = false;
+
+	if (!is_isolated(rendezvous))
+		return false;
+	for (int index = 0; index < MARKERS; index++)
+		is_found |= find_marker(rendezvous, index, rank);
+	return is_found;
+}
+
+int berth_marker_take_rank(const struct rendezvous *rendezvous, int marker)
+{
+	int socket = private_fd(accept4(marker, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK));
+	struct rendezvous_packet packet;
+	unsigned char expected[KEY_BYTES];
+	unsigned int uid;
+	int rank = -1;
+
+	if (socket >= 0 && berth_rendezvous_trusts(rendezvous, socket, &uid) &&
+	    !berth_await_readable(socket, berth_deadline(ANSWER_NS)) &&
+	    recv(socket, &packet, sizeof(packet), 0) == sizeof(packet)) {
+		prove_rank(rendezvous, &packet, expected);
+		if (!crypto_verify_32(expected, packet.proof))
+			memcpy(&rank, packet.nonce, sizeof(rank));
+	}
+	berth_private_fd_close(socket);
+	return rank;
+}
+
+/* A rank checks for markers itself, once it can make the job fail for those that have joined it. */
+static int check_region_markers(const struct rendezvous *rendezvous)
+{
+	if ((rendezvous->name.name.tag & 0xff) != RENDEZVOUS_REGION ||
+	    !berth_marker_find(rendezvous, -1))
+		return 0;
+	return fail(
+		-ENODEV,
+		"%s is in the kernel module, which this process does not use; give it /dev/berth, or set BERTH_SOCKET_DIR for all processes",
+		rendezvous->title);
+}
+
 int berth_rendezvous_pause(int64_t deadline, int64_t *pause_ns)
 {
 	*pause_ns = (int64_t)min_size(*pause_ns * 2 + BERTH_MSEC / 10, 2 * WATCH_TICK_NS);
@@ -267,6 +379,9 @@ int berth_rendezvous_join(const struct rendezvous *rendezvous, int64_t deadline,
 	do {
 		ret = berth_rendezvous_connect(rendezvous, deadline, access);
 		if (ret != -ENOENT && ret != -EAGAIN)
+			return ret;
+		ret = ret == -ENOENT ? check_region_markers(rendezvous) : 0;
+		if (ret)
 			return ret;
 		ret = server ? berth_server_reserve(rendezvous, server) : -EEXIST;
 		if (ret != -EEXIST)

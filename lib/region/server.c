@@ -241,6 +241,11 @@ int berth_server_holder(const struct rendezvous_server *server)
 	return server->holder;
 }
 
+const struct rendezvous *berth_server_rendezvous(const struct rendezvous_server *server)
+{
+	return &server->rendezvous;
+}
+
 const char *berth_server_refusal(const struct rendezvous_server *server)
 {
 	return server->refusal;

@@ -250,6 +250,49 @@ TEST_HOSTS(a_close_is_reported_while_the_next_host_is_stopped, 12, 12)
 	meet(_metadata, DONE, ranks - 1);
 }
 
+/* Ranks 0 and 1 are the reporters of the two hosts, and rank 4 is on the host of rank 0. */
+TEST_HOSTS_WITH_VICTIM(a_death_is_reported_while_both_reporters_are_stopped, 2, 6, 4)
+{
+	meet(_metadata, READY, ranks);
+	if (rank == 4) {
+		stop_rank(_metadata, 0);
+		stop_rank(_metadata, 1);
+		raise(SIGKILL);
+	}
+	await_departure(_metadata, comm, 4, ECONNRESET);
+	announce(DONE);
+	if (rank == 2) {
+		EVENTUALLY(announced(DONE) >= 3);
+		thaw(0);
+		thaw(1);
+	}
+	EVENTUALLY(announced(DONE) == ranks - 1);
+}
+
+/* Rank 10 shares host 0 with its reporter alone. Hosts 3, 5 and 7 are not its neighbours. */
+TEST_HOSTS_WITH_VICTIM(a_death_is_found_although_no_rank_on_its_host_runs, 10, 11, 10)
+{
+	struct net *net = comm->worker->job.net;
+
+	/* The others wait this long for a report that would say why the port is closed. */
+	net_lock(net);
+	net->timeout_ns = SLOWED ? 3 * BERTH_SEC : BERTH_SEC;
+	net_unlock(net);
+	meet(_metadata, READY, ranks);
+	if (rank == 10) {
+		stop_rank(_metadata, 0);
+		raise(SIGKILL);
+	}
+	await_departure(_metadata, comm, 10, ECONNRESET);
+	ASSERT_EQ(BERTH_PEER_ALIVE, peer_state(_metadata, comm, 0));
+	announce(DONE);
+	if (rank == 1) {
+		EVENTUALLY(announced(DONE) >= ranks - 2);
+		thaw(0);
+	}
+	EVENTUALLY(announced(DONE) == ranks - 1);
+}
+
 /*
  * Rank 0 stops the other two in turn, so that rank 1 reads rank 2's hello only after rank 2 has
  * closed. If a pause is too short, the handshake only stops at an earlier step.

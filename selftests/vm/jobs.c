@@ -69,13 +69,27 @@ TEST(a_job_named_as_anothers_group_is_apart_from_it)
 
 TEST(one_without_the_module_is_told_why_it_finds_nothing)
 {
-	struct berth_region *region, *other;
+	struct berth_region *region, *holder, *other;
+	int created;
 
 	OK(berth_region_create("in-the-module", PAGE, NULL, &region));
 	OK(berth_region_publish(region));
 	setenv("BERTH_MODULE", "off", 1);
+	FAILS(ENODEV, "is in the kernel module",
+	      berth_region_attach("in-the-module", NULL, PATIENCE, &other));
+	FAILS(ENODEV, "is in the kernel module",
+	      berth_region_create_or_attach("in-the-module", PAGE, &created, NULL, PATIENCE,
+					    &other));
 	FAILS(ETIMEDOUT, "does not use the kernel module",
-	      berth_region_attach("in-the-module", NULL, BRIEFLY, &other));
+	      berth_region_attach("nowhere", NULL, BRIEFLY, &other));
+
+	/* It is told for as long as any holder is left. */
+	unsetenv("BERTH_MODULE");
+	OK(berth_region_attach("in-the-module", NULL, PATIENCE, &holder));
+	berth_region_close(region);
+	setenv("BERTH_MODULE", "off", 1);
+	FAILS(ENODEV, "is in the kernel module",
+	      berth_region_attach("in-the-module", NULL, PATIENCE, &other));
 
 	/* The other way round works, as it must when the module is loaded late. */
 	OK(berth_region_create("on-a-socket", PAGE, NULL, &region));
@@ -84,6 +98,40 @@ TEST(one_without_the_module_is_told_why_it_finds_nothing)
 	unsetenv("BERTH_MODULE");
 	OK(berth_region_attach("on-a-socket", NULL, PATIENCE, &other));
 	ASSERT_EQ(1, NOW(regions));
+}
+
+TEST(a_reader_without_the_module_is_told_why_it_finds_no_channel)
+{
+	struct berth_channel *writer, *reader;
+
+	OK(berth_channel_create(NULL, &writer));
+	setenv("BERTH_MODULE", "off", 1);
+	FAILS(ENOENT, "does not use the kernel module",
+	      berth_channel_attach(berth_channel_handle(writer), NULL, BERTH_FOREVER, &reader));
+	berth_channel_close(writer);
+}
+
+/* The last rank has no module, and comes once the others wait in the module. */
+static void join_after_the_module(TESTER, int rank)
+{
+	struct berth_comm_opts opts = job_opts(rank, 3);
+	struct berth_comm *comm;
+
+	opts.key = KEY;
+	/* Only rank 1 can be seen from the last rank's network namespace. */
+	if (rank == 0)
+		CHECK(!unshare(CLONE_NEWNET));
+	else
+		EVENTUALLY(NOW(regions) == 1 && NOW(holders) >= (uint64_t)rank);
+	if (rank == 2)
+		setenv("BERTH_MODULE", "off", 1);
+	FAILS(ENODEV, "rank 2 of job", berth_comm_join(&opts, PATIENCE, &comm));
+	CHECK_TEXT(berth_last_error(), "does not use the kernel module");
+}
+
+TEST(a_rank_without_the_module_fails_a_join_that_has_begun_in_the_module)
+{
+	run_processes(_metadata, 3, join_after_the_module);
 }
 
 static void meet_in_a_folder(RANK)

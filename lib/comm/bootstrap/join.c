@@ -17,6 +17,7 @@ struct join {
 	struct join_deadline deadline;
 	struct peer_table *peer_table; /* NULL unless the ranks join at an address */
 	int dead_rank; /* a rank that this one has seen die, or -1 */
+	int marker; /* of the job's name while this rank waits in the kernel module, or -1 */
 	bool old_job_in_the_way;
 	struct berth_set seen; /* the ranks that have been present at some time */
 };
@@ -84,6 +85,11 @@ int berth_join_explain(const char *title, union join_state state, int ranks)
 	case JOIN_OTHER_SIZE:
 		return fail(-EINVAL, "%s has %d ranks, but rank %d says it has %d", title, ranks,
 			    state.rank, state.value);
+	case JOIN_NO_MODULE:
+		return fail(
+			-ENODEV,
+			"rank %d of %s does not use the kernel module, so it cannot meet the ranks that do; give it /dev/berth, or set BERTH_SOCKET_DIR for all ranks",
+			state.rank, title);
 	default:
 		return fail(
 			-EPROTONOSUPPORT,
@@ -187,7 +193,24 @@ static int take_rank_slot(struct join *join)
 	return berth_endpoint_pin_once(endpoint, job->header, job->areas - (char *)job->header);
 }
 
-static void watch_rank_slots(void *arg)
+/*
+ * A rank without the kernel module does not find those that wait in it, and becomes the server of
+ * a second job. Neither job can form, so both fail.
+ */
+static void watch_markers(const struct join *join)
+{
+	const struct job *job = join->job;
+	int rank = -1;
+
+	if (join->marker >= 0)
+		rank = berth_marker_take_rank(&join->rendezvous, join->marker);
+	else if (job->endpoint.server && berth_marker_find(&join->rendezvous, job->rank))
+		rank = job->rank;
+	if (rank >= 0 && rank < job->ranks)
+		fail_job(job->header, JOIN_NO_MODULE, rank, 0);
+}
+
+static void watch_ranks(void *arg)
 {
 	struct join *join = arg;
 	const struct job *job = join->job;
@@ -201,6 +224,7 @@ static void watch_rank_slots(void *arg)
 			berth_join_deadline_extend(&join->deadline);
 		}
 	}
+	watch_markers(join);
 }
 
 /*
@@ -233,7 +257,7 @@ static int explain_absence(struct join *join, int ret)
 	char names[256];
 	bool all_seen;
 
-	watch_rank_slots(join);
+	watch_ranks(join);
 	all_seen = berth_set_count(&join->seen) == host_size(hosts, hosts->own);
 	host_for_each(rank, hosts, hosts->own)
 		if (all_seen ? !rank_slot_is_taken(&job->rank_slots[rank])
@@ -249,7 +273,7 @@ static int await_others(struct join *join)
 {
 	struct job *job = join->job;
 	struct job_header *header = job->header;
-	struct waiter waiter = { .bell = &header->bell, .watch = watch_rank_slots, .owner = join };
+	struct waiter waiter = { .bell = &header->bell, .watch = watch_ranks, .owner = join };
 	union join_state leave = { .joined = UINT16_MAX };
 	int ret;
 
@@ -310,8 +334,12 @@ static int try_joining(struct join *join)
 		ret = endpoint->server ? serve_job(join) : attach_job(join);
 	if (!ret)
 		ret = take_rank_slot(join);
+	if (!ret && join->rendezvous.in_module && endpoint_is_adopted(endpoint))
+		join->marker = berth_marker_open(&join->rendezvous);
 	if (!ret)
 		ret = await_others(join);
+	berth_private_fd_close(join->marker);
+	join->marker = -1;
 	if (ret)
 		leave_job(endpoint);
 	return ret;
@@ -382,7 +410,8 @@ static int join_job(struct job *job, struct berth_comm_opts *opts, struct identi
 {
 	struct join join = { .job = job,
 			     .deadline = berth_join_deadline_begin(*timeout_ns),
-			     .dead_rank = -1 };
+			     .dead_rank = -1,
+			     .marker = -1 };
 	int ret = 0;
 
 	/* The ranks of a grow have agreed to join, and none of them will come a second time. */

@@ -405,6 +405,24 @@ static void note_exclusion(struct berth_comm *comm)
 		wake_waiters(comm->worker);
 }
 
+static void note_cut(struct berth_comm *comm, int rank)
+{
+	const struct job *job = &comm->worker->job;
+	const uint32_t *words = job->control_blocks[job_rank(comm, rank)].lost_peers;
+
+	if (!spans_hosts(comm) || !load_acquire(&job->header->lost_peers))
+		return;
+	for (int slot = 0; !comm->cut.is_known && slot < LOST_PEER_SLOTS; slot++) {
+		uint32_t word = load_acquire(&words[slot]);
+		int peer = lost_peer_of(word);
+
+		if (!word || peer >= job->ranks || comm->rank_of[peer] < 0)
+			continue;
+		comm->cut = (struct cut){ true, (int16_t)rank, comm->rank_of[peer] };
+		wake_waiters(comm->worker);
+	}
+}
+
 void berth_comm_note_departure(struct berth_comm *comm, int rank)
 {
 	struct member *member = &comm->members[rank];
@@ -414,6 +432,7 @@ void berth_comm_note_departure(struct berth_comm *comm, int rank)
 	/* A rank that leaves this one out says so before it closes, so read that second. */
 	note_left_out(comm);
 	note_exclusion(comm);
+	note_cut(comm, rank);
 	if (member->error || (!closed && !link->error))
 		return;
 	/* A rank that closes its only communicator sends no notice, and just leaves the job. */

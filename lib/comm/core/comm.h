@@ -54,6 +54,12 @@ union exclusion {
 	};
 };
 
+/* A member has lost its connection to another, so no further collective can succeed. */
+struct cut {
+	bool is_known;
+	int16_t rank, peer;
+};
+
 struct berth_comm {
 	unsigned int generation;
 	int rank, ranks;
@@ -82,6 +88,7 @@ struct berth_comm {
 	int left_out_by; /* the rank that has left this one out, plus one; or 0 */
 	int left_out_seen; /* entries of the header's list */
 	union exclusion exclusion; /* the first that this rank has been told of */
+	struct cut cut; /* likewise */
 
 	int stream_ops; /* that are queued, and not captured */
 	int stream_error;

@@ -27,6 +27,7 @@ enum join_fault {
 	JOIN_DUPLICATE,
 	JOIN_OTHER_SIZE,
 	JOIN_OTHER_VERSION,
+	JOIN_NO_MODULE, /* the rank cannot see those that wait in the kernel module */
 };
 
 /* The state is one word, so that all ranks agree on whether the job formed or failed. */
@@ -54,9 +55,27 @@ struct job_header {
 	uint32_t first_dead; /* the first rank that died, plus one; or 0 */
 	uint32_t remote_departures; /* changes when more is known about those on other hosts */
 	uint32_t closures; /* changes with the @closed words of any rank */
+	uint32_t lost_peers; /* changes with the @lost_peers words of any rank */
 };
 
 #define CLOSURE_SLOTS 32
+#define LOST_PEER_SLOTS 16
+
+/* The word for a rank's lost @peer. The rank numbers them from 1, and uses its slots in turn. */
+static inline uint32_t lost_peer_word(uint32_t number, int peer)
+{
+	return number * BERTH_RANKS_MAX + peer;
+}
+
+static inline int lost_peer_of(uint32_t word)
+{
+	return (int)(word % BERTH_RANKS_MAX);
+}
+
+static inline uint32_t lost_peer_slot(uint32_t word)
+{
+	return word / BERTH_RANKS_MAX % LOST_PEER_SLOTS;
+}
 
 struct control_block {
 	uint32_t closures; /* counts the times that a peer has closed a communicator */
@@ -75,6 +94,9 @@ struct control_block {
 	uint64_t host_area; /* the arena offset of its GPU's description and its host FIFOs */
 	uint64_t closed[CLOSURE_SLOTS]; /* the large communicators that it has closed; see
 					   closures.c */
+	/* The latest peers for want of which its collectives have failed, and that may be alive. */
+	uint32_t lost_peers[LOST_PEER_SLOTS];
+	uint32_t heartbeat; /* advances while its network thread runs */
 };
 
 /* A queue consists of its reader's count of consumed slots, followed by a ring. */

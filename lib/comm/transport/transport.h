@@ -212,6 +212,8 @@ struct transport {
 	/* For a watch's check. Returns the rounds plus one if @rank has closed its @context, or 0.
 	 */
 	uint64_t (*read_closure)(const struct job *job, int rank, uint32_t context);
+	/* Adds @peer to this rank's lost peers in the control blocks of all hosts. */
+	void (*announce_lost_peer)(struct job *job, int peer);
 };
 
 /* Opens job->net with the stream transports that BERTH_NET allows. Close it even if this fails. */

@@ -166,8 +166,10 @@ static int start(struct berth_comm *comm, const struct call *call)
 	struct across_hosts *across = collective->across;
 	int ret = berth_round_check_usable(comm);
 
-	if (ret)
+	if (ret) {
+		berth_hosts_announce_loss(comm);
 		return ret;
+	}
 	if (unlikely(comm->unfenced_puts || across->unfenced_rank >= 0) && poll_fence(comm))
 		return POLL_AGAIN;
 	across->schedule = berth_choose_schedule(comm, call);
@@ -257,16 +259,21 @@ static __cold int abandon(struct berth_comm *comm, int error)
 	across_of(comm)->agreement.phase = AGREEMENT_ENDED;
 	comm->collective->in_steps = false;
 	comm->collective->broken = error;
+	berth_hosts_announce_loss(comm);
 	return error;
 }
 
 /* Turns a poll result into a failure if it stands still because a rank is gone. */
 static int check_progress(struct berth_comm *comm, int ret)
 {
+	struct across_hosts *across = across_of(comm);
+
 	if (ret <= 0 || ret == POLL_PROGRESSED)
-		across_of(comm)->fail_at = across_of(comm)->excluded_fail_at = 0;
+		across->fail_at = across->excluded_fail_at = across->cut_fail_at = 0;
 	else if (unlikely(comm->gone) && !berth_hosts_may_yet_end(comm))
 		ret = surely_negative(berth_round_explain_gone(comm));
+	else if (unlikely(comm->cut.is_known))
+		ret = berth_hosts_check_cut(comm) ?: ret;
 	else if (unlikely(comm->exclusion.value))
 		ret = berth_hosts_check_exclusion(comm) ?: ret;
 	return unlikely(ret < 0) ? abandon(comm, ret) : ret;
@@ -320,8 +327,10 @@ int berth_hosts_refuse(struct berth_comm *comm)
 	struct collective *collective = comm->collective;
 	int ret;
 
-	if (collective->broken || (comm->gone && !collective->is_refusing))
+	if (collective->broken || (comm->gone && !collective->is_refusing)) {
+		berth_hosts_announce_loss(comm);
 		return 0;
+	}
 	if (!collective->is_refusing)
 		begin_refusal(comm, -EINVAL);
 	do
@@ -357,7 +366,7 @@ bool berth_hosts_is_ready(struct berth_comm *comm)
 {
 	const struct collective *collective = comm->collective;
 
-	if (comm->gone || comm->exclusion.value || collective->broken)
+	if (comm->gone || comm->cut.is_known || comm->exclusion.value || collective->broken)
 		return true;
 	if (collective->across->agreement.phase != AGREEMENT_ENDED)
 		return false;

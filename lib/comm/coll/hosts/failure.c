@@ -81,6 +81,38 @@ int berth_hosts_check_exclusion(struct berth_comm *comm)
 		    comm->exclusion.by, comm->exclusion.excluded);
 }
 
+void berth_hosts_announce_loss(struct berth_comm *comm)
+{
+	struct across_hosts *across = across_of(comm);
+	struct job *job = &comm->worker->job;
+
+	for (int rank = 0; !across->has_announced_loss && rank < comm->ranks; rank++) {
+		int error = comm->members[rank].error;
+
+		if (!error || error == -EPIPE || error != link_to(comm, rank)->error ||
+		    berth_comm_is_surely_gone(comm, rank))
+			continue;
+		job->network->announce_lost_peer(job, job_rank(comm, rank));
+		across->has_announced_loss = true;
+	}
+}
+
+int berth_hosts_check_cut(struct berth_comm *comm)
+{
+	struct across_hosts *across = across_of(comm);
+	int own_error = comm->members[comm->cut.peer].error;
+
+	if (!across->cut_fail_at)
+		across->cut_fail_at = berth_deadline(GRACE_NS);
+	/* If this rank has lost that peer too, the call is about to fail with its own error. */
+	if (berth_now_ns() < across->cut_fail_at || (own_error && own_error != -EPIPE))
+		return 0;
+	berth_launcher_note_loss();
+	return fail(-EHOSTUNREACH,
+		    "rank %d has lost its connection to rank %d; shrink the communicator",
+		    comm->cut.rank, comm->cut.peer);
+}
+
 /* Adds the ranks of the hosts in the subtree of @top, or with @inside unset those of the rest. */
 static int add_hosts(const struct berth_comm *comm, int top, bool inside, struct berth_set *ranks)
 {

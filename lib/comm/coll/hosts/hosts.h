@@ -154,6 +154,8 @@ struct across_hosts {
 	bool lost_message; /* one has failed, because its peer is gone */
 	int64_t fail_at; /* when the call fails for want of a rank that is gone */
 	int64_t excluded_fail_at; /* the same, for one that another rank has excluded */
+	int64_t cut_fail_at; /* the same, for one that another rank cannot reach */
+	bool has_announced_loss;
 
 	int unfenced_rank; /* that earlier puts have yet to reach, or -1 */
 	uint32_t *fence_flags; /* by rank */
@@ -211,6 +213,10 @@ bool berth_hosts_may_yet_end(struct berth_comm *comm);
 /* Fails a call that stands still after another rank has excluded one that this rank has not lost.
  */
 __cold int berth_hosts_check_exclusion(struct berth_comm *comm);
+/* For a call that has failed here: if only some ranks may see the cause, tells the others. */
+__cold void berth_hosts_announce_loss(struct berth_comm *comm);
+/* Fails a call that stands still after another rank has announced such a loss. */
+__cold int berth_hosts_check_cut(struct berth_comm *comm);
 __cold int berth_hosts_explain_wait(struct berth_comm *comm, int ret);
 /* Returns the error that the verdict means for this rank's call, or 0. */
 int berth_hosts_check_verdict(const struct berth_comm *comm);

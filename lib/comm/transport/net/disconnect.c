@@ -155,6 +155,19 @@ static uint32_t count_departures(const struct job *job)
 	return count;
 }
 
+/* The communicators read the lost peers when they check for closures. */
+static void check_lost_peers(struct net *net)
+{
+	const struct job *job = net->job;
+	uint32_t lost_peers = load_acquire(&job->header->lost_peers);
+
+	if (lost_peers == net->lost_peers_seen)
+		return;
+	net->lost_peers_seen = lost_peers;
+	fetch_add(&job->control_blocks[job->rank].closures, 1);
+	wake_caller(net);
+}
+
 void berth_net_check_departures(struct net *net)
 {
 	const struct job *job = net->job;
@@ -173,6 +186,8 @@ void berth_net_check_departures(struct net *net)
 		    rank_is_gone(&job->rank_slots[connection->peer]))
 			handle_reported_exit(connection, now);
 	berth_closures_advance(net);
+	check_lost_peers(net);
+	berth_stalls_advance(net, now);
 	berth_reports_send(net, has_departures);
 }
 

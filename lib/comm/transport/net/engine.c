@@ -14,10 +14,10 @@ static int allocate(struct net *net, int ranks)
 	net->active = calloc(ranks, sizeof(struct connection *));
 	net->readers = calloc(ranks, sizeof(struct connection *));
 	net->direct_closures = calloc(ranks, CLOSURE_SLOTS * sizeof(uint64_t));
-	net->collected_closures = calloc(ranks, CLOSURE_SLOTS * sizeof(uint64_t));
+	net->collected_slots = calloc(ranks, REPORT_EXIT * sizeof(uint64_t));
 	/* With these blocks, a rank that runs out of memory can still send one frame at a time. */
 	if (!net->scratch || !net->peer_addresses || !net->rank_slots || !net->active ||
-	    !net->readers || !net->direct_closures || !net->collected_closures ||
+	    !net->readers || !net->direct_closures || !net->collected_slots ||
 	    !block_pool_reserve(&net->pool, blocks_for_payload(2 * FRAME_STEP_BYTES)))
 		return fail_no_memory();
 	for (; net->scratch_count < MAX_TRANSFERS; net->scratch_count++)
@@ -181,7 +181,7 @@ void berth_net_close(struct net *net, bool inherited)
 	berth_hash_free(&net->exposures);
 	free(net->spare_staging);
 	free(net->fallback_reason);
-	free(net->collected_closures);
+	free(net->collected_slots);
 	free(net->direct_closures);
 	free(net->readers);
 	free(net->active);

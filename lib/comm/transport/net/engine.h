@@ -65,11 +65,13 @@ struct zero_copy_send {
 	int64_t moved_at;
 };
 
-/* They are sent in this order, so that a rank's closures come before its exit. */
+/* They are sent in this order, so that the other reports about a rank come before its exit. */
 enum report_kind {
-	REPORT_CLOSURE, /* there is one kind for each of a rank's closure slots */
-	REPORT_EXIT =
-		REPORT_CLOSURE + CLOSURE_SLOTS, /* of a rank, as its own host has reported it */
+	/* Of these two, there is one kind for each of a rank's slots. */
+	REPORT_LOST_PEER,
+	REPORT_CLOSURE = REPORT_LOST_PEER + LOST_PEER_SLOTS,
+	/* Of a rank, as its own host has reported it. */
+	REPORT_EXIT = REPORT_CLOSURE + CLOSURE_SLOTS,
 	/* Some host has lost its connections to this one. */
 	REPORT_DEAD_HOST,
 	REPORT_UNREACHABLE_HOST,
@@ -80,6 +82,13 @@ enum report_kind {
  */
 struct reports {
 	struct rank_bitmap of[REPORT_KINDS];
+};
+
+/* What shows whether a peer's network thread runs. */
+struct stall {
+	int64_t since; /* the network's @running_ns at the peer's last sign, or at the last ping */
+	uint32_t heartbeat; /* as last seen, for a rank on this host */
+	bool awaits_answer; /* to a ping, for a rank on another host */
 };
 
 enum connection_state {
@@ -104,12 +113,16 @@ struct connection {
 	int64_t handover_due_at; /* until when closing waits for this successor to answer */
 	struct reports *sent_reports; /* NULL unless it is a failure reporter's */
 	int64_t give_up_at; /* if the peer is reported dead, when to stop reading */
+	struct stall stall;
+	uint32_t ping_bytes; /* of the last read, those that were pings and their answers */
 	bool is_polled;
 	bool was_active; /* it has sent or received since the last tick */
-	bool received_data; /* since @give_up_at was last extended */
+	bool received_data; /* since @give_up_at was last extended, or @stall last checked */
 	bool watched_for_input; /* by the network thread */
 	bool sent_bye; /* or the peer has said that it needs none */
 	bool joins_reporters; /* so no third rank will report why the peer has gone */
+	bool sent_standby,
+		peer_is_standby; /* a FRAME_STANDBY has gone to the peer, or come from it */
 	bool was_refused; /* the peer's port is closed at every address, or is about to be */
 	bool failed_locally; /* it failed for this pair only, so other ranks are not told */
 
@@ -127,6 +140,7 @@ struct connection {
 	uint32_t fences; /* that were sent and are not answered yet */
 	bool fences_cover_puts;
 	uint32_t owed_fences; /* the peer's fences that this rank has yet to answer */
+	bool owes_pong;
 	bool owes_withdrawal; /* a FRAME_WITHDRAWN must go before the next message */
 	size_t withdrawn_bytes; /* the length of a blocking send that gave up, until one succeeds */
 	uint64_t credit_used_at_check; /* when a send that timed out last checked */
@@ -217,9 +231,14 @@ struct net {
 	int64_t in_doubt_until; /* a peer that leaves before then may have given this rank up */
 	bool has_new_reports; /* since the last check for departures */
 	bool is_reporter;
+	bool is_standby; /* it is the reporter only because the lower ranks here have stalled */
+	int64_t running_ns; /* a clock that stands still while this process is stopped */
+	int64_t stalls_checked_at;
+	uint32_t announced_peers; /* how many this rank has announced as lost */
+	uint32_t lost_peers_seen; /* the header's count, when the caller was last told */
 	struct connection *successor; /* to the next living host on the ring, or NULL */
 	struct reports reports; /* what it has to tell the other hosts, if it is the reporter */
-	uint64_t *collected_closures; /* each rank's closure slots, as they are in those reports */
+	uint64_t *collected_slots; /* by rank and kind of report: the words in those reports */
 	uint64_t *direct_closures; /* each rank's closure slots, as it has sent them itself */
 	uint32_t published_closures, unpublished_closures; /* a bit for each of this rank's slots */
 	uint32_t closures_seen; /* the header's count, when the watches were last checked */
@@ -319,15 +338,10 @@ bool berth_net_take_event(struct job *job);
 void berth_net_fence(struct job *job);
 
 void berth_connection_set_polled(struct connection *connection, bool is_polled);
-
-/* tick.c */
-
 int berth_tick_open(struct net *net);
 /* Makes net->timer readable when the next tick is due. */
 void berth_tick_arm(struct net *net);
 void berth_tick(struct net *net, int64_t now);
-/* Lets a caller that is polling do the tick itself, so that the network thread is not woken. */
-void berth_tick_postpone(struct net *net);
 
 /* thread.c */
 
@@ -405,7 +419,7 @@ static inline size_t blocks_for_payload(size_t bytes)
 bool berth_connection_send(struct connection *connection, struct frame frame, const void *payload,
 			   enum sending how);
 /*
- * Sends any withdrawal, answers to fences and credit that are due. If memory is short, the network
+ * Sends any withdrawal, answers and credit that are due. If memory is short, the network
  * thread tries again later.
  */
 void berth_connection_send_owed(struct connection *connection);
@@ -504,8 +518,20 @@ void berth_closures_check(struct net *net, int rank);
 /* Sends this rank's closures, and tells the watches of those that have come. */
 void berth_closures_advance(struct net *net);
 
-/* reporters.c */
+/* stalls.c */
 
+/* Shows that this rank runs, and reads the heartbeats of the lower ranks of this host. */
+void berth_stalls_advance(struct net *net, int64_t now);
+/* For a lower rank of this host. */
+bool berth_local_rank_is_stalled(const struct net *net, int rank);
+/* It also pings the peer, so call it regularly. The connection must have been requested. */
+bool berth_connection_is_stalled(struct connection *connection);
+
+/* reporters.c. The first is an entry of the transport's table. */
+
+void berth_net_announce_lost_peer(struct job *job, int peer);
+
+void berth_reports_note_lost_peer(struct net *net, int rank, uint32_t word);
 /* Whether the job has too many hosts for each reporter to connect to all the others. */
 bool berth_reports_are_forwarded(const struct net *net);
 /* As berth_net_note_gone(), for an exit that the rank or its own host has reported. */

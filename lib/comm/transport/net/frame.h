@@ -3,6 +3,7 @@
 #ifndef BERTH_NET_FRAME_H
 #define BERTH_NET_FRAME_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 enum frame_kind {
@@ -27,7 +28,17 @@ enum frame_kind {
 	/* Some host has lost host @offset: it was out of reach if @op is 1, and otherwise died. */
 	FRAME_SUSPECT,
 	FRAME_CLOSURE, /* closure slot @index of rank @offset holds @value */
+	FRAME_LOST_PEER, /* rank @offset has added the word @index to its lost peers */
+	FRAME_STANDBY, /* the sender reports in place of a stalled rank, and wants all reports */
+	FRAME_PING,
+	FRAME_PONG, /* answers a ping */
 };
+
+/* Such a frame is no reason to wake the caller. */
+static inline bool is_ping_or_pong(uint16_t kind)
+{
+	return kind == FRAME_PING || kind == FRAME_PONG;
+}
 
 struct frame {
 	uint16_t kind;

@@ -59,6 +59,9 @@ static bool is_valid(struct connection *connection)
 	case FRAME_CLOSURE:
 		return !frame->bytes && frame->index < CLOSURE_SLOTS &&
 		       is_on_another_host(connection->net->job, frame->offset);
+	case FRAME_LOST_PEER:
+		return !frame->bytes && lost_peer_of(frame->index) < connection->net->job->ranks &&
+		       is_on_another_host(connection->net->job, frame->offset);
 	case FRAME_SUSPECT:
 		return !frame->bytes && frame->offset < (uint64_t)connection->net->job->hosts.count;
 	case FRAME_WITHDRAWN:
@@ -68,6 +71,9 @@ static bool is_valid(struct connection *connection)
 	case FRAME_CREDIT:
 	case FRAME_URGENT:
 	case FRAME_FENCE:
+	case FRAME_STANDBY:
+	case FRAME_PING:
+	case FRAME_PONG:
 	case FRAME_BYE:
 		return !frame->bytes;
 	default:
@@ -307,6 +313,20 @@ void berth_frame_end(struct connection *connection)
 		break;
 	case FRAME_SUSPECT:
 		berth_reports_note_suspect(net, (int)frame->offset, frame->op);
+		break;
+	case FRAME_LOST_PEER:
+		berth_reports_note_lost_peer(net, (int)frame->offset, frame->index);
+		break;
+	case FRAME_STANDBY:
+		connection->peer_is_standby = true;
+		break;
+	case FRAME_PING:
+		connection->ping_bytes += sizeof(*frame);
+		connection->owes_pong = true;
+		berth_connection_send_owed(connection);
+		break;
+	case FRAME_PONG:
+		connection->ping_bytes += sizeof(*frame);
 		break;
 	case FRAME_BYE:
 		note_first_dead(net->job, frame->value);

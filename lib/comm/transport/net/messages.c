@@ -516,4 +516,5 @@ const struct transport berth_transport_net = {
 	.announce_closure = berth_net_announce_closure,
 	.watch_closures = berth_net_watch_closures,
 	.read_closure = berth_net_read_closure,
+	.announce_lost_peer = berth_net_announce_lost_peer,
 };

@@ -110,6 +110,7 @@ bool berth_connection_note_read(struct connection *connection, ssize_t result)
 	return result > 0;
 }
 
+/* Returns whether anything came other than pings and their answers. */
 static bool finish_read(struct connection *connection, const struct transfer *transfer)
 {
 	const struct iovec *scratch = &transfer->vectors[transfer->count - 1];
@@ -126,8 +127,9 @@ static bool finish_read(struct connection *connection, const struct transfer *tr
 		bytes -= direct;
 	}
 	connection->has_more_input = bytes == scratch->iov_len;
+	connection->ping_bytes = 0;
 	parse_input(connection, scratch->iov_base, bytes, scratch->iov_base);
-	return true;
+	return transfer->result != connection->ping_bytes;
 }
 
 /*

@@ -212,16 +212,19 @@ bool berth_connection_receive_frames(struct connection *connection)
 	for (size_t total = 0; total < TURN_BYTES && connection->state == CONNECTION_OPEN;) {
 		struct incoming_frame incoming;
 		int ret = operations_of(connection)->peek(&connection->stream, &incoming);
+		bool is_news;
 
 		connection->has_more_input = false;
 		if (ret)
 			berth_connection_note_read(connection, ret);
 		/* A frame that cannot be taken yet is news too, since a receive may have room for
 		 * it. */
-		moved |= !ret && !connection->header_bytes;
+		is_news = !ret && !is_ping_or_pong(incoming.frame.kind);
+		moved |= is_news && !connection->header_bytes;
 		if (ret || !take_frame(connection, &incoming))
 			break;
-		moved = connection->has_more_input = true;
+		moved |= is_news;
+		connection->has_more_input = true;
 		connection->was_active = connection->received_data = true;
 		total += sizeof(incoming.frame) + incoming.frame.bytes;
 	}

@@ -14,6 +14,12 @@
  *
  * A host that is lost as a whole reports nothing. A broken connection may be the fault of either
  * end, so its neighbours only say that they suspect it. Each host then tries that host itself.
+ *
+ * While a reporter is stalled, the next rank of its host does its work as a standby, and the
+ * neighbours connect to that rank too.
+ *
+ * The reports also say which communicators a rank has closed, and which peers it has lost although
+ * other hosts may still reach them.
  */
 #include "engine.h"
 
@@ -48,6 +54,20 @@ static int reporter_of(const struct net *net, int host)
 		if (rank == job->rank || !has_left(&job->rank_slots[rank]))
 			return rank;
 	return -1;
+}
+
+/* Whether no lower rank of this host both runs and has not left. */
+static bool should_report(const struct net *net)
+{
+	const struct job *job = net->job;
+
+	for (int place = 0; place < job->hosts.place[job->rank]; place++) {
+		int rank = host_rank(&job->hosts, job->hosts.own, place);
+
+		if (!has_left(&job->rank_slots[rank]) && !berth_local_rank_is_stalled(net, rank))
+			return false;
+	}
+	return true;
 }
 
 /* The worst that has happened to any rank of @host, as far as this host knows. */
@@ -90,6 +110,36 @@ void berth_reports_note_suspect(struct net *net, int host, bool is_unreachable)
 	berth_net_wake_thread(net);
 }
 
+/* A word only ever grows, so it does not matter by which way or how often it arrives. */
+void berth_reports_note_lost_peer(struct net *net, int rank, uint32_t word)
+{
+	const struct job *job = net->job;
+	uint32_t *shared = &job->control_blocks[rank].lost_peers[lost_peer_slot(word)];
+	uint32_t old = load_relaxed(shared);
+
+	do {
+		if (word <= old)
+			return;
+	} while (!compare_exchange(shared, &old, word));
+	fetch_add(&job->header->lost_peers, 1);
+	berth_net_count_departure(net);
+}
+
+void berth_net_announce_lost_peer(struct job *job, int peer)
+{
+	struct net *net = job->net;
+
+	for (int slot = 0; slot < LOST_PEER_SLOTS; slot++) {
+		uint32_t word = load_relaxed(&job->control_blocks[job->rank].lost_peers[slot]);
+
+		if (word && lost_peer_of(word) == peer)
+			return;
+	}
+	net_lock(net);
+	berth_reports_note_lost_peer(net, job->rank, lost_peer_word(++net->announced_peers, peer));
+	net_unlock(net);
+}
+
 /* Collects the reports that have come about @host, and suspects it if it is lost without one. */
 static void collect_forwarded(struct net *net, int host)
 {
@@ -107,28 +157,46 @@ static void collect_forwarded(struct net *net, int host)
 		berth_reports_note_suspect(net, host, loss_on(job, host) == LOSS_UNREACHABLE);
 }
 
-/* A slot that has changed must be sent again on every connection. */
-static void collect_closures(struct net *net, int rank)
+/* The first kind of report of which there may be any. Most jobs have only exits. */
+static enum report_kind first_kind(const struct job *job)
 {
-	uint64_t *collected = net->collected_closures + (size_t)rank * CLOSURE_SLOTS;
+	if (load_acquire(&job->header->lost_peers))
+		return REPORT_LOST_PEER;
+	return load_acquire(&job->header->closures) ? REPORT_CLOSURE : REPORT_EXIT;
+}
 
-	for (int slot = 0; slot < CLOSURE_SLOTS; slot++) {
-		uint64_t word = load_acquire(&net->job->control_blocks[rank].closed[slot]);
+/* For a kind of report that comes before REPORT_EXIT. */
+static uint64_t read_slot(const struct job *job, int rank, int kind)
+{
+	const struct control_block *control_block = &job->control_blocks[rank];
 
-		if (word == collected[slot])
+	return kind < REPORT_CLOSURE
+		       ? load_acquire(&control_block->lost_peers[kind - REPORT_LOST_PEER])
+		       : load_acquire(&control_block->closed[kind - REPORT_CLOSURE]);
+}
+
+/* A slot that has changed must be sent again on every connection. */
+static void collect_slots(struct net *net, int rank, enum report_kind first)
+{
+	uint64_t *collected = net->collected_slots + (size_t)rank * REPORT_EXIT;
+
+	for (int kind = first; kind < REPORT_EXIT; kind++) {
+		uint64_t word = read_slot(net->job, rank, kind);
+
+		if (word == collected[kind])
 			continue;
-		collected[slot] = word;
-		rank_bitmap_add(&net->reports.of[REPORT_CLOSURE + slot], rank);
+		collected[kind] = word;
+		rank_bitmap_add(&net->reports.of[kind], rank);
 		connection_for_each(connection, net)
 			if (connection->sent_reports)
-				rank_bitmap_remove(
-					&connection->sent_reports->of[REPORT_CLOSURE + slot], rank);
+				rank_bitmap_remove(&connection->sent_reports->of[kind], rank);
 	}
 }
 
 static void collect_reports(struct net *net)
 {
 	const struct job *job = net->job;
+	enum report_kind first;
 
 	host_for_each(rank, &job->hosts, job->hosts.own)
 		if (rank != job->rank && has_left(&job->rank_slots[rank]))
@@ -137,11 +205,10 @@ static void collect_reports(struct net *net)
 		if (host != job->hosts.own)
 			collect_forwarded(net, host);
 	/* These are read last, so that they include all that came before the exits above. */
-	if (!load_acquire(&job->header->closures))
-		return;
-	for (int rank = 0; rank < job->ranks; rank++)
+	first = first_kind(job);
+	for (int rank = 0; first < REPORT_EXIT && rank < job->ranks; rank++)
 		if (job_is_here(job, rank) || berth_reports_are_forwarded(net))
-			collect_closures(net, rank);
+			collect_slots(net, rank, first);
 }
 
 static struct frame describe_exit(const struct job *job, int rank)
@@ -169,6 +236,10 @@ static bool send_report(struct connection *connection, enum report_kind kind, in
 
 	if (kind == REPORT_EXIT)
 		frame = describe_exit(job, subject);
+	else if (kind < REPORT_CLOSURE)
+		frame = (struct frame){ .kind = FRAME_LOST_PEER,
+					.index = (uint32_t)read_slot(job, subject, kind),
+					.offset = subject };
 	else if (kind < REPORT_EXIT)
 		frame = berth_closure_describe(job, subject, kind - REPORT_CLOSURE);
 	return host == job->hosts.of[connection->peer] ||
@@ -178,7 +249,7 @@ static bool send_report(struct connection *connection, enum report_kind kind, in
 void berth_reports_send_on(struct connection *connection)
 {
 	const struct net *net = connection->net;
-	int first = load_acquire(&net->job->header->closures) ? REPORT_CLOSURE : REPORT_EXIT;
+	int first = first_kind(net->job);
 	size_t words = div_round_up(net->job->ranks, 64), backlog = connection->backlog;
 
 	if (connection->sent_bye || connection->state == CONNECTION_ENDED)
@@ -203,6 +274,55 @@ void berth_reports_send_on(struct connection *connection)
 		connection->is_corked = false;
 		berth_connections_flush(&connection, 1);
 	}
+}
+
+/* A standby asks for reports, since the peer may not have noticed the stall. */
+static void ask_for_reports(struct connection *connection)
+{
+	if (connection->net->is_standby && connection->state == CONNECTION_OPEN &&
+	    !connection->sent_standby && !connection->sent_bye)
+		connection->sent_standby = berth_connection_send(
+			connection, (struct frame){ .kind = FRAME_STANDBY }, NULL, SEND_NOW);
+}
+
+static bool has_unreported_death(const struct job *job, int host)
+{
+	host_for_each(rank, &job->hosts, host)
+		if (rank_is_gone(&job->rank_slots[rank]) &&
+		    rank_exit_error(&job->rank_slots[rank]) == -ECONNRESET &&
+		    !load_acquire(&job->control_blocks[rank].reported_exit))
+			return true;
+	return false;
+}
+
+/*
+ * If the peer has stalled, connects to the ranks after it on its host, up to one that answers. If
+ * none does, that host cannot report its deaths, and the other hosts must find them by themselves.
+ */
+static void watch_standbys(struct connection *connection)
+{
+	struct net *net = connection->net;
+	const struct job *job = net->job;
+	int host = job->hosts.of[connection->peer];
+
+	ask_for_reports(connection);
+	host_for_each(rank, &job->hosts, host) {
+		struct connection *next = &net->connections[rank];
+
+		if (rank <= connection->peer || has_left(&job->rank_slots[rank]) ||
+		    next->was_refused || next->state == CONNECTION_ENDED)
+			continue;
+		if (!berth_connection_is_stalled(connection))
+			return;
+		connection = next;
+		berth_connection_request(connection);
+		ask_for_reports(connection);
+		if (connection->state == CONNECTION_OPEN)
+			berth_reports_send_on(connection);
+	}
+	if (berth_reports_are_forwarded(net) && has_unreported_death(job, host) &&
+	    berth_connection_is_stalled(connection))
+		berth_reports_note_suspect(net, host, false);
 }
 
 static void connect_as_reporter(struct connection *connection)
@@ -230,26 +350,6 @@ static void connect_to_survivors(struct net *net, int host, int reporter)
 	}
 }
 
-/* Stays connected to the reporter of @host, and returns the connection. NULL means it has none. */
-static struct connection *watch_host(struct net *net, int host)
-{
-	int reporter = reporter_of(net, host);
-	struct connection *connection = reporter < 0 ? NULL : &net->connections[reporter];
-
-	if (!connection || connection->sent_bye)
-		return connection;
-	/* Without that connection, no departure on that host might ever be reported. */
-	if (connection->failed_locally) {
-		berth_net_note_unreachable(net, host);
-		return NULL;
-	}
-	if (!net->phase && reporter != host_rank(&net->job->hosts, host, 0))
-		connect_to_survivors(net, host, reporter);
-	connect_as_reporter(connection);
-	berth_reports_send_on(connection);
-	return connection;
-}
-
 /*
  * Connects to a host that has given no sign of a fault. If a port there refuses, its rank has
  * probably closed, and the report of that is on its way through other hosts. So that report is
@@ -270,9 +370,34 @@ static struct connection *watch_healthy_host(struct net *net, int host)
 		}
 		berth_connection_request(connection);
 		berth_reports_send_on(connection);
+		watch_standbys(connection);
 		return connection;
 	}
 	return NULL;
+}
+
+/* Stays connected to the reporter of @host, and returns the connection. NULL means it has none. */
+static struct connection *watch_host(struct net *net, int host)
+{
+	int reporter = reporter_of(net, host);
+	struct connection *connection = reporter < 0 ? NULL : &net->connections[reporter];
+
+	if (!connection || connection->sent_bye)
+		return connection;
+	/* The report that says why a port is closed may have gone to the stalled rank. */
+	if (net->is_standby)
+		return watch_healthy_host(net, host);
+	/* Without that connection, no departure on that host might ever be reported. */
+	if (connection->failed_locally) {
+		berth_net_note_unreachable(net, host);
+		return NULL;
+	}
+	if (!net->phase && reporter != host_rank(&net->job->hosts, host, 0))
+		connect_to_survivors(net, host, reporter);
+	connect_as_reporter(connection);
+	berth_reports_send_on(connection);
+	watch_standbys(connection);
+	return connection;
 }
 
 static void watch_neighbour(struct net *net, int host)
@@ -359,8 +484,11 @@ void berth_reports_send(struct net *net, bool has_departures)
 	const struct job *job = net->job;
 
 	net->successor = NULL;
-	if (reporter_of(net, job->hosts.own) != job->rank)
+	if (!should_report(net)) {
+		net->is_reporter = false;
 		return;
+	}
+	net->is_standby = reporter_of(net, job->hosts.own) != job->rank;
 	if (has_departures || !net->is_reporter)
 		collect_reports(net);
 	net->is_reporter = true;
@@ -369,4 +497,7 @@ void berth_reports_send(struct net *net, bool has_departures)
 		watch_successor(net);
 	if (!net->phase)
 		try_suspects(net);
+	connection_for_each(connection, net)
+		if (connection->peer_is_standby)
+			berth_reports_send_on(connection);
 }

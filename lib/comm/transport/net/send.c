@@ -201,6 +201,8 @@ void berth_connection_send_owed(struct connection *connection)
 		connection->owes_withdrawal = false;
 	while (connection->owed_fences && send_control(connection, FRAME_FENCED))
 		connection->owed_fences--;
+	if (connection->owes_pong && (connection->sent_bye || send_control(connection, FRAME_PONG)))
+		connection->owes_pong = false;
 	if (connection->consumed - connection->reported >= connection->net->credit / 2)
 		send_control(connection, FRAME_CREDIT);
 	berth_connection_flush_in_background(connection);
