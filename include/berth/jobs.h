@@ -47,9 +47,9 @@ struct berth_jobs_info {
 BERTH_API int berth_jobs_get_info(const struct berth_jobs *jobs, struct berth_jobs_info *info);
 
 enum berth_job_kind {
-	BERTH_KIND_JOB = 1,
-	BERTH_KIND_CHANNEL = 2,
-	BERTH_KIND_REGION = 3,
+	BERTH_JOB_KIND_JOB = 1,
+	BERTH_JOB_KIND_CHANNEL = 2,
+	BERTH_JOB_KIND_REGION = 3,
 };
 
 struct berth_job_info {

@@ -85,7 +85,7 @@ BERTH_API int berth_comm_grow(struct berth_comm *comm, const struct berth_grow_o
 BERTH_API int berth_comm_newcomers(struct berth_comm *comm, const struct berth_store *store);
 
 /* For berth_comm_opts.rank: the lowest original rank that no member has. */
-#define BERTH_ANY_RANK (-1)
+#define BERTH_FREE_RANK (-1)
 
 /*
  * Joins a running job as a newcomer, and waits until its ranks grow. Give the job name, group,
@@ -93,7 +93,7 @@ BERTH_API int berth_comm_newcomers(struct berth_comm *comm, const struct berth_s
  * the job. @opts->ranks is not used.
  *
  * The rank in @opts, or else the launcher's, becomes the caller's original rank. Without either,
- * or if the launcher has started only this process, it is BERTH_ANY_RANK. If a member that is not
+ * or if the launcher has started only this process, it is BERTH_FREE_RANK. If a member that is not
  * gone has that number when the job grows, this gives -EEXIST. After a timeout the caller is no
  * longer there, and may try again.
  *

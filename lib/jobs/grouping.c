@@ -35,7 +35,7 @@ static bool belongs_to(const struct berth_jobs *jobs, const struct listed_job *j
 
 	if (header->kind != first->kind)
 		return false;
-	if (header->kind != BERTH_KIND_JOB)
+	if (header->kind != BERTH_JOB_KIND_JOB)
 		return header->id == first->id && header->ranks == first->ranks;
 	if (header->ranks != first->ranks || strcmp(header->name, first->name) != 0 ||
 	    strcmp(header->group, first->group) != 0 || job->ranks[header->rank].record)
@@ -68,7 +68,7 @@ static int add_job(struct berth_jobs *jobs, const struct record_copy *first)
 
 	if (ret)
 		return ret;
-	if (first->header->kind == BERTH_KIND_JOB) {
+	if (first->header->kind == BERTH_JOB_KIND_JOB) {
 		job.rank_count = first->header->ranks;
 		job.ranks = calloc(job.rank_count, sizeof(*job.ranks));
 		if (!job.ranks)
@@ -85,7 +85,7 @@ static int add_rank(struct listed_job *job, const struct record_copy *record)
 	const struct record_header *header = record->header;
 	int ret;
 
-	if (header->kind == BERTH_KIND_JOB) {
+	if (header->kind == BERTH_JOB_KIND_JOB) {
 		job->ranks[header->rank].record = record;
 		return 0;
 	}
@@ -93,7 +93,7 @@ static int add_rank(struct listed_job *job, const struct record_copy *record)
 	if (ret)
 		return ret;
 	job->ranks[job->rank_count] = (struct listed_rank){
-		.rank = header->kind == BERTH_KIND_REGION ? job->rank_count : header->rank,
+		.rank = header->kind == BERTH_JOB_KIND_REGION ? job->rank_count : header->rank,
 		.record = record,
 	};
 	job->rank_count++;

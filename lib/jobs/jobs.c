@@ -204,7 +204,7 @@ int berth_jobs_rank(const struct berth_jobs *jobs, int job, int index, struct be
 
 static bool has_joined(const struct listed_rank *rank)
 {
-	return rank->record && rank->record->header->kind == BERTH_KIND_JOB &&
+	return rank->record && rank->record->header->kind == BERTH_JOB_KIND_JOB &&
 	       rank->record->header->id;
 }
 

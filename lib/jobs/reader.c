@@ -23,11 +23,11 @@ static size_t used_bytes(const struct record_header *header)
 {
 	bool has_rank = header->rank >= 0 && header->rank < header->ranks;
 
-	if (header->kind == BERTH_KIND_JOB && has_rank && header->ranks <= BERTH_RANKS_MAX)
+	if (header->kind == BERTH_JOB_KIND_JOB && has_rank && header->ranks <= BERTH_RANKS_MAX)
 		return rank_record_bytes(header->ranks);
-	if (header->kind == BERTH_KIND_CHANNEL && has_rank && header->ranks <= MAX_RECORD_RANKS)
+	if (header->kind == BERTH_JOB_KIND_CHANNEL && has_rank && header->ranks <= MAX_RECORD_RANKS)
 		return sizeof(struct channel_record);
-	return header->kind == BERTH_KIND_REGION ? sizeof(*header) : 0;
+	return header->kind == BERTH_JOB_KIND_REGION ? sizeof(*header) : 0;
 }
 
 static bool is_same_record(const struct record_header *one, const struct record_header *other)
@@ -91,7 +91,7 @@ static int add_record(struct berth_jobs *jobs, int process, int fd, size_t offse
 		free(copy.header);
 		return 0;
 	}
-	if (header->kind == BERTH_KIND_JOB)
+	if (header->kind == BERTH_JOB_KIND_JOB)
 		clean_peers((struct rank_record *)copy.header);
 	jobs->records[jobs->record_count++] = copy;
 	return 0;

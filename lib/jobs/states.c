@@ -81,13 +81,13 @@ static int read_current(const struct berth_jobs *jobs, struct listed_rank *rank)
 	size_t count = 0;
 	int ret = 0;
 
-	if (header->kind == BERTH_KIND_JOB) {
+	if (header->kind == BERTH_JOB_KIND_JOB) {
 		const struct wait_table *table =
 			&rank_record_of(rank->record)->tables[header->tables_written & 1];
 
 		waits = table->waits;
 		count = min_size(table->count, MAX_WAITS);
-	} else if (header->kind == BERTH_KIND_CHANNEL) {
+	} else if (header->kind == BERTH_JOB_KIND_CHANNEL) {
 		waits = &((const struct channel_record *)header)->wait;
 		count = 1;
 	}
@@ -388,7 +388,7 @@ int berth_job_find_states(struct berth_jobs *jobs, struct listed_job *job)
 	rank_for_each(rank, job)
 		if (!ret && rank->record)
 			ret = read_own_state(jobs, rank);
-	if (!ret && job->first->header->kind == BERTH_KIND_JOB)
+	if (!ret && job->first->header->kind == BERTH_JOB_KIND_JOB)
 		ret = read_reports(jobs, job) ?: complete_waits(job);
 	rank_for_each(rank, job)
 		for (int i = 0; !ret && i < rank->current_count; i++)

@@ -138,7 +138,7 @@ static int add_record(struct berth_region *region, const char *name)
 			: berth_memfd_id(region->fd);
 	region->record->shared_bytes = region->memory.bytes;
 	region->record->node = region->node;
-	berth_record_publish(region->record, BERTH_KIND_REGION, name, NULL);
+	berth_record_publish(region->record, BERTH_JOB_KIND_REGION, name, NULL);
 	return 0;
 }
 

@@ -120,7 +120,7 @@ static int count_with(TESTER, struct record_header header, size_t bytes, size_t 
 
 TEST(a_record_with_a_bad_header_or_a_short_file_is_left_out)
 {
-	struct record_header valid = valid_header(BERTH_KIND_JOB, 0);
+	struct record_header valid = valid_header(BERTH_JOB_KIND_JOB, 0);
 	struct berth_jobs_info info = { .size = sizeof(info) };
 
 	ASSERT_EQ(1, COUNT_IF(rank, RANKS - 1));

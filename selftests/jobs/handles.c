@@ -22,7 +22,8 @@ TEST(a_region_is_listed_once_with_each_of_its_handles)
 	OK(berth_region_attach(unique_name(), &opts, PATIENCE, &by_name));
 	OK(berth_region_attach_fd(berth_region_fd(created), NULL, &by_fd));
 	ASSERT_EQ(1, take_snapshot());
-	CHECK(first_job(_metadata).kind == BERTH_KIND_REGION && first_job(_metadata).bytes == MIB);
+	CHECK(first_job(_metadata).kind == BERTH_JOB_KIND_REGION &&
+	      first_job(_metadata).bytes == MIB);
 	CHECK(rank_at(2).pid == getpid() && !rank_at(3).state);
 	berth_region_leave(created);
 	berth_region_close(by_fd);
@@ -114,7 +115,7 @@ TEST(a_channels_writer_waits_for_its_slowest_reader)
 	EVENTUALLY(announced(READY) == 3);
 	EVENTUALLY(take_snapshot_of(_metadata, shared->text) == 1 && waits(0, "send", "2") &&
 		   waits(1, "receive", "0") && is_running(2) && rank_at(2).operations == 1);
-	CHECK(first_job(_metadata).kind == BERTH_KIND_CHANNEL &&
+	CHECK(first_job(_metadata).kind == BERTH_JOB_KIND_CHANNEL &&
 	      first_job(_metadata).bytes == 16 * KIB);
 	ASSERT_EQ(rank_pids[2], rank_at(2).pid);
 	announce(GO_ON);

@@ -86,7 +86,7 @@ TEST_WITH_VICTIMS(several_newcomers_fill_the_gaps_and_then_add_ranks, 7, BIT(0) 
 		grow(_metadata, &comm, 4);
 	} else {
 		AWAIT(READY);
-		opts.rank = index == 6 ? 0 : index == 5 ? BERTH_ANY_RANK : index == 4 ? 9 : 0;
+		opts.rank = index == 6 ? 0 : index == 5 ? BERTH_FREE_RANK : index == 4 ? 9 : 0;
 		opts.flags = index == 3 ? 0 : BERTH_COMM_RANK;
 		comm = join_running_with(_metadata, opts);
 	}

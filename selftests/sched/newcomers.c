@@ -311,7 +311,7 @@ TEST_ROLES(a_spare_session_joins_in_lockstep, 4, 0, have(1, 2, 1, 0))
 {
 	if (role == 3) {
 		AWAIT(SENT);
-		start_as_newcomer(_metadata, BERTH_ANY_RANK);
+		start_as_newcomer(_metadata, BERTH_FREE_RANK);
 		round_trip(_metadata, 30, 0, NULL);
 		return;
 	}
@@ -348,7 +348,7 @@ TEST_ROLES(a_dropped_session_is_replaced_even_if_it_is_stuck, 3, 0, have(1, 1, 0
 {
 	if (role == 2) {
 		AWAIT(GO);
-		start_as_newcomer(_metadata, BERTH_ANY_RANK);
+		start_as_newcomer(_metadata, BERTH_FREE_RANK);
 		round_trip(_metadata, 1, 0, NULL);
 		thaw(1);
 		return;

@@ -69,7 +69,7 @@ static json_t *job_to_json(const struct job *job, bool all_pairs)
 {
 	struct berth_rank_info beyond = { .size = sizeof(beyond) };
 	bool is_small = berth_jobs_rank(job->snapshot, job->index, MOST_IDLE_PEERS, &beyond);
-	char *verdict = job->info.kind == BERTH_KIND_REGION ? NULL : write_verdict(job);
+	char *verdict = job->info.kind == BERTH_JOB_KIND_REGION ? NULL : write_verdict(job);
 	json_t *ranks = json_array(), *sentences = json_array();
 	char id[24];
 
@@ -83,8 +83,8 @@ static json_t *job_to_json(const struct job *job, bool all_pairs)
 	return json_pack("{ss so so ss? so so so}", "kind", kind_name(job), "name",
 			 json_text(job->info.name), "group", json_unless_empty(job->info.group),
 			 "id", job->info.id ? id : NULL, "bytes",
-			 job->info.kind == BERTH_KIND_JOB ? json_null()
-							  : json_count(job->info.bytes),
+			 job->info.kind == BERTH_JOB_KIND_JOB ? json_null()
+							      : json_count(job->info.bytes),
 			 "ranks", ranks, "verdict", sentences);
 }
 

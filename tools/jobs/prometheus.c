@@ -17,7 +17,7 @@ static void begin_sample(const char *name, const struct job *job)
 
 static void print_size(const char *name, const struct job *job)
 {
-	if (job->info.kind == BERTH_KIND_JOB)
+	if (job->info.kind == BERTH_JOB_KIND_JOB)
 		return;
 	begin_sample(name, job);
 	printf("} %llu\n", (unsigned long long)job->info.bytes);
@@ -30,7 +30,8 @@ static void print_state_counts(const char *name, const struct job *job)
 	for_each_rank(rank, job)
 		counts[rank.info.state < ARRAY_SIZE(counts) ? rank.info.state : 0]++;
 	for (size_t state = BERTH_RANK_RUNNING; state < ARRAY_SIZE(counts); state++) {
-		if (!counts[state] && (job->info.kind != BERTH_KIND_JOB || state > BERTH_RANK_DEAD))
+		if (!counts[state] &&
+		    (job->info.kind != BERTH_JOB_KIND_JOB || state > BERTH_RANK_DEAD))
 			continue;
 		begin_sample(name, job);
 		printf(",state=\"%s\"} %d\n", state_name(state), counts[state]);
@@ -162,7 +163,7 @@ static void print_family(const struct family *family, const struct job *job)
 	}
 	/* Each host's collector reports its own ranks. */
 	for_each_rank(rank, job)
-		if (job->info.kind != BERTH_KIND_REGION && rank.info.state != BERTH_RANK_REMOTE)
+		if (job->info.kind != BERTH_JOB_KIND_REGION && rank.info.state != BERTH_RANK_REMOTE)
 			family->of_rank(
 				&(struct sample){ family->name, job, rank.index, &rank.info });
 }
@@ -172,7 +173,7 @@ void print_job_metrics(const struct berth_jobs *jobs)
 	int count = 0;
 
 	for_each_job(job, jobs)
-		count += job.info.kind == BERTH_KIND_JOB;
+		count += job.info.kind == BERTH_JOB_KIND_JOB;
 	begin_family("jobs", "Jobs that this user can see.");
 	printf("berth_jobs %d\n", count);
 	for (size_t i = 0; i < ARRAY_SIZE(families); i++) {

@@ -19,7 +19,7 @@ static void print_title(const struct job *job)
 	printf("%s %s", kind_name(job), *job->info.name ? escaped(job->info.name) : "with no name");
 	if (*job->info.group)
 		printf(", group %s", escaped(job->info.group));
-	if (job->info.kind == BERTH_KIND_JOB)
+	if (job->info.kind == BERTH_JOB_KIND_JOB)
 		printf(": %d rank%s%s", count, plural(count), job->info.id ? "" : ", forming");
 	else
 		printf(": %s", human_bytes(job->info.bytes));
@@ -81,7 +81,7 @@ static void print_operations(const struct job *job, int index, const struct bert
 		       last.error && last.flags & BERTH_OPERATION_IS_WAIT ? "a wait for " : "",
 		       operation_words(&last).text, last.error ? ", which failed" : "",
 		       duration_words(last.age_ns - last.duration_ns).text);
-	else if (job->info.kind == BERTH_KIND_CHANNEL)
+	else if (job->info.kind == BERTH_JOB_KIND_CHANNEL)
 		printf("after %llu messages", (unsigned long long)rank->operations);
 	else
 		putchar('-');
@@ -125,7 +125,8 @@ static void print_ranks(const struct job *job)
 			snprintf(pid, sizeof(pid), "%d", rank.info.pid);
 		column = printf(
 			"  %9s %8s  %-*s  %-*s  %-*s  ",
-			job->info.kind == BERTH_KIND_CHANNEL && !rank.info.rank ? "writer" : number,
+			job->info.kind == BERTH_JOB_KIND_CHANNEL && !rank.info.rank ? "writer"
+										    : number,
 			pid, command_width, *rank.info.command ? escaped(rank.info.command) : "-",
 			place_width, place_words(&rank.info).text, state_width,
 			state_name(rank.info.state));
@@ -215,10 +216,10 @@ static void print_holders(const struct job *job)
 static void print_job(const struct job *job, bool all_pairs)
 {
 	print_title(job);
-	if (job->info.kind == BERTH_KIND_REGION)
+	if (job->info.kind == BERTH_JOB_KIND_REGION)
 		print_holders(job);
 	putchar('\n');
-	if (job->info.kind == BERTH_KIND_REGION)
+	if (job->info.kind == BERTH_JOB_KIND_REGION)
 		return;
 	print_ranks(job);
 	print_pairs(job, all_pairs);
@@ -230,11 +231,11 @@ void print_jobs(const struct berth_jobs *jobs, bool all_pairs)
 {
 	int printed = 0;
 
-	for (uint32_t kind = BERTH_KIND_REGION; kind >= BERTH_KIND_JOB; kind--) {
+	for (uint32_t kind = BERTH_JOB_KIND_REGION; kind >= BERTH_JOB_KIND_JOB; kind--) {
 		for_each_job(job, jobs) {
 			if (job.info.kind != kind)
 				continue;
-			if (printed++ && kind != BERTH_KIND_REGION)
+			if (printed++ && kind != BERTH_JOB_KIND_REGION)
 				putchar('\n');
 			print_job(&job, all_pairs);
 		}

@@ -166,7 +166,7 @@ int write_trace(const struct berth_jobs *jobs, const char *path)
 		trace.origin_age_ns = find_oldest(&job, trace.origin_age_ns);
 	for_each_job(job, jobs)
 		for_each_rank(rank, &job)
-			if (has_memory && job.info.kind != BERTH_KIND_REGION &&
+			if (has_memory && job.info.kind != BERTH_JOB_KIND_REGION &&
 			    has_record(&rank.info))
 				has_memory = add_rank(&trace, &job, rank.index, &rank.info);
 	status = has_memory ? write_json(json, path) : complain(EXIT_FAILED, "out of memory");

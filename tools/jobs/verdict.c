@@ -47,7 +47,7 @@ static const char *separator(int index, int count, const char *last)
 
 static bool is_channel(const struct verdict *verdict)
 {
-	return verdict->job->info.kind == BERTH_KIND_CHANNEL;
+	return verdict->job->info.kind == BERTH_JOB_KIND_CHANNEL;
 }
 
 /* Writes "rank 2", "ranks 0, 1 and 3" or "ranks 0-6,8-63". */

@@ -4,9 +4,9 @@
 
 const char *kind_name(const struct job *job)
 {
-	return job->info.kind == BERTH_KIND_JOB	      ? "job"
-	       : job->info.kind == BERTH_KIND_CHANNEL ? "channel"
-						      : "region";
+	return job->info.kind == BERTH_JOB_KIND_JOB	  ? "job"
+	       : job->info.kind == BERTH_JOB_KIND_CHANNEL ? "channel"
+							  : "region";
 }
 
 const char *state_name(enum berth_rank_state state)

@@ -35,7 +35,7 @@ struct identity {
  */
 int berth_identify(struct berth_comm_opts *opts, struct identity *identity);
 
-/* The same for a newcomer. Its rank may end up BERTH_ANY_RANK, and it needs no number of ranks. */
+/* The same for a newcomer. Its rank may end up BERTH_FREE_RANK, and it needs no number of ranks. */
 int berth_identify_newcomer(struct berth_comm_opts *opts, struct identity *identity);
 
 /* join.c */

@@ -269,13 +269,13 @@ int berth_identify_newcomer(struct berth_comm_opts *opts, struct identity *ident
 		return ret;
 	/* A launcher that has started only this process says nothing about the running job. */
 	if (layout.ranks == 1)
-		layout = (struct layout){ .rank = BERTH_ANY_RANK, .one_host = !launch.address };
+		layout = (struct layout){ .rank = BERTH_FREE_RANK, .one_host = !launch.address };
 	ret = find_job(opts, identity, &launch, &layout);
 	if (ret)
 		return ret;
 	rank = opts->flags & BERTH_COMM_RANK ? opts->rank : layout.rank;
-	if (rank < BERTH_ANY_RANK || rank >= BERTH_RANKS_MAX)
-		return fail(-EINVAL, "a newcomer's rank is 0 to %d or BERTH_ANY_RANK, not %lld",
+	if (rank < BERTH_FREE_RANK || rank >= BERTH_RANKS_MAX)
+		return fail(-EINVAL, "a newcomer's rank is 0 to %d or BERTH_FREE_RANK, not %lld",
 			    BERTH_RANKS_MAX - 1, (long long)rank);
 	opts->rank = (int32_t)rank;
 	return 0;

@@ -17,7 +17,7 @@ int berth_channel_add_record(struct berth_channel *channel)
 	header->rank = (int32_t)(endpoint->service.rank_slot - channel->rank_slots);
 	header->ranks = (int32_t)channel->max_readers + 1;
 	header->node = berth_placement_node(&endpoint->placement);
-	berth_record_publish(header, BERTH_KIND_CHANNEL, channel->handle, NULL);
+	berth_record_publish(header, BERTH_JOB_KIND_CHANNEL, channel->handle, NULL);
 	return 0;
 }
 

@@ -36,7 +36,7 @@ void berth_activity_begin_join(struct worker *worker, const struct berth_comm_op
 	header->rank = worker->job.rank;
 	header->ranks = worker->job.ranks;
 	header->gpu = opts->flags & BERTH_COMM_GPU ? opts->gpu : -1;
-	berth_record_publish(header, BERTH_KIND_JOB, opts->job, opts->group);
+	berth_record_publish(header, BERTH_JOB_KIND_JOB, opts->job, opts->group);
 }
 
 static void name_transport(struct pair *pair)

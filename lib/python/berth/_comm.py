@@ -329,7 +329,7 @@ def join(
     )
     names = job, group, key, optional_path(socket_dir), address
     numbers = rank or 0, size or 0, spin or 0, node or 0
-    with renaming(BERTH_ANY_RANK="None"):
+    with renaming(BERTH_FREE_RANK="None"):
         handle = _core.comm_join(running, flags, *names, *numbers, *_functions_of(store), timeout)
     return Communicator(handle, store)
 

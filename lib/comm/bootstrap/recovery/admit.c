@@ -25,9 +25,9 @@ static void add_candidates(struct candidates *candidates, int holder,
 /* Returns the number that a newcomer gets, or -1. */
 static int take_number(struct rank_bitmap *taken, int wanted)
 {
-	int number = wanted == BERTH_ANY_RANK ? 0 : wanted;
+	int number = wanted == BERTH_FREE_RANK ? 0 : wanted;
 
-	while (wanted == BERTH_ANY_RANK && number < BERTH_RANKS_MAX - 1 &&
+	while (wanted == BERTH_FREE_RANK && number < BERTH_RANKS_MAX - 1 &&
 	       rank_bitmap_has(taken, number))
 		number++;
 	if (rank_bitmap_has(taken, number))
@@ -51,7 +51,7 @@ static int number_candidates(const struct consensus *consensus, const struct pla
 		for (uint32_t i = 0; i < growth->count; i++) {
 			int wanted = candidates->newcomers[i].rank;
 
-			if ((wanted == BERTH_ANY_RANK) != takes_any)
+			if ((wanted == BERTH_FREE_RANK) != takes_any)
 				continue;
 			growth->admissions[i].original_rank = take_number(&taken, wanted);
 			admitted += growth->admissions[i].original_rank >= 0;

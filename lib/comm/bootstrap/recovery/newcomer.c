@@ -16,13 +16,13 @@ int berth_arrival_accept(struct arrival *arrival, const struct invitation *invit
 	bool is_unsure;
 	int ret;
 
-	if (invitation->rank == -1 && arrival->opts.rank == BERTH_ANY_RANK)
+	if (invitation->rank == -1 && arrival->opts.rank == BERTH_FREE_RANK)
 		return fail(-EEXIST, "job \"%s\" has %d ranks already, which is the most",
 			    arrival->opts.job, BERTH_RANKS_MAX);
 	if (invitation->rank == -1)
 		return fail(
 			-EEXIST,
-			"rank %d of job \"%s\" is taken; give the number of a rank that is gone, a new number, or BERTH_ANY_RANK",
+			"rank %d of job \"%s\" is taken; give the number of a rank that is gone, a new number, or BERTH_FREE_RANK",
 			arrival->opts.rank, arrival->opts.job);
 	if (!is_valid(invitation))
 		return fail(-EPROTO, "job \"%s\" sent an invalid invitation", arrival->opts.job);

@@ -31,7 +31,7 @@ struct peer_table;
 
 struct newcomer {
 	uint64_t ticket;
-	int32_t rank; /* that it asks for, or BERTH_ANY_RANK */
+	int32_t rank; /* that it asks for, or BERTH_FREE_RANK */
 	uint32_t reserved;
 	unsigned char route[16]; /* the address at which it has reached the job */
 	struct peer_address address; /* where it listens in case it becomes rank 0 */
@@ -59,7 +59,7 @@ static inline bool is_valid_address(const struct peer_address *address)
 
 static inline bool is_valid_newcomer(const struct newcomer *newcomer)
 {
-	return newcomer->rank >= BERTH_ANY_RANK && newcomer->rank < BERTH_RANKS_MAX &&
+	return newcomer->rank >= BERTH_FREE_RANK && newcomer->rank < BERTH_RANKS_MAX &&
 	       is_valid_address(&newcomer->address);
 }
 
