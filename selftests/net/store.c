@@ -90,6 +90,14 @@ TEST(ranks_need_no_name_no_key_and_no_address)
 		run_processes(_metadata, RANKS, join_here);
 }
 
+TEST(jobs_of_one_rank_do_not_collide)
+{
+	struct berth_comm *first = join_with(_metadata, store_opts(0, 1));
+
+	berth_comm_close(join_with(_metadata, store_opts(0, 1)));
+	berth_comm_close(first);
+}
+
 TEST(a_key_that_the_user_gives_stays_out_of_the_store)
 {
 	struct berth_comm_opts opts;

@@ -345,10 +345,24 @@ static int try_joining(struct join *join)
 	return ret;
 }
 
+/* Jobs with different stores may have the same name, and one of a single rank has made no key. */
+static int name_rendezvous(struct join *join, const struct berth_comm_opts *opts)
+{
+	bool is_private = opts->store && !join->peer_table;
+	unsigned long long nonce = 0;
+	char group[BERTH_NAME_MAX + 1];
+	int ret = is_private ? berth_random_bytes(&nonce, sizeof(nonce)) : 0;
+
+	snprintf(group, sizeof(group), "%.100s@%016llx", opts->group ?: "", nonce);
+	return ret
+		       ?: berth_rendezvous_init(&join->rendezvous, RENDEZVOUS_JOB, opts->job,
+						is_private ? group : opts->group, opts->key,
+						opts->socket_dir);
+}
+
 static int join_host(struct join *join, const struct berth_comm_opts *opts)
 {
-	int ret = berth_rendezvous_init(&join->rendezvous, RENDEZVOUS_JOB, opts->job, opts->group,
-					opts->key, opts->socket_dir);
+	int ret = name_rendezvous(join, opts);
 	int64_t pause_ns = 0;
 
 	while (!ret && (ret = try_joining(join)) == -EAGAIN) {

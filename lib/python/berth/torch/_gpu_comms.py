@@ -13,7 +13,6 @@ from __future__ import annotations
 import logging
 import threading
 import time
-import uuid
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -30,11 +29,6 @@ if TYPE_CHECKING:
 _GROUP_TAG = 2
 _PAIR_TAG = 3
 _POLL_SECONDS = 0.002
-
-
-def job_name(size: int) -> str:
-    """A job of one rank meets by its name and not through its store, so that must be unique."""
-    return "torch" if size > 1 else f"torch-{uuid.uuid4().hex}"
 
 
 class _MessageStore:
@@ -99,7 +93,7 @@ class GpuComms:
         store = _MessageStore(group, ranks, tag)
         store.wait_for_all(group.timeout)
         flags = _core.COMM_RANK | _core.COMM_GPU
-        names = job_name(len(ranks)), None, None, None, None
+        names = "torch", None, None, None, None
         numbers = ranks.index(group.comm.rank), len(ranks), 0, 0
         meeting = store.set, store.get, group.timeout
         return Communicator(_core.comm_join(False, flags, *names, *numbers, *meeting, self.gpu))

@@ -21,7 +21,7 @@ from torch._C._distributed_c10d import Store
 
 from .._comm import Communicator, join
 from .._request import Request
-from ._gpu_comms import GpuComms, job_name
+from ._gpu_comms import GpuComms
 
 _FAILURE_TAG = 0
 _BARRIER_TAG = 1
@@ -81,7 +81,7 @@ class Group:
         rendezvous = _Rendezvous(store)
         try:
             size = len(global_ranks)
-            control = join(job_name(size), rank=rank, size=size, store=rendezvous, timeout=timeout)
+            control = join("torch", rank=rank, size=size, store=rendezvous, timeout=timeout)
             rendezvous.clear()
             return cls(control, global_ranks, timeout)
         except (OSError, ValueError) as error:
