@@ -70,6 +70,21 @@ WRAP(berth_endpoint_take_slot, struct endpoint *endpoint, struct slot_range slot
 	return ret;
 }
 
+static bool stops_in_handshake;
+
+typeof(berth_acceptor_read_hello) real_read_hello __asm__("__real_berth_acceptor_read_hello");
+typeof(berth_acceptor_read_hello) wrapped_read_hello __asm__("__wrap_berth_acceptor_read_hello");
+
+/* Only a rank that listens for newcomers greets with no number of ranks. */
+bool wrapped_read_hello(struct acceptor *acceptor, struct pending *pending)
+{
+	if (!acceptor->credentials->greeting.ranks && stops_in_handshake) {
+		announce(LISTENING);
+		raise(SIGSTOP);
+	}
+	return real_read_hello(acceptor, pending);
+}
+
 /* Runs the job once for each step of @victim_index, until that gets through. */
 static void strike_at_each_step(TESTER, child_fn fn, int processes, int victim_index, int signal)
 {
@@ -389,6 +404,41 @@ TEST(a_second_replacement_is_refused_only_once_the_first_has_joined)
 	start(_metadata, &processes, compete_for_a_rank, 0, 5);
 	ASSERT_EQ(1, __builtin_popcountll(finish(_metadata, &processes)));
 	ASSERT_EQ(1, announced(DONE));
+}
+
+static void stop_while_greeting(TESTER, int index)
+{
+	struct berth_comm *comm;
+
+	if (index == 3) {
+		AWAIT(LISTENING);
+		comm = join_running(0);
+		kill(shared->pids[0], SIGKILL);
+	} else {
+		stops_in_handshake = !index;
+		comm = join_all(index, 3);
+		if (!index) {
+			ASSERT_EQ(0, berth_comm_newcomers(comm, NULL));
+			announce(LISTENING);
+			for (;;)
+				pause();
+		}
+		leave_out_listener(_metadata, &comm);
+		grow(_metadata, &comm, 1);
+	}
+	HAS_MEMBERS(comm, FIRST(3));
+	berth_comm_close(comm);
+}
+
+TEST(a_newcomer_passes_over_a_listener_that_stops_during_their_handshake)
+{
+	struct processes processes = { 0 };
+
+	if (test_hosts() == 1)
+		SKIP(return, "it needs a job that was joined at an address");
+	NEEDS(robust_list);
+	start(_metadata, &processes, stop_while_greeting, 0, 4);
+	ASSERT_EQ(BIT(0), finish(_metadata, &processes));
 }
 
 TEST_HARNESS_MAIN

@@ -15,7 +15,10 @@ struct search {
 	struct notice absence; /* the last notice of missing ranks, if rank 0 has given up */
 };
 
-/* Once rank 0's greeting has come, only the join's timeout applies: many ranks may slow it down. */
+/*
+ * Once rank 0's greeting has come, only the join's timeout applies: many ranks may slow it down. A
+ * newcomer does not wait that long, because another rank takes over from a listener that stops.
+ */
 static int run_handshake(const struct peer_table *peer_table, struct handshake *handshake)
 {
 	struct join_deadline *deadline = peer_table->deadline;
@@ -25,9 +28,10 @@ static int run_handshake(const struct peer_table *peer_table, struct handshake *
 	int ret, interruption = -EINTR;
 
 	do {
+		bool is_patient = handshake->greeted && !peer_table->identity->is_for_newcomers;
+
 		ret = berth_await_readable(handshake->sock.fd,
-					   handshake->greeted ? end
-							      : (int64_t)min_size(attempt, end));
+					   is_patient ? end : (int64_t)min_size(attempt, end));
 		/*
 		 * Rank 0 may have counted this rank already, and would take a disconnection for a
 		 * death.
