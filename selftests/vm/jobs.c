@@ -134,6 +134,57 @@ TEST(a_rank_without_the_module_fails_a_join_that_has_begun_in_the_module)
 	run_processes(_metadata, 3, join_after_the_module);
 }
 
+static struct berth_comm_opts newcomer_opts(void)
+{
+	struct berth_comm_opts opts = job_opts(1, 2);
+
+	opts.key = KEY;
+	return opts;
+}
+
+static struct berth_comm *join_alone(TESTER)
+{
+	struct berth_comm_opts opts = job_opts(0, 1);
+
+	opts.key = KEY;
+	return join_with(_metadata, opts);
+}
+
+TEST(a_newcomer_without_the_module_is_told_that_its_job_has_it)
+{
+	struct berth_comm_opts opts = newcomer_opts();
+	struct berth_comm *comm = join_alone(_metadata), *joined;
+
+	ASSERT_EQ(0, berth_comm_newcomers(comm, NULL));
+	setenv("BERTH_MODULE", "off", 1);
+	FAILS(ENODEV, "this process does not use the kernel module",
+	      berth_comm_join_running(&opts, PATIENCE, &joined));
+	berth_comm_close(comm);
+}
+
+static void wait_in_the_module_first(TESTER, int index)
+{
+	struct berth_comm_opts opts = newcomer_opts();
+	struct berth_comm *comm;
+
+	if (index) {
+		FAILS(ENODEV, "job does not use the kernel module",
+		      berth_comm_join_running(&opts, PATIENCE, &comm));
+		announce(0);
+		return;
+	}
+	setenv("BERTH_MODULE", "off", 1);
+	comm = join_alone(_metadata);
+	EVENTUALLY(NOW(regions) == 1);
+	EVENTUALLY(!berth_comm_newcomers(comm, NULL) && announced(0));
+	berth_comm_close(comm);
+}
+
+TEST(a_newcomer_with_the_module_is_told_that_its_job_lacks_it)
+{
+	run_processes(_metadata, 2, wait_in_the_module_first);
+}
+
 static void meet_in_a_folder(RANK)
 {
 	CHECK(comm_info(_metadata, comm).flags & BERTH_COMM_IS_ADOPTED);

@@ -120,6 +120,8 @@ static int listen_by_name(struct origin *origin)
 	if (origin->waiting_list && berth_now_ns() < origin->listen_due_at)
 		return 0;
 	origin->listen_due_at = berth_deadline(WATCH_TICK_NS);
+	if (origin->waiting_list)
+		berth_waiting_shm_tell_module(origin->waiting_list);
 	if (origin->waiting_list && berth_waiting_shm_is_outdated(origin, origin->waiting_list))
 		close_list(origin);
 	return origin->waiting_list ? 0 : berth_waiting_shm_open(origin, &origin->waiting_list);

@@ -90,6 +90,8 @@ struct arrival {
 int berth_waiting_shm_open(struct origin *origin, struct waiting_list **list);
 /* Whether other processes would now find another list, so that this one must be opened again. */
 bool berth_waiting_shm_is_outdated(struct origin *origin, const struct waiting_list *list);
+/* A job without the kernel module tells the newcomers that wait in it that they wait in vain. */
+void berth_waiting_shm_tell_module(const struct waiting_list *list);
 int berth_waiting_shm_attempt(struct arrival *arrival);
 
 /* waiting_tcp.c, and newcomer_tcp.c for the last */

@@ -43,7 +43,9 @@ struct shm_list {
 	struct endpoint endpoint;
 	struct rendezvous rendezvous;
 	struct shared_list *shared;
+	int marker; /* by which processes without the kernel module find a list in it, or -1 */
 	bool is_named_in_module;
+	bool is_created_here;
 };
 
 static struct shared_list *shared_of(struct waiting_list *list)
@@ -118,8 +120,10 @@ static void shm_close(struct waiting_list *list, bool inherited)
 {
 	struct shm_list *own = container_of(list, struct shm_list, list);
 
-	if (!inherited)
+	if (!inherited) {
 		berth_service_stop(&own->endpoint.service, 0);
+		berth_private_fd_close(own->marker);
+	}
 	berth_endpoint_close(&own->endpoint, inherited);
 	free(own);
 }
@@ -186,15 +190,17 @@ static int open_list(const struct berth_comm_opts *opts, int number, struct shm_
 	if (!own)
 		return fail_no_memory();
 	own->list.ops = &shm_ops;
+	own->marker = -1;
 	endpoint = &own->endpoint;
 	ret = berth_endpoint_init(endpoint, false, &(int64_t){ 0 })
 		      ?: name_list(&own->rendezvous, opts, number);
 	ret = ret
 		      ?: berth_rendezvous_join(&own->rendezvous, berth_deadline(ANSWER_NS),
 					       &endpoint->server, &endpoint->arena.access);
+	own->is_created_here = endpoint->server;
 	if (!ret)
-		ret = endpoint->server ? create_list(endpoint)
-				       : attach_list(endpoint, own->rendezvous.title);
+		ret = own->is_created_here ? create_list(endpoint)
+					   : attach_list(endpoint, own->rendezvous.title);
 	if (ret) {
 		shm_close(&own->list, false);
 		return ret;
@@ -202,6 +208,8 @@ static int open_list(const struct berth_comm_opts *opts, int number, struct shm_
 	own->shared = (struct shared_list *)endpoint->arena.fixed.data;
 	own->is_named_in_module = endpoint_is_adopted(endpoint) &&
 				  (!endpoint->server || berth_server_holder(endpoint->server) >= 0);
+	if (own->is_named_in_module)
+		own->marker = berth_marker_open(&own->rendezvous);
 	*out = own;
 	return 0;
 }
@@ -254,6 +262,11 @@ bool berth_waiting_shm_is_outdated(struct origin *origin, const struct waiting_l
 	return unskip_lists(origin) || (own->is_named_in_module && !has_name_in_module(own));
 }
 
+void berth_waiting_shm_tell_module(const struct waiting_list *list)
+{
+	berth_marker_find(&container_of(list, struct shm_list, list)->rendezvous, 0);
+}
+
 /* It waits only once for each list whose holders are stopped. *@own stays NULL if all are. */
 static int open_first_list(struct origin *origin, int64_t deadline, struct shm_list **own)
 {
@@ -290,6 +303,7 @@ struct place {
 	const struct shm_list *own;
 	struct entry *entry;
 	uint64_t ticket;
+	const char *lacks_module; /* who does not use the kernel module, if the other side does */
 };
 
 static bool is_removed(void *arg)
@@ -305,14 +319,24 @@ static int poll_answer(void *arg)
 
 	if (load_acquire(&place->entry->word) == (place->ticket | ENTRY_ANSWERED))
 		return 0;
+	if (place->lacks_module)
+		return fail(
+			-ENODEV,
+			"%s does not use the kernel module, so the newcomer and the job cannot meet; give it /dev/berth, or set BERTH_SOCKET_DIR for both",
+			place->lacks_module);
 	return is_removed(arg) ? -EAGAIN : POLL_AGAIN;
 }
 
 static void check_name(void *arg)
 {
-	const struct place *place = arg;
+	struct place *place = arg;
+	const struct shm_list *own = place->own;
 
-	if (berth_waiting_shm_is_outdated(place->origin, &place->own->list))
+	if (own->marker >= 0 && berth_marker_take_rank(&own->rendezvous, own->marker) >= 0)
+		place->lacks_module = "the running job";
+	else if (own->is_created_here && berth_marker_find(&own->rendezvous, -1))
+		place->lacks_module = "this process";
+	if (berth_waiting_shm_is_outdated(place->origin, &own->list))
 		change_state(place->entry, place->ticket, ENTRY_WAITING, 0);
 }
 
@@ -362,7 +386,7 @@ static int await_answer(struct shm_list *own, const struct arrival *arrival, str
 
 int berth_waiting_shm_attempt(struct arrival *arrival)
 {
-	struct place place;
+	struct place place = { 0 };
 	struct join_watch watch = { is_removed, &place };
 	struct shm_list *own;
 	int ret = open_first_list(arrival->origin, arrival->deadline, &own);
