@@ -28,7 +28,7 @@ endif
 
 TVM_SOURCES := $(sort $(wildcard lib/compat/*.c))
 BINDING_SOURCES := $(sort $(wildcard lib/python/binding/*.c))
-LIB_SOURCES := $(filter-out $(TVM_SOURCES) $(BINDING_SOURCES),$(sort $(wildcard lib/*/*.c lib/*/*/*.c lib/*/*/*/*.c)))
+LIB_SOURCES := $(filter-out $(TVM_SOURCES) $(BINDING_SOURCES),$(sort $(wildcard lib/*/*.c lib/*/*/*.c lib/*/*/*/*.c lib/*/*/*/*/*.c)))
 TOOL_SOURCES := $(sort $(wildcard tools/*.c tools/*/*.c))
 LIB_OBJECTS := $(LIB_SOURCES:%.c=$(O)/obj/%.o)
 TVM_OBJECTS := $(TVM_SOURCES:%.c=$(O)/obj/%.o)

@@ -184,18 +184,6 @@ int berth_read_step_ns(int64_t *step_ns)
 	return ret;
 }
 
-/* A rank that is stuck may keep the address's own port, so newcomers also try the default ones. */
-static int add_default_ports(struct join_address *join_address, const unsigned char *hash)
-{
-	struct join_address portless;
-	int ret = berth_join_address_parse(&portless, "localhost", hash);
-
-	for (int i = 0; !ret && join_address->port_count < portless.port_count; i++)
-		if (portless.ports[i] != join_address->ports[0])
-			join_address->ports[join_address->port_count++] = portless.ports[i];
-	return ret;
-}
-
 static int prepare(struct peer_table *peer_table, const struct rendezvous *rendezvous,
 		   const char *address)
 {
@@ -219,8 +207,6 @@ static int prepare(struct peer_table *peer_table, const struct rendezvous *rende
 	       hash + (peer_table->identity->is_for_newcomers ? NAME_BYTES : 0), NAME_BYTES);
 	if (!ret)
 		ret = berth_join_address_parse(&peer_table->join_address, address, hash);
-	if (!ret && peer_table->identity->is_for_newcomers && !peer_table->opts->store)
-		ret = add_default_ports(&peer_table->join_address, hash);
 	if (!ret && !rendezvous->key.is_set)
 		return fail(
 			-ENOKEY,

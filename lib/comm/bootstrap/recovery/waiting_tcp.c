@@ -257,8 +257,9 @@ static void *serve(void *arg)
 }
 
 /*
- * Jobs at different ports may have the same name and key. So the port in the address goes into the
- * name that the handshake compares, and into the choice of the fallback ports.
+ * A rank that is stuck may keep the address's own port, so there are fallback ports too. Jobs at
+ * different ports may have the same name and key, so the address's port goes into the choice of
+ * those, and into the name that the handshake compares.
  */
 static int bind_name_to_port(struct peer_table *peer_table, uint16_t port)
 {

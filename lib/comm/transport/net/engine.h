@@ -338,10 +338,15 @@ bool berth_net_take_event(struct job *job);
 void berth_net_fence(struct job *job);
 
 void berth_connection_set_polled(struct connection *connection, bool is_polled);
+
+/* tick.c */
+
 int berth_tick_open(struct net *net);
 /* Makes net->timer readable when the next tick is due. */
 void berth_tick_arm(struct net *net);
 void berth_tick(struct net *net, int64_t now);
+/* Lets a caller that is polling do the tick itself, so that the network thread is not woken. */
+void berth_tick_postpone(struct net *net);
 
 /* thread.c */
 
@@ -518,7 +523,7 @@ void berth_closures_check(struct net *net, int rank);
 /* Sends this rank's closures, and tells the watches of those that have come. */
 void berth_closures_advance(struct net *net);
 
-/* stalls.c */
+/* reporting/stalls.c */
 
 /* Shows that this rank runs, and reads the heartbeats of the lower ranks of this host. */
 void berth_stalls_advance(struct net *net, int64_t now);
@@ -527,7 +532,7 @@ bool berth_local_rank_is_stalled(const struct net *net, int rank);
 /* It also pings the peer, so call it regularly. The connection must have been requested. */
 bool berth_connection_is_stalled(struct connection *connection);
 
-/* reporters.c. The first is an entry of the transport's table. */
+/* reporting/reporters.c. The first is an entry of the transport's table. */
 
 void berth_net_announce_lost_peer(struct job *job, int peer);
 

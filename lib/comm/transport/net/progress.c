@@ -1,14 +1,5 @@
 // SPDX-License-Identifier: MIT
-/*
- * Polling: a thread that waits reads the connections itself, which is faster than being woken.
- *
- * A periodic tick returns to the network thread the connections that the caller no longer polls,
- * and releases short frames that were held back. Waking the thread takes a CPU from some rank. So a
- * caller that is polling does the tick itself and postpones the thread's timer, as long as no
- * connection has to be returned.
- */
-#include <sys/timerfd.h>
-
+/* Polling: a thread that waits reads the connections itself, which is faster than being woken. */
 #include "engine.h"
 
 /* One poll in this many also reads the connections that are not being polled. */
@@ -26,52 +17,6 @@ void berth_connection_set_polled(struct connection *connection, bool is_polled)
 	store_relaxed(&net->polled_count, net->polled_count + (is_polled ? 1 : -1));
 	if (is_polled && net->is_sleeping)
 		berth_net_wake_thread(net);
-}
-
-int berth_tick_open(struct net *net)
-{
-	net->timer = berth_sock_of(private_fd(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC)));
-	if (net->timer.fd < 0 || timerfd_settime(net->timer.fd, 0, &(struct itimerspec){ 0 }, NULL))
-		return fail_errno("cannot set up a timerfd");
-	return 0;
-}
-
-/* Setting the timer also clears an earlier expiry, so it is never read. */
-void berth_tick_arm(struct net *net)
-{
-	struct itimerspec when = { .it_value = { .tv_sec = net->tick_at / BERTH_SEC,
-						 .tv_nsec = net->tick_at % BERTH_SEC } };
-
-	if (net->timer_at != net->tick_at)
-		timerfd_settime(net->timer.fd, TFD_TIMER_ABSTIME, &when, NULL);
-	net->timer_at = net->tick_at;
-}
-
-void berth_tick(struct net *net, int64_t now)
-{
-	for (int i = 0; i < net->active_count; i++) {
-		struct connection *connection = net->active[i];
-
-		if (!net->was_polled || !connection->was_active)
-			berth_connection_set_polled(connection, false);
-		connection->was_active = connection->is_corked = false;
-	}
-	net->was_polled = false;
-	net->tick_at = now + TICK_NS;
-}
-
-/* Lets a caller that is polling do the tick itself, so that the network thread is not woken. */
-static void postpone_tick(struct net *net)
-{
-	int64_t now = berth_now_ns();
-
-	if (net->tick_at - now > TICK_NS / 2)
-		return;
-	for (int i = 0; i < net->active_count; i++)
-		if (net->active[i]->is_polled && !net->active[i]->was_active)
-			return;
-	berth_tick(net, now);
-	berth_tick_arm(net);
 }
 
 bool berth_net_progress(struct job *job)
@@ -105,7 +50,7 @@ bool berth_net_progress(struct job *job)
 	moved = berth_connections_read(readers, count);
 	moved |= berth_connections_flush(net->active, net->active_count);
 	if (all && !moved && net->polled_count)
-		postpone_tick(net);
+		berth_tick_postpone(net);
 	net_unlock(net);
 	for (int i = 0; !moved && i < PAUSES_PER_POLL; i++)
 		cpu_relax();

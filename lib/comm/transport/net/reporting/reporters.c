@@ -21,7 +21,7 @@
  * The reports also say which communicators a rank has closed, and which peers it has lost although
  * other hosts may still reach them.
  */
-#include "engine.h"
+#include "../engine.h"
 
 /* Up to this many hosts are all neighbours, and nothing is forwarded. */
 #define MOST_FULLY_CONNECTED 8

@@ -6,7 +6,7 @@
  * other hosts see that it does not answer. A stalled rank is still alive, so a mistake only costs
  * a connection.
  */
-#include "engine.h"
+#include "../engine.h"
 
 /* If this rank's own checks are further apart, it was probably stopped along with the others. */
 #define LONGEST_STEP_NS (100 * BERTH_MSEC)
