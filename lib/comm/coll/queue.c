@@ -124,6 +124,7 @@ static bool advance(struct task *task)
 	struct queued_call *first;
 	bool moved = false;
 
+	/* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): TAILQ_REMOVE() has changed the head. */
 	while ((first = TAILQ_FIRST(&collective->queue)) && first->request) {
 		int ret = poll_first(collective, first);
 
