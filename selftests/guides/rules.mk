@@ -15,4 +15,4 @@ check-guides:
 # lint-python has ruff check this folder with the others.
 lint-python: lint-guides
 lint-guides: need-venv
-	$(if $(wildcard selftests/guides/*.py),MYPYPATH=lib/python $(VENV)/bin/python -m mypy $(wildcard selftests/guides/*.py))
+	MYPYPATH=lib/python $(VENV)/bin/python -m mypy selftests/guides/*.py

@@ -365,11 +365,7 @@ static void find_only_a_stuck_listener(TESTER, int index)
 		comm = join_running_with(_metadata, opts);
 		kill(shared->pids[0], SIGKILL);
 	} else {
-		comm = join_all_with(_metadata, opts);
-		if (!index)
-			fail_as_listener(_metadata, comm, listener_fault);
-		leave_out_listener(_metadata, &comm);
-		grow(_metadata, &comm, 1);
+		comm = grow_past_listener(_metadata, index, opts, listener_fault);
 	}
 	HAS_MEMBERS(comm, FIRST(3));
 	berth_comm_close(comm);

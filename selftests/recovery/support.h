@@ -136,6 +136,19 @@ static inline void leave_out_listener(TESTER, struct berth_comm **comm)
 	*comm = survivors;
 }
 
+/* The part of the first ranks: rank 0 fails as a listener, and the others take in a newcomer. */
+static inline struct berth_comm *grow_past_listener(TESTER, int rank, struct berth_comm_opts opts,
+						    enum listener_fault fault)
+{
+	struct berth_comm *comm = join_all_with(_metadata, opts);
+
+	if (!rank)
+		fail_as_listener(_metadata, comm, fault);
+	leave_out_listener(_metadata, &comm);
+	grow(_metadata, &comm, 1);
+	return comm;
+}
+
 /* Process 3 replaces rank 0 of three, which is killed only afterwards. */
 static inline void replace_the_listener(TESTER, int index, struct berth_comm_opts opts,
 					enum listener_fault fault)
@@ -148,11 +161,7 @@ static inline void replace_the_listener(TESTER, int index, struct berth_comm_opt
 			await_frozen(_metadata, 0);
 		comm = join_running_with(_metadata, opts);
 	} else {
-		comm = join_all_with(_metadata, opts);
-		if (!index)
-			fail_as_listener(_metadata, comm, fault);
-		leave_out_listener(_metadata, &comm);
-		grow(_metadata, &comm, 1);
+		comm = grow_past_listener(_metadata, index, opts, fault);
 	}
 	HAS_MEMBERS(comm, FIRST(3));
 	if (index == 3)
