@@ -25,7 +25,8 @@
  * ranks give device memory or none does. A reduction gives the same bits on a GPU as on the host. A
  * non-blocking collective starts when its stream reaches it, but does not block the stream. Ranks
  * that share several communicators must start their collectives on device memory in the same order
- * across all of them.
+ * across all of them. Ranks that share both a process and a GPU must use the non-blocking forms on
+ * a stream, and otherwise get -EDEADLK.
  */
 #ifndef BERTH_COLLECTIVE_H
 #define BERTH_COLLECTIVE_H

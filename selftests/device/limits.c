@@ -265,4 +265,30 @@ TEST_STAND_IN(two_ranks_of_one_process_may_share_a_queue_and_a_timeout_says_so)
 	run_gpu_job_in_threads(_metadata, 2, send_behind_the_receive);
 }
 
+static void gather_in_one_queue(RANK)
+{
+	static const size_t sizes[] = { SHORT_BYTES, MEDIUM_BYTES };
+
+	for (size_t i = 0; i < ARRAY_SIZE(sizes); i++) {
+		char *own = BUFFER(sizes[i], rank), *all = BUFFER(ranks * sizes[i], ranks);
+		struct berth_request *request;
+
+		BARRIER();
+		FAILS(EDEADLK, "use its non-blocking form",
+		      berth_allgather(comm, own, all, sizes[i], &on_stream, PATIENCE));
+		OK(berth_iallgather(comm, own, all, sizes[i], &on_stream, &request));
+		OK(berth_request_wait(&request, NULL, PATIENCE));
+		for (int peer = 0; peer < ranks; peer++)
+			HOLDS(all + peer * sizes[i], sizes[i], peer);
+	}
+}
+
+TEST_STAND_IN(ranks_of_one_process_and_gpu_may_run_only_collectives_that_hold_no_stream)
+{
+	use_one_queue();
+	ranks_share_a_gpu = true;
+	run_gpu_job_in_threads(_metadata, 2, gather_in_one_queue);
+	run_gpu_job_in_threads(_metadata, 3, gather_in_one_queue);
+}
+
 TEST_HARNESS_MAIN

@@ -176,6 +176,9 @@ TEST_ON(any_mix_of_calls_delivers_its_bytes, ON_CUDA | REAL_TOO)
 
 TEST_ON(so_it_does_between_threads_on_hip, ON_HIP | REAL_TOO)
 {
+	if (gpu_count() < RANKS)
+		SKIP(return,
+			   "ranks of one process need a GPU each to hold streams in a collective");
 	run_gpu_job_in_threads(_metadata, RANKS, follow_script);
 }
 

@@ -111,15 +111,37 @@ static struct collective_op *create_staged(struct berth_comm *comm, const struct
 	return &staged->base;
 }
 
+/*
+ * Two ranks that hold their streams each wait for work of the other. In a hardware queue that they
+ * share, the work of the second would be behind the wait of the first.
+ */
+static int check_can_hold_stream(const struct berth_comm *comm)
+{
+	if (!comm->worker->job.device->shares_queues)
+		return 0;
+	for (int rank = 0; rank < comm->ranks; rank++) {
+		const struct fifo *fifo = rank == comm->rank ? NULL : link_to(comm, rank)->fifo;
+
+		if (fifo && fifo->shares_queues)
+			return fail(
+				-EDEADLK,
+				"ranks %d and %d share a process and a GPU, so a collective that holds their streams could deadlock; use its non-blocking form, or give each rank a GPU or a process of its own",
+				comm->rank, rank);
+	}
+	return 0;
+}
+
 int berth_stream_collective(struct berth_comm *comm, const struct call *call,
 			    const struct op_options *options, int64_t timeout_ns,
 			    struct berth_request **request)
 {
 	struct collective_op *collective;
-	int ret;
+	int ret = request ? 0 : check_can_hold_stream(comm);
 
 	if (options->captured)
-		return berth_captured_collective(comm, call, options->stream);
+		return ret ?: berth_captured_collective(comm, call, options->stream);
+	if (ret)
+		return berth_collective_refuse(comm, ret);
 	collective = (berth_direct_op_fits(comm, call) ? berth_direct_op_create : create_staged)(
 		comm, call, request, timeout_ns, &ret);
 	if (!collective)

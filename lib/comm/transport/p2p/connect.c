@@ -221,10 +221,9 @@ static int read_gpu_infos(struct connection *connection)
 
 /*
  * Ranks that share a process and a GPU share its hardware queues. One rank's wait then holds up
- * whatever the other has queued behind it, which may be the work that it is waiting for. That
- * cannot be told from a long wait for a slow peer, so it is not an error.
+ * whatever the other has queued behind it, which may be the work that it is waiting for.
  */
-static void warn_of_shared_queues(struct connection *connection)
+static void find_shared_queues(struct connection *connection)
 {
 	const struct descriptor *own = &connection->gpu_info->device_area;
 	struct rank_device *device = connection->device;
@@ -235,12 +234,11 @@ static void warn_of_shared_queues(struct connection *connection)
 		if (other->process != own->process ||
 		    memcmp(&other->gpu, &own->gpu, sizeof(own->gpu)) != 0)
 			continue;
-		device->shares_queues = true;
+		device->shares_queues = (*fifo)->shares_queues = true;
 		berth_log(
 			BERTH_LOG_WARNING,
-			"ranks %d and %d share a process and GPU %d, so their streams can deadlock in one hardware queue; give each rank a GPU or a process of its own",
+			"ranks %d and %d share a process and GPU %d, so each must queue a send or a put before the other queues the wait for it",
 			connection->job->rank, (*fifo)->link->peer, device->gpu->ordinal);
-		return;
 	}
 }
 
@@ -396,7 +394,7 @@ static int connect_members(struct connection *connection, int64_t deadline)
 	_Static_assert(PHASE_SENT + ARRAY_SIZE(phases) == PHASE_READY + 1, "one for each phase");
 	ret = ret ?: read_gpu_infos(connection);
 	if (!ret)
-		warn_of_shared_queues(connection);
+		find_shared_queues(connection);
 	ret = ret ?: choose_where_to_reduce(connection);
 	for (size_t i = 0; !ret && i < ARRAY_SIZE(phases); i++) {
 		for (struct fifo **fifo = connection->order; !ret && *fifo; fifo++)

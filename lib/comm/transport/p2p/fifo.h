@@ -57,6 +57,7 @@ struct fifo {
 	struct rank_device *device;
 	struct link *link;
 	bool is_p2p;
+	bool shares_queues; /* the peer is in this process, and uses the same GPU */
 	char reason[512];
 	struct block *gpu_info, *in_block, *out_block;
 	struct fifo_state *in_state, *out_state;
