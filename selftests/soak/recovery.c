@@ -102,8 +102,9 @@ static void describe(const struct round *round, struct job *copy)
 /* A rank that is killed never sees that the kills are over, so the last comparison has no loss. */
 static int work_on_copy(const struct round *round, struct job *job, struct progress *progress)
 {
-	static step_fn *const kinds[] = { step_stream, step_shift,  step_fan_in, step_tags,
-					  step_move,   step_reduce, step_window, step_groups };
+	static step_fn *const kinds[] = { step_stream,	  step_shift,  step_fan_in, step_tags,
+					  step_move,	  step_reduce, step_window, step_groups,
+					  step_in_flight, step_threads };
 	struct progress own = { progress->epoch + 1,
 				!control->kills_are_over || control->newcomers };
 	struct progress all;

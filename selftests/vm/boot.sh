@@ -30,10 +30,11 @@ arguments="console=ttyS0 quiet panic=-1 oops=panic no_timer_check tsc=reliable i
 arguments+=" slub_debug=FZPU,kmalloc-* cryptomgr.notests"
 # A CPU waits for others that the host may not be running: spare them the shootdowns, and be patient.
 arguments+=" numa_balancing=disable rcupdate.rcu_cpu_stall_timeout=300 watchdog_thresh=60"
+arguments+=" ONLY=${5:-} BERTH_TEST_SEED=${BERTH_TEST_SEED:-} SOAK_SECONDS=${SOAK_SECONDS:-}"
 rm -f "$results"
 timeout "${VM_SECONDS:-3000}" qemu-system-x86_64 -nodefaults -display none -no-reboot "${machine[@]}" \
 	-serial "file:$console" -serial "file:$results" -kernel "$kernel" -initrd "$initrd" \
-	-append "$arguments ONLY=${5:-} BERTH_TEST_SEED=${BERTH_TEST_SEED:-}" </dev/null 2>>"$console.qemu" || true
+	-append "$arguments" </dev/null 2>>"$console.qemu" || true
 
 if ! grep -q '^1\.\.' "$results" 2>/dev/null; then
 	{

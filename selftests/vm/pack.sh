@@ -9,7 +9,7 @@ trap 'rm -rf "$root"' EXIT
 chmod 755 "$root"
 
 # Files keep their paths, since tests know where the build is.
-mapfile -t files < <(realpath -s "$@" "$build"/examples/* "$build/bin/berth" "$build/lib/libberth.so.0" \
+mapfile -t files < <(realpath -s "$@" "$build"/examples/* "$build"/{bin/berth,soak/soak} "$build/lib/libberth.so.0" \
 	selftests/vm/guest-*.sh selftests/support/tap.sh selftests/abi/{keys.jq,baseline/status.keys} \
 	selftests/guides/{common,operator}.sh docs/guides/operator.md)
 # What guest-rdma.sh runs, and what that loads.

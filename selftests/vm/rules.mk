@@ -20,7 +20,7 @@ $(VM_RESULTS):
 	$(call say,GEN) echo 'ok 1 guests # SKIP they are x86-64, and this host is not' >$@
 endif
 
-.PHONY: kernels check-vm check-vm-debug lint-module FORCE
+.PHONY: kernels check-vm check-vm-debug soak-vm lint-module FORCE
 
 kernels: $(SERIES:%=$(KERNELS)/%/vmlinuz)
 
@@ -44,7 +44,7 @@ $(O)/vm/%/berth.ko: $(KERNELS)/%/vmlinuz Kbuild $(wildcard kmod/*) include/uapi/
 	+$(call say,KMOD) $(call module_for,$*,$*)
 
 $(O)/vm/root.cpio: $(O)/tests/net/choice $(O)/tests/ucx/zero_copy $(O)/bin/berth $(GUEST_PROGRAMS) $(EXAMPLES) \
-		$(O)/hosts/made $(wildcard selftests/vm/*.sh) selftests/abi/keys.jq selftests/abi/baseline/status.keys
+		$(O)/soak/soak $(O)/hosts/made $(wildcard selftests/vm/*.sh) selftests/abi/keys.jq selftests/abi/baseline/status.keys
 	$(call say,CPIO) selftests/vm/pack.sh $@ $(O) $(GUEST_PROGRAMS)
 
 # Guests are slow. The older kernel runs the tests whose subject is the module, and the newer runs all.
@@ -60,6 +60,13 @@ check-vm:
 check-vm-debug:
 	@$(MAKE) $(JOBS) $(O)/vm/debug.tap
 	@selftests/run.sh $(O)/vm/debug.tap
+
+soak-vm:
+	@$(MAKE) $(JOBS) $(O)/vm/6.12/berth.ko $(O)/vm/root.cpio
+	@SOAK_SECONDS=$(SOAK_SECONDS) VM_SECONDS=$$(($(SOAK_SECONDS) + 3000)) selftests/vm/boot.sh \
+		$(KERNELS)/6.12/vmlinuz $(O)/vm/6.12/berth.ko $(O)/vm/root.cpio $(O)/vm/soak.tap guest-soak
+	@sed -n 's/^soak: //p' $(O)/vm/soak.console
+	@selftests/run.sh $(O)/vm/soak.tap
 
 lint-module: kernels $(HARNESS)/checkpatch.pl
 	@echo checkpatch; $(HARNESS)/checkpatch.pl -q --no-tree --strict --show-types \
