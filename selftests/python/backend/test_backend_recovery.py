@@ -40,6 +40,26 @@ def test_the_survivors_shrink_the_default_group(rank, size, flags):
     dist.barrier()
 
 
+@on_ranks(4, backend=None, killed=[0, 3])
+def test_the_survivors_need_no_store_if_rank_0_served_it(rank, size):
+    if rank == 0:
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        job_file("port").write_text(str(store.port))
+    meet("serving")
+    if rank != 0:
+        store = dist.TCPStore("127.0.0.1", int(job_file("port").read_text()))
+    init(init_method=None, store=store)
+    lose(rank, [0])
+    dist.shrink_group([0])
+    assert total(rank, dist.new_group()) == 6
+    announce(f"summed {rank}")
+    if rank == 3:
+        wait_for("summed 1", "summed 2")
+        die()
+    dist.shrink_group([2], shrink_flags=SHRINK_ABORT)
+    assert total(rank) == 3
+
+
 @on_ranks(4, killed=[1, 2])
 def test_a_lost_rank_that_is_not_excluded_is_named(rank, size):
     lose(rank, [1, 2])
