@@ -518,6 +518,8 @@ size_t berth_page_bytes(void);
 int berth_memfd(const char *label, bool hugetlb);
 /* Returns a copy of @fd, or -1 with errno. A read-only copy needs /proc, or it is a plain one. */
 int berth_memfd_copy(int fd, bool read_only);
+/* Opens it again through /proc, as a separate read-only file. Returns the fd, or -1 with errno. */
+int berth_memfd_reopen(int fd);
 /* Makes the file at least @bytes long. */
 int berth_memfd_extend(int fd, uint64_t bytes);
 

@@ -24,14 +24,19 @@ int berth_memfd(const char *label, bool hugetlb)
 	return fd;
 }
 
+int berth_memfd_reopen(int fd)
+{
+	char path[32];
+
+	snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
+	return open(path, O_RDONLY | O_CLOEXEC);
+}
+
 /* Reopening the fd read-only keeps mprotect() from making a mapping writable. */
 int berth_memfd_copy(int fd, bool read_only)
 {
-	char path[32];
-	int copy;
+	int copy = read_only ? berth_memfd_reopen(fd) : -1;
 
-	snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
-	copy = read_only ? open(path, O_RDONLY | O_CLOEXEC) : -1;
 	return copy >= 0 ? copy : fcntl(fd, F_DUPFD_CLOEXEC, 0);
 }
 

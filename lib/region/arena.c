@@ -136,7 +136,7 @@ int berth_arena_claim(struct arena *arena, size_t bytes, uint64_t *offset)
 }
 
 /* A claimed range ends on a huge page boundary, but the hole may start anywhere in it. */
-static bool punch_hole(const struct arena *arena, uint64_t offset, size_t bytes)
+bool berth_arena_discard(const struct arena *arena, uint64_t offset, size_t bytes)
 {
 	uint64_t end = align_up(offset + bytes, berth_huge_page_bytes());
 
@@ -196,7 +196,7 @@ void berth_arena_release(struct arena *arena, uint64_t offset, size_t bytes)
 	struct free_range *range, *before = NULL;
 	struct free_range **at = &arena->free_ranges;
 
-	if (!punch_hole(arena, offset, bytes) && !zero_range(arena, offset, bytes))
+	if (!berth_arena_discard(arena, offset, bytes) && !zero_range(arena, offset, bytes))
 		return;
 	range = malloc(sizeof(*range));
 	if (!range)
@@ -243,5 +243,5 @@ void berth_extent_free(struct arena *arena, struct extent *extent)
 
 	berth_extent_leave(arena, extent);
 	if (old.data)
-		punch_hole(arena, old.offset, old.bytes);
+		berth_arena_discard(arena, old.offset, old.bytes);
 }

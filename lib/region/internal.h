@@ -149,6 +149,8 @@ size_t berth_arena_allocated(const struct arena *arena);
 
 /* Reserves a range of offsets, which reads as zero. The caller must still allocate it. */
 int berth_arena_claim(struct arena *arena, size_t bytes, uint64_t *offset);
+/* Frees the memory of a range, whoever has claimed it. Returns whether the kernel could. */
+bool berth_arena_discard(const struct arena *arena, uint64_t offset, size_t bytes);
 /* Frees a range that this process has claimed, for reuse. No process may touch it again. */
 void berth_arena_release(struct arena *arena, uint64_t offset, size_t bytes);
 /* @offset and @bytes may come from a peer: they are checked. */

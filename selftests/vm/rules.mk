@@ -6,7 +6,7 @@ SERIES := 6.1 6.12
 VM_SOURCES := $(sort $(wildcard selftests/vm/*.c))
 VM_PROGRAMS := $(VM_SOURCES:selftests/%.c=$(O)/tests/%)
 # With them go the tests that use the module, and those that need several nodes.
-GUEST_TESTS := $(addprefix $(O)/tests/,region/% comm/% jobs/% recovery/grow policy/binding pool/nodes)
+GUEST_TESTS := $(addprefix $(O)/tests/,region/% comm/% jobs/% recovery/grow recovery/windows policy/binding pool/nodes)
 GUEST_PROGRAMS := $(VM_PROGRAMS) $(filter $(GUEST_TESTS),$(TEST_PROGRAMS))
 VM_RESULTS := $(SERIES:%=$(O)/vm/%.tap)
 BUILD_TESTS += selftests/vm/backport.sh

@@ -40,6 +40,7 @@ static void destroy_worker(struct worker *worker, bool inherited)
 {
 	berth_origin_destroy(worker->origin, inherited);
 	berth_reclaim_close(worker);
+	berth_windows_stop_watching_holders(worker);
 	free(worker->streams);
 	berth_worker_destroy(worker, inherited);
 }

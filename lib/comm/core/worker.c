@@ -137,6 +137,8 @@ void berth_worker_watch(struct worker *worker)
 	berth_skip_stale_messages(worker);
 	if (!TAILQ_EMPTY(&worker->any_receives))
 		berth_receives_unstick(worker);
+	if (worker->check_held_windows)
+		worker->check_held_windows(worker);
 }
 
 static bool pair_is_ready(struct pair *pair)

@@ -78,6 +78,10 @@ struct worker {
 	int open_comms;
 	uint64_t last_window;
 	SLIST_HEAD(, closed_area) closed_areas;
+	SLIST_HEAD(, held_window) held_windows;
+	int64_t held_windows_due;
+	/* Frees those that no process holds any more. It is NULL while there are none. */
+	void (*check_held_windows)(struct worker *worker);
 	uint32_t closures_seen;
 	uint32_t remote_gone; /* as in the job, those that have been noted */
 	int departures, departures_when_armed;

@@ -40,6 +40,8 @@ void berth_window_expose(struct berth_window *window)
 	const struct window_part *part = &window->parts[comm->rank];
 	char *data = part->traits & PART_IS_OUTSIDE ? berth_parts_own(window) : part->data;
 
+	window->stamp = mix_bits(berth_now_ns()) | 1;
+	status_of(window, comm->rank)->stamp = window->stamp;
 	window->exposure = (struct exposure){
 		.node.key = WINDOW_KEY | ++comm->worker->last_window,
 		.data = data,
@@ -73,13 +75,14 @@ void berth_window_destroy(struct berth_window *window, bool free_memory)
 		berth_reclaim_later(comm, window->claimed, window->claimed_bytes);
 	if (!is_inherited(comm))
 		berth_extent_leave(&endpoint_of(comm)->arena, &window->memory);
+	berth_window_unlock(window);
 	berth_set_clear(&window->reported);
 	free(window);
 }
 
 static uint64_t *state_of(const struct berth_window *window, int rank)
 {
-	return window_line(window, rank, window->signals);
+	return &status_of(window, rank)->state;
 }
 
 /*
@@ -108,15 +111,20 @@ static bool close_and_see_if_last(const struct berth_window *window)
 void berth_window_leave(struct berth_window *window)
 {
 	struct berth_comm *comm = window->comm;
+	bool is_last = false;
 
 	if (window->closing)
 		window->closing(window->owner);
 	LIST_REMOVE(window, in_comm);
 	berth_window_stop_watching_forks(window);
-	/* No put from the network may be written once a peer can free the memory. */
-	if (!is_inherited(comm))
+	if (!is_inherited(comm)) {
+		/* No put from the network may be written once a peer can free the memory. */
 		job_expose(&comm->worker->job, &window->exposure, false);
-	berth_window_destroy(window, !is_inherited(comm) && close_and_see_if_last(window));
+		is_last = close_and_see_if_last(window);
+		if (!is_last)
+			berth_window_watch_holders(window);
+	}
+	berth_window_destroy(window, is_last);
 }
 
 /* The window's offsets are never reused, since no rank can tell when the memory is unmapped. */
@@ -130,6 +138,7 @@ void berth_window_detach(struct berth_window *window)
 		job_expose(&comm->worker->job, &window->exposure, false);
 		store_release(&comm->header->has_mappings, 1);
 		store_release(state_of(window, comm->rank), WINDOW_DETACHED);
+		berth_window_watch_holders(window);
 		berth_extent_unpin(&endpoint_of(comm)->arena, &window->memory);
 		host_for_each(rank, &comm->hosts, comm->hosts.own)
 			window->parts[rank].is_local = true;
@@ -142,7 +151,7 @@ void berth_window_detach(struct berth_window *window)
 	window->comm = NULL;
 }
 
-/* If a rank died with the window open, the memory is freed only with the rest of the job's. */
+/* If a rank has died with the window open, the workers' records in held.c free the memory. */
 void berth_window_close_detached(struct berth_window *window)
 {
 	bool is_last = window->ranks && window->generation == berth_fork_generation;
@@ -159,6 +168,7 @@ void berth_window_close_detached(struct berth_window *window)
 		madvise(window->memory.data, window->memory.bytes, MADV_REMOVE);
 	}
 	berth_extent_unmap(&window->memory);
+	berth_window_unlock(window);
 	free(window);
 }
 

@@ -23,12 +23,18 @@ struct window_part {
 	bool is_local; /* set when the window is detached: that rank is on this host */
 };
 
-/* The value of the line that follows a rank's signals. */
 enum window_state {
 	WINDOW_OPEN,
 	WINDOW_CLOSED,
 	WINDOW_DETACHED, /* the rank has closed the communicator, but still uses the memory */
 	WINDOW_FORKED, /* it is open, and a forked child may use it even after the rank's death */
+};
+
+/* The line that follows a rank's signals. */
+struct window_status {
+	uint64_t state;
+	uint64_t stamp; /* tells this window from a later one at the same offset; never 0 */
+	uint64_t has_lock; /* see fork.c */
 };
 
 struct berth_window {
@@ -52,7 +58,9 @@ struct berth_window {
 	void (*closing)(void *owner);
 	void *owner;
 	struct fallbacks fallbacks;
+	uint64_t stamp; /* as in its status */
 	bool outlives_comm;
+	void *lock_page; /* a mapping that keeps the lock of fork.c, or NULL */
 	LIST_ENTRY(berth_window) in_inheritable; /* if it does, until it is closed or detached */
 	/* These are set when it is detached. */
 	int rank, ranks;
@@ -70,11 +78,22 @@ struct berth_window {
 
 /*
  * A part is followed by its signals, one cache line each, and then by a line with the rank's
- * enum window_state.
+ * struct window_status.
  */
 static inline uint64_t *window_line(const struct berth_window *window, int rank, size_t index)
 {
 	return (uint64_t *)(window->memory.data + window->parts[rank].signals + index * CACHE_LINE);
+}
+
+static inline struct window_status *status_of(const struct berth_window *window, int rank)
+{
+	return (struct window_status *)window_line(window, rank, window->signals);
+}
+
+/* Where that is in the arena's file. */
+static inline uint64_t status_offset(const struct berth_window *window, int rank)
+{
+	return window->memory.offset + ((char *)status_of(window, rank) - window->memory.data);
 }
 
 /* Whether this rank's part is. */
@@ -112,6 +131,16 @@ bool berth_windows_signalled(struct berth_comm *comm);
 void berth_window_share_with_children(struct berth_window *window);
 /* Call it before any window is marked as closed or detached. */
 void berth_window_stop_watching_forks(struct berth_window *window);
+/* Whether the rank whose status is at @offset, or a child of it, may still map the window. */
+bool berth_window_is_locked(int memfd, uint64_t offset);
+/* Gives up this process's share of the lock. */
+void berth_window_unlock(struct berth_window *window);
+
+/* held.c */
+
+/* Has the worker free the window later, if its last holder ends without closing it. */
+void berth_window_watch_holders(const struct berth_window *window);
+void berth_windows_stop_watching_holders(struct worker *worker);
 
 /* put.c. The puts are from host memory, and their arguments have been checked. */
 
