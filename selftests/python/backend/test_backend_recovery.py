@@ -40,6 +40,19 @@ def test_the_survivors_shrink_the_default_group(rank, size, flags):
     dist.barrier()
 
 
+@on_ranks(3, killed=[2])
+def test_a_shrunk_group_takes_both_devices_and_runs_ddp(rank, size):
+    name = dist.group.WORLD.name()
+    lose(rank, [2])
+    group = dist.shrink_group([2])
+    assert group.name() == name
+    assert {device.type for device in group._device_types} == {"cpu", "cuda"}
+    layer = torch.nn.Linear(1, 1, bias=False)
+    model = torch.nn.parallel.DistributedDataParallel(layer)
+    model(torch.tensor([2.0 * rank])).sum().backward()
+    assert layer.weight.grad.item() == 1
+
+
 @on_ranks(4, backend=None, killed=[0, 3])
 def test_the_survivors_need_no_store_if_rank_0_served_it(rank, size):
     if rank == 0:

@@ -29,6 +29,9 @@ def register() -> None:
         from ._adapter import create_adapter as create
     else:
         from ._backend import create_backend as create  # type: ignore[assignment]
+        from ._shrink import correct_shrunk_groups
+
+        correct_shrunk_groups()
 
     forward_missing_methods()
     dist.Backend.register_backend("berth", create, extended_api=True, devices=["cpu", "cuda"])

@@ -22,7 +22,6 @@ from . import _cuda, _versions
 from ._callers import locals_of
 from ._calls import Call, as_input, as_output, buffer_of, single
 from ._group import Group, find_group
-from ._store import keep_store_connection
 from ._streams import Message, Streams, StreamWork
 from ._work import AnySourceWork, CoalescedWork, CollectiveWork, Completer, MessageWork, Work
 
@@ -417,9 +416,7 @@ class Backend(_versions.BackendBase):
     ) -> Backend:
         """torch then destroys or aborts this group, as the flags say."""
         timeout = self._timeout if opts_override is None else opts_override._timeout.total_seconds()
-        smaller = self._group.shrink(ranks_to_exclude, timeout)
-        keep_store_connection(self._group)
-        return Backend.of(self._store, smaller)
+        return Backend.of(self._store, self._group.shrink(ranks_to_exclude, timeout))
 
     @property
     def supports_reconfigure(self) -> bool:
