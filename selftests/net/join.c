@@ -422,6 +422,8 @@ static void send_invalid_frame(RANK)
 	}
 	FAILS(ECONNRESET, "a frame that makes no sense",
 	      berth_recv(comm, 1, NULL, 0, NULL, NULL, PATIENCE));
+	ASSERT_EQ(window->stamp, status_of(window, rank)->stamp);
+	status_of(window, rank)->stamp = 0;
 	for (size_t i = 0; i < window->memory.bytes; i++)
 		ASSERT_EQ(0, window->memory.data[i]);
 	announce(DONE);

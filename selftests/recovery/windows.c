@@ -140,4 +140,23 @@ TEST_ON_ONE_HOST(a_killed_ranks_child_keeps_a_window_only_until_it_exits, BIT(2)
 	CHECK(announced(CHILD_SAW_CONTENTS));
 }
 
+TEST_ON_ONE_HOST(a_window_is_freed_before_the_one_that_replaces_it_is_made, BIT(2))
+{
+	struct holder holder =
+		hold_window(_metadata, join_all(rank, 3), BERTH_WINDOW_OUTLIVES_COMM);
+	struct berth_window *replacement;
+
+	if (rank == 2)
+		raise(SIGKILL);
+	await_death(_metadata, holder.comm, 2);
+	leave_out(_metadata, &holder, 2);
+	berth_window_close(holder.window);
+	announce(MEASURED);
+	EVENTUALLY(announced(MEASURED) == 2);
+	OK(berth_window_create(holder.comm, PART_BYTES, NULL, PATIENCE, &replacement));
+	CHECK(comm_info(_metadata, holder.comm).shared_bytes <
+	      holder.bytes_with_window + PART_BYTES);
+	berth_comm_close(holder.comm);
+}
+
 TEST_HARNESS_MAIN

@@ -344,6 +344,9 @@ static int prepare(struct berth_comm *comm, size_t bytes, const struct berth_win
 	call->count = opts.signals ? opts.signals : DEFAULT_SIGNALS;
 	if (comm->collective->blocking.is_suspended)
 		return 0;
+	/* The window may replace one that a lost rank held, and need its memory. */
+	if (comm->worker->departures)
+		berth_windows_free_abandoned(comm->worker);
 
 	window = calloc(1, sizeof(*window) + comm->ranks * sizeof(*window->parts) +
 				   call->count * sizeof(*window->seen));

@@ -54,9 +54,10 @@ static bool check_window(struct job *job, const struct held_window *held)
 
 		if (status.state == WINDOW_CLOSED)
 			continue;
-		if (status.state == WINDOW_OPEN
-			    ? !is_gone
-			    : !status.has_lock || berth_window_is_locked(memfd, offset))
+		if (!is_gone)
+			return false;
+		if (status.state != WINDOW_OPEN &&
+		    (!status.has_lock || berth_window_is_locked(memfd, offset)))
 			return false;
 		is_abandoned = true;
 	}
@@ -65,14 +66,10 @@ static bool check_window(struct job *job, const struct held_window *held)
 	return !is_abandoned || may_free;
 }
 
-static void check_if_due(struct worker *worker)
+void berth_windows_free_abandoned(struct worker *worker)
 {
 	struct held_window **at = &SLIST_FIRST(&worker->held_windows), *held;
-	int64_t now = berth_now_ns();
 
-	if (now < worker->held_windows_due)
-		return;
-	worker->held_windows_due = now + CHECK_EVERY_NS;
 	while ((held = *at)) {
 		if (check_window(&worker->job, held)) {
 			*at = SLIST_NEXT(held, next);
@@ -83,6 +80,13 @@ static void check_if_due(struct worker *worker)
 	}
 	if (SLIST_EMPTY(&worker->held_windows))
 		worker->check_held_windows = NULL;
+	worker->held_windows_due = berth_now_ns() + CHECK_EVERY_NS;
+}
+
+static void check_if_due(struct worker *worker)
+{
+	if (berth_now_ns() >= worker->held_windows_due)
+		berth_windows_free_abandoned(worker);
 }
 
 /* If the record cannot be allocated, an abandoned window lasts until the job ends. */

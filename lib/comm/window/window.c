@@ -154,15 +154,17 @@ void berth_window_detach(struct berth_window *window)
 /* If a rank has died with the window open, the workers' records in held.c free the memory. */
 void berth_window_close_detached(struct berth_window *window)
 {
-	bool is_last = window->ranks && window->generation == berth_fork_generation;
+	bool is_rank = window->ranks && window->generation == berth_fork_generation;
+	bool is_last = is_rank;
 
-	if (is_last)
+	if (is_rank)
 		store_release(state_of(window, window->rank), WINDOW_CLOSED);
 	full_barrier();
 	for (int rank = 0; is_last && rank < window->ranks; rank++)
 		is_last = !window->parts[rank].is_local ||
 			  load_acquire(state_of(window, rank)) == WINDOW_CLOSED;
-	if (is_last) {
+	/* As in close_and_see_if_last(), a mark that reads as zero has allocated a page again. */
+	if (is_last || (is_rank && !load_acquire(state_of(window, window->rank)))) {
 		/* Locked pages cannot be removed, and the sanitizers make munlock() do nothing. */
 		syscall(SYS_munlock, window->memory.data, window->memory.bytes);
 		madvise(window->memory.data, window->memory.bytes, MADV_REMOVE);

@@ -140,6 +140,8 @@ void berth_window_unlock(struct berth_window *window);
 
 /* Has the worker free the window later, if its last holder ends without closing it. */
 void berth_window_watch_holders(const struct berth_window *window);
+/* Does that now, for those whose last holder has ended. */
+void berth_windows_free_abandoned(struct worker *worker);
 void berth_windows_stop_watching_holders(struct worker *worker);
 
 /* put.c. The puts are from host memory, and their arguments have been checked. */
