@@ -82,9 +82,14 @@ def test_fifty_groups_add_no_thread_or_fd_and_give_their_memory_back(rank, size)
     assert threads_and_fds() == before
     shared_bytes = berth.torch.communicator().info().shared_bytes
     meet("measured")
+    # Rank 0 frees the first page of each group, at its next call that makes or closes one.
+    if rank == 1:
+        wait_for("closed 0")
     for group in groups:
         dist.destroy_process_group(group)
+    announce(f"closed {rank}")
     dist.barrier()
+    check_members(dist.new_group(), [0, 1])
     assert berth.torch.communicator().info().shared_bytes < shared_bytes
 
 
