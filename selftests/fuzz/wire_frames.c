@@ -190,8 +190,9 @@ static void check_untouched(void)
 	check_zeros(window->parts[0].data + window->parts[0].bytes, window_line(window, 0, 0));
 	for (int i = 0; i < WINDOW_SIGNALS; i++)
 		check_zeros(window_line(window, 0, i) + 1, window_line(window, 0, i + 1));
-	check_zeros(window_line(window, 0, WINDOW_SIGNALS),
-		    window_line(window, 0, WINDOW_SIGNALS + 1));
+	OK(memcmp(status_of(window, 0), &(struct window_status){ .stamp = window->stamp },
+		  sizeof(struct window_status)));
+	check_zeros(status_of(window, 0) + 1, window_line(window, 0, WINDOW_SIGNALS + 1));
 }
 
 void try_frames(struct input input)
