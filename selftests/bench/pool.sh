@@ -96,6 +96,7 @@ for case in "${cases[@]}"; do
 		compete "${BENCH_ROUNDS:-15}" "$case"
 	fi
 	dismiss
-	rm -r "${work:?}"/*/
+	# A peer that was skipped leaves its folder.
+	rm -rf "${work:?}"/*/
 done
 report
