@@ -19,7 +19,7 @@ HEADLINES = {
     "C all-reduce, 1 MiB": ("Shared memory", "All-reduce of 1 MiB"),
     "C send, 16 MiB": ("Shared memory", "Send of 16 MiB"),
     "C send over TCP, 8 B": ("The network", "Send of 8 B"),
-    "Broadcast over TCP, 14 KiB, eight ranks": ("Collectives", "TCP, worst case"),
+    "All-reduce over TCP, 1 MiB, eight ranks": ("Collectives", "TCP, worst case"),
 }
 WIDTH, LEFT, LONGEST_BAR, BAR, ROW = 820, 290, 380, 15, 44  # in pixels
 # It has its own background, so it is legible even where the page's colours are not the viewer's.
