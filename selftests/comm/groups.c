@@ -143,7 +143,9 @@ static void outlive_the_parent(TESTER, int rank)
 	berth_comm_close(comm);
 	ASSERT_EQ(3, sum_over(_metadata, group, rank));
 	berth_comm_close(group);
-	CHECK(!count_threads() && !count_mappings());
+	ASSERT_EQ(0, count_mappings());
+	/* A thread stays in /proc for a moment after it was joined. */
+	EVENTUALLY(!count_threads());
 }
 
 TEST(a_group_outlives_its_parent)
