@@ -9,6 +9,7 @@ regions_created() { awk '$1 == "created" { print $2 }' /sys/kernel/debug/berth/c
 test_the_soak_passes_on_the_module() {
 	local before
 	[[ ${SOAK_SECONDS:-} ]] || skip "it is long, so only make soak-vm runs it"
+	ip link set lo up
 	before=$(regions_created)
 	"$BUILD/soak/soak" "$SOAK_SECONDS" | tee "$tmp/log"
 	echo "the module has adopted $(($(regions_created) - before)) regions" >>"$tmp/log"
