@@ -23,16 +23,17 @@ wanted=("${build[@]}")
 
 if ! command -v apt-get >/dev/null; then
 	echo "This is not Debian or a relative. Install its equivalents of these, then run make:"
-	printf '  %s\n' "${wanted[@]}" clang lld clang-tools
+	printf '  %s\n' "${wanted[@]}" clang lld llvm clang-tools
 	exit 1
 fi
 
 # The GPU kernel is built by the newest clang that apt knows, since that knows the most GPUs.
+# For AMD's it links with lld, and bundles with clang-tools, which runs llvm-objcopy.
 find_missing() {
 	local package version
 	version=$(apt-cache pkgnames clang- | sed -n 's/^clang\(-[0-9]*\)$/\1/p' | sort -V | tail -n 1)
 	missing=()
-	for package in "${wanted[@]}" {clang,lld,clang-tools}"$version"; do
+	for package in "${wanted[@]}" {clang,lld,llvm,clang-tools}"$version"; do
 		[[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
 	done
 }
