@@ -39,7 +39,7 @@ for target; do
 	fi
 done
 ((${#found[@]} == 0)) || build amd "${amd[@]}" "${found[@]}"
-((${#missing[@]} == 0)) || lacks "${missing[*]}" "install clang 20 or later, with its lld, llvm and clang-tools, and run make clean"
+((${#missing[@]} == 0)) || lacks "${missing[*]}" "install clang 20 or later, with its lld, llvm and clang-tools"
 
 echo '#include "lib/gpu/backend.h"'
 for name in ptx amd; do

@@ -44,4 +44,15 @@ test_a_build_without_clang_says_so_and_goes_on() {
 	same "" "$(<"$tmp/kernel.ptx")"
 }
 
+test_installing_clang_builds_the_kernel_again() {
+	local build=(make O="$tmp/build" GPU_CLANG="$tmp/clang" AMD_TARGETS= "$tmp/build/obj/kernel_images.o")
+	need clang
+	gives 0 "no reduction kernel for NVIDIA" "${build[@]}"
+	ln -s "$(command -v clang)" "$tmp/clang"
+	"${build[@]}"
+	extract_ptx "$tmp/build/obj/kernel_images.o"
+	grep -q '[.]entry berth_reduce_kernel' "$tmp/kernel.ptx"
+	"${build[@]}" -q
+}
+
 run_tests
