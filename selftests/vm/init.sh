@@ -44,10 +44,12 @@ is_empty() {
 
 # Messages at the level of a warning or above, which takes in every splat. Those left out come
 # of emulation, of tests' deliberate calls, of a module that is not signed, and of Soft-RoCE.
+# Soft-RoCE logs status 2 for a packet that it could not address or send. The test checks that all data
+# arrived, and an error of memory protection has another status.
 complaints() {
 	dmesg -rc | grep '^<[0-4]>' | grep -vF -e 'hrtimer: interrupt took' -e 'replenish lagged' \
 		-e 'deprecated remap_file_pages' -e '__vm_enough_memory: pid' -e 'taints kernel' \
-		-e 'speed is unknown'
+		-e 'speed is unknown' -e 'do_complete: non-flush error status = 2'
 }
 
 await_empty() {
