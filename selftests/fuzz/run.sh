@@ -9,8 +9,8 @@ shift
 TIMEFORMAT='%0R s, %0U s user, %0S s system'
 export UBSAN_OPTIONS=print_stacktrace=1
 
-# Some five seconds each.
-declare -A runs=([topology]=4000 [text]=100000 [import]=100000 [values]=80000 [wire]=12000 [shared]=5000 [sched]=6000)
+# Each takes up to about 15 seconds.
+declare -A runs=([topology]=4000 [text]=30000 [import]=100000 [values]=80000 [wire]=6000 [shared]=5000 [sched]=6000)
 declare -A real=([topology]='topology/*/*.xml' [import]='megengine/*.cache')
 
 fuzz() {
