@@ -254,6 +254,13 @@ TEST_JOB_ON_ONE_HOST(one_rank_can_leave_out_all_the_others_of_its_host, 3)
 		HAS_MEMBERS(survivors, BIT(2));
 		berth_comm_close(survivors);
 	} else {
+		int ret = berth_recv(comm, !rank, NULL, 0, NULL, NULL, PATIENCE);
+
+		/* Rank 0 is left out first, and rank 1 may see that before its own turn comes. */
+		CHECK(ret == -ECONNABORTED || (rank == 1 && ret == -ECONNRESET));
+		CHECK_TEXT(berth_last_error(), "was left out");
+		FAILS(ECONNABORTED, "by rank 2",
+		      berth_recv(comm, 2, NULL, 0, NULL, NULL, PATIENCE));
 		FAILS(ECONNABORTED, "by rank 2",
 		      berth_recv(comm, !rank, NULL, 0, NULL, NULL, PATIENCE));
 	}
