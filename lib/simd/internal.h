@@ -81,6 +81,7 @@ void berth_float_mode_leave(uint64_t mode);
 
 /* Below this, non-temporal stores do not repay their fence. */
 #define MIN_STREAMED_BYTES (4 * KIB)
+#define BYTES_BETWEEN_TRIALS (4 * MIB)
 
 /* What one writer has learned of the way to its readers. It starts zeroed. */
 struct sharer {
@@ -88,6 +89,12 @@ struct sharer {
 	unsigned int votes;
 	bool streams; /* non-temporal stores are the faster ones */
 };
+
+/* Whether any of the next @bytes may be written with non-temporal stores, if only in a trial. */
+static inline bool sharer_may_stream(const struct sharer *sharer, size_t bytes)
+{
+	return sharer->streams || sharer->bytes_since_trial + bytes >= BYTES_BETWEEN_TRIALS;
+}
 
 /* Counts one trial of the two kinds of store. */
 void berth_sharer_vote(struct sharer *sharer, int64_t cached_ns, int64_t streamed_ns);

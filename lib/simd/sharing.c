@@ -9,7 +9,6 @@
  */
 #include "internal.h"
 
-#define BYTES_BETWEEN_TRIALS (4 * MIB)
 #define TRIAL_BYTES (16 * KIB)
 /* Non-temporal stores also make the reader fetch from memory, so they must win by this much. */
 #define MARGIN 1.3

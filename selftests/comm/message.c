@@ -2,6 +2,8 @@
 /* The rules of messages, one at a time. */
 #include "support/job.h"
 
+#include "support/internals.h"
+
 enum {
 	FIRST,
 	SECOND,
@@ -11,9 +13,10 @@ enum {
 /* Far more than a pair's queue holds. */
 #define LONG (9 * MIB + 7)
 
-static const size_t sizes[] = { 0,     1,	 48,	       49,	  255,		 4096,
-				14336, 16 * KIB, 16 * KIB + 1, 256 * KIB, 256 * KIB + 1, MIB,
-				LONG };
+static const size_t sizes[] = {
+	0,     1,	 48,	       49,	  255,		 4096, 8 * KIB, 8 * KIB + 1,
+	14336, 16 * KIB, 16 * KIB + 1, 256 * KIB, 256 * KIB + 1, MIB,  LONG
+};
 
 static struct berth_status status = { .size = sizeof(status) };
 
@@ -25,6 +28,40 @@ TEST_JOB(every_size_arrives, 2)
 		SEND(!rank, sizes[i], i + rank);
 		if (!rank)
 			RECV(1, sizes[i], i + 1);
+	}
+}
+
+static void use_streaming_stores(struct berth_comm *comm, bool streams)
+{
+	worker_lock(comm->worker);
+	comm->members[1].pair->link.shm.writer.sharer = (struct sharer){ .streams = streams };
+	worker_leave(comm->worker, 0);
+}
+
+/* The kind of store sets the size of the fragments, and may change while the queue is full. */
+TEST_JOB_ON_ONE_HOST(a_message_arrives_whole_if_the_size_of_its_fragments_changes, 2)
+{
+	struct berth_request *sends[8];
+	size_t bytes = 200 * KIB + 7;
+
+	for (int round = 0; round < 4; round++) {
+		char *buffer = new_pattern(_metadata, bytes, round);
+
+		if (rank) {
+			EVENTUALLY(announced(FIRST) == round + 1);
+			for (size_t i = 0; i < ARRAY_SIZE(sends); i++)
+				RECV(0, bytes, round);
+		} else {
+			use_streaming_stores(comm, round % 2);
+			for (size_t i = 0; i < ARRAY_SIZE(sends); i++)
+				OK(berth_isend(comm, 1, buffer, bytes, NULL, &sends[i]));
+			FAILS(ETIMEDOUT, "rank 1", berth_flush(comm, 1, 0));
+			use_streaming_stores(comm, !(round % 2));
+			announce(FIRST);
+			OK(berth_request_wait_all(sends, ARRAY_SIZE(sends), NULL, NULL, PATIENCE));
+		}
+		BARRIER();
+		free(buffer);
 	}
 }
 

@@ -6,7 +6,8 @@
  * Short fragments let the reader start early. Long ones cost less per byte, above all with
  * non-temporal stores, which need a fence for each.
  */
-#define MIN_FRAGMENT_BYTES (16 * KIB)
+#define MIN_FRAGMENT_BYTES (8 * KIB)
+#define MIN_STREAMED_FRAGMENT_BYTES (16 * KIB)
 #define MAX_FRAGMENT_BYTES (64 * KIB)
 
 int berth_ring_writer_init(struct ring_writer *writer)
@@ -128,7 +129,9 @@ static int push_fragments(struct ring_writer *writer, const char *message, size_
 			  size_t *sent)
 {
 	size_t most = min_size(MAX_FRAGMENT_BYTES, writer->ring.data_bytes / 4);
-	size_t step = min_size(max_size(round_down_to_power(bytes) / 16, MIN_FRAGMENT_BYTES), most);
+	size_t least = sharer_may_stream(&writer->sharer, bytes) ? MIN_STREAMED_FRAGMENT_BYTES
+								 : MIN_FRAGMENT_BYTES;
+	size_t step = min_size(max_size(round_down_to_power(bytes) / 16, least), most);
 	size_t before = *sent;
 
 	if (!before) {
