@@ -24,7 +24,7 @@ static struct record_header valid_header(enum berth_job_kind kind, int rank)
 		.version = RECORD_VERSION,
 		.record_bytes = align_up(rank_record_bytes(RANKS), RECORD_ALIGNMENT),
 		.kind = kind,
-		.id = 1,
+		.id = getpid(), /* records with one id are grouped, even across tests */
 		.pid = getpid(),
 		.rank = rank,
 		.ranks = RANKS,
