@@ -47,9 +47,9 @@ is_empty() {
 # Soft-RoCE logs status 2 for a packet that it could not address or send. The test checks that all data
 # arrived, and an error of memory protection has another status.
 complaints() {
-	dmesg -rc | grep '^<[0-4]>' | grep -vF -e 'hrtimer: interrupt took' -e 'replenish lagged' \
+	dmesg -rc | grep '^<[0-4]>' | grep -v -e 'hrtimer: interrupt took' -e 'replenish lagged' \
 		-e 'deprecated remap_file_pages' -e '__vm_enough_memory: pid' -e 'taints kernel' \
-		-e 'speed is unknown' -e 'do_complete: non-flush error status = 2'
+		-e 'speed is unknown' -e 'do_complete: non-flush error status = 2$'
 }
 
 await_empty() {
