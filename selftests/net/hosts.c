@@ -147,7 +147,7 @@ static void swap_once(RANK)
 {
 	SEND((rank + 3) % ranks, 10, 0);
 	RECV((rank + 5) % ranks, 10, 0);
-	/* A short send returns before its connection is open. */
+	/* A short send waits only a second for its connection to open. */
 	OK(berth_flush(comm, (rank + 3) % ranks, PATIENCE));
 	CHECK_TEXT(peer_info(_metadata, comm, (rank + 3) % ranks).reason, shared->text);
 	BARRIER();
