@@ -81,6 +81,7 @@ void berth_float_mode_leave(uint64_t mode);
 
 /* Below this, non-temporal stores do not repay their fence. */
 #define MIN_STREAMED_BYTES (4 * KIB)
+/* How much a writer copies before it times the two kinds of store again. */
 #define BYTES_BETWEEN_TRIALS (4 * MIB)
 
 /* What one writer has learned of the way to its readers. It starts zeroed. */

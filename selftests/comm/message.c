@@ -34,8 +34,8 @@ TEST_JOB(every_size_arrives, 2)
 static void use_streaming_stores(struct berth_comm *comm, bool streams)
 {
 	worker_lock(comm->worker);
-	comm->members[1].pair->link.shm.writer.sharer = (struct sharer){ .streams = streams };
-	worker_leave(comm->worker, 0);
+	link_to(comm, 1)->shm.writer.sharer = (struct sharer){ .streams = streams };
+	worker_unlock(comm->worker);
 }
 
 /* The kind of store sets the size of the fragments, and may change while the queue is full. */
